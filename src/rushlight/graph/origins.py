@@ -1,0 +1,61 @@
+"""Finds the line of the user's model that an FX node came from."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
+from traceback import FrameSummary
+
+import torch
+from torch.fx import Node
+
+from rushlight.errors import Origin
+
+_FRAME = re.compile(r'File "([^\n]*)", line (\d+), in ([^\n]*)(?:\n(?!\s*File ")([^\n]*))?')
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "torch/",
+)
+_INSTALLED_TORCH = re.compile(r"-packages[/\\]torch[/\\]")
+"""A saved program names the files of the machine that exported it."""
+
+
+def origin_of(node: Node) -> Origin:
+    """The innermost line of the user's own code behind `node`, with its layer and operator."""
+    layers = node.meta.get("nn_module_stack") or {"": ("", "")}
+    layer, _ = next(reversed(layers.values()))
+    place = _parse(node.meta.get("stack_trace") or "")
+    return replace(place, layer=layer, operator=_operator_name(node))
+
+
+def innermost(frames: Iterable[FrameSummary]) -> Origin:
+    """The last frame in the user's code, or failing that the last in any real file."""
+    written = [frame for frame in frames if not frame.filename.startswith(("<eval", "<frozen"))]
+    own = [frame for frame in written if not is_library(frame.filename)]
+    if not written:
+        return Origin()
+    frame = (own or written)[-1]
+    return Origin(frame.filename, frame.lineno or 0, frame.name, (frame.line or "").strip())
+
+
+def is_library(file: str) -> bool:
+    """Whether `file` belongs to torch or rushlight, and so is no part of the user's model."""
+    return file.startswith(_LIBRARIES) or bool(_INSTALLED_TORCH.search(file))
+
+
+@lru_cache(maxsize=4096)
+def _parse(stack_trace: str) -> Origin:
+    return innermost(
+        FrameSummary(file, int(line), function, line=code)
+        for file, line, function, code in _FRAME.findall(stack_trace)
+    )
+
+
+def _operator_name(node: Node) -> str:
+    if node.op != "call_function":
+        return ""
+    if schema := getattr(node.target, "_schema", None):
+        return str(schema.name).replace("::", ".")
+    return str(getattr(node.target, "__name__", node.target))
