@@ -1,0 +1,195 @@
+"""Builds IR. Every operation is type-checked, folded, simplified and shared as it is made."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rushlight.errors import Origin
+from rushlight.ir import kinds
+from rushlight.ir.evaluator import evaluate
+from rushlight.ir.inference import infer
+from rushlight.ir.kinds import Combiner, Fault, Kind
+from rushlight.ir.program import Operation, Region, Value, types_of
+from rushlight.ir.simplify import simplify
+from rushlight.ir.types import BOOL, INDEX, DType, Scalar, Shape, TensorType, compact
+
+Body = Callable[..., Sequence[Value]]
+"""Fills a region: takes its parameters and returns its results."""
+
+_SMALL_CONSTANT_BYTES = 1024
+_NEVER_FOLDED = (kinds.Guard, kinds.If, kinds.While, kinds.Call)
+
+
+class Builder:
+    """Methods named for a kind take negative axes. `origin` labels whatever is made next."""
+
+    def __init__(self) -> None:
+        self.origin = Origin()
+        self._constants: dict[Hashable, Value] = {}
+        self._open: list[dict[Hashable, Operation]] = []
+
+    # ---- Regions ----
+
+    def region(self, parameters: Sequence[TensorType], body: Body) -> Region:
+        """The region that `body` builds, without the operations that nothing needs."""
+        values = tuple(Value(type_) for type_ in parameters)
+        origin = self.origin
+        self._open.append({})
+        try:
+            results = tuple(body(*values))
+        finally:
+            made, self.origin = self._open.pop(), origin
+        needed, kept = set(results), []
+        for operation in reversed(made.values()):
+            if operation.can_fail or not needed.isdisjoint(operation.results):
+                needed.update(operation.uses)
+                kept.append(operation)
+        return Region(values, tuple(reversed(kept)), results)
+
+    def branch(self, predicate: Value, then: Body, otherwise: Body) -> tuple[Value, ...]:
+        if predicate.data is not None:
+            return tuple(then() if predicate.data else otherwise())
+        arms = (self.region((), then), self.region((), otherwise))
+        return self.emit_all(kinds.If(), [predicate], arms)
+
+    def loop(
+        self, starts: Sequence[Value], test: Callable[..., Value], body: Body
+    ) -> tuple[Value, ...]:
+        """Runs `body` on the carries for as long as `test` of them is true."""
+        carries = types_of(starts)
+        regions = (
+            self.region(carries, lambda *values: [test(*values)]),
+            self.region(carries, body),
+        )
+        return self.emit_all(kinds.While(), starts, regions)
+
+    def repeat(self, trips: int, starts: Sequence[Value], body: Body) -> tuple[Value, ...]:
+        """Runs `body(trip, *carries)` a fixed number of times. `trip` is an int32 of rank 0."""
+        first = self.constant(0, INDEX)
+        if trips <= 1:
+            return tuple(body(first, *starts) if trips else starts)
+        return self.loop(
+            [first, *starts],
+            lambda trip, *_: self.apply("less", trip, trips),
+            lambda trip, *carries: [self.apply("add", trip, 1), *body(trip, *carries)],
+        )[1:]
+
+    # ---- Any operation ----
+
+    def emit(self, kind: Kind, *operands: Value) -> Value:
+        (result,) = self.emit_all(kind, operands)
+        return result
+
+    def emit_all(
+        self, kind: Kind, operands: Sequence[Value], regions: Sequence[Region] = ()
+    ) -> tuple[Value, ...]:
+        types = infer(kind, types_of(operands), regions)
+        if not isinstance(kind, _NEVER_FOLDED):
+            if not types[0].size:
+                return (self.full(types[0].shape, 0, types[0].dtype),)
+            known = [v.data if v.size else np.zeros(v.shape, v.dtype) for v in operands]
+            if len(arrays := [data for data in known if data is not None]) == len(operands):
+                return (self.constant(evaluate(kind, arrays, types[0])),)
+        if len(types) == 1 and (simpler := simplify(self, kind, operands, types[0])):
+            return (simpler,)
+        key = (repr(kind), *operands, *regions)  # by `repr`, 0.0 and -0.0 differ
+        for made in self._open:
+            if key in made:
+                return made[key].results
+        operation = Operation(kind, tuple(operands), types, tuple(regions), self.origin)
+        self._open[-1][key] = operation
+        return operation.results
+
+    # ---- Constants ----
+
+    def constant(self, data: Any, dtype: DType | None = None) -> Value:
+        """Does not copy an array, which must therefore never change."""
+        array = np.asarray(data, dtype)
+        key: Hashable = (array.dtype, array.shape, array.strides, array.ctypes.data)
+        if (small := compact(array)).nbytes <= _SMALL_CONSTANT_BYTES:
+            key = (array.dtype, array.shape, small.shape, small.tobytes())
+        if key not in self._constants:
+            kind = kinds.Constant(array)
+            self._constants[key] = Operation(kind, (), infer(kind, ()), (), self.origin).result
+        return self._constants[key]
+
+    def full(self, shape: Shape, value: Scalar, dtype: DType) -> Value:
+        return self.constant(np.broadcast_to(np.asarray(value, dtype), shape))
+
+    def arange(self, stop: int) -> Value:
+        return self.constant(np.arange(stop), INDEX)
+
+    # ---- Pointwise ----
+
+    def apply(self, function: str, *operands: Value | Scalar) -> Value:
+        """Broadcasts the operands. A Python number takes the type of the tensors beside it."""
+        alike = operands[1:] if function == "select" else operands
+        dtype = next(operand.dtype for operand in alike if isinstance(operand, Value))
+        values = [v if isinstance(v, Value) else self.constant(v, dtype) for v in operands]
+        shape = np.broadcast_shapes(*(value.shape for value in values))
+        return self.emit(kinds.Elementwise(function), *(self.broadcast(v, shape) for v in values))
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return self.emit(kinds.Cast(dtype), x)
+
+    # ---- Movement ----
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        return self.emit(kinds.Reshape(tuple(shape)), x)
+
+    def transpose(self, x: Value, permutation: Sequence[int]) -> Value:
+        return self.emit(kinds.Transpose(tuple(axis % x.rank for axis in permutation)), x)
+
+    def move_axis(self, x: Value, source: int, destination: int) -> Value:
+        order = [axis for axis in range(x.rank) if axis != source % x.rank]
+        order.insert(destination % x.rank, source)
+        return self.transpose(x, order)
+
+    def broadcast(self, x: Value, shape: Sequence[int]) -> Value:
+        """Adds leading axes as NumPy does."""
+        if x.shape == tuple(shape):
+            return x
+        ranked = self.reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
+        return self.emit(kinds.Broadcast(tuple(shape)), ranked)
+
+    def slice(self, x: Value, axis: int, start: int, size: int, step: int = 1) -> Value:
+        return self.emit(kinds.Slice(axis % x.rank, start, size, step if size > 1 else 1), x)
+
+    def concat(self, parts: Sequence[Value], axis: int) -> Value:
+        return self.emit(kinds.Concat(axis % parts[0].rank), *parts)
+
+    def pad(self, x: Value, axis: int, before: int, after: int, value: Scalar = 0) -> Value:
+        return self.emit(kinds.Pad(axis % x.rank, before, after, x.dtype.type(value).item()), x)
+
+    def gather(self, x: Value, axis: int, indices: Value) -> Value:
+        return self.emit(kinds.Gather(axis % x.rank), x, indices)
+
+    def update_slice(self, x: Value, axis: int, start: int, update: Value, step: int = 1) -> Value:
+        step = step if update.shape[axis] > 1 else 1
+        return self.emit(kinds.UpdateSlice(axis % x.rank, start, step), x, update)
+
+    def scatter(
+        self,
+        x: Value,
+        axis: int,
+        indices: Value,
+        updates: Value,
+        combine: Combiner | None = None,
+        *,
+        unique: bool = False,
+    ) -> Value:
+        kind = kinds.Scatter(axis % x.rank, combine, unique or indices.size == 1)
+        return self.emit(kind, x, indices, updates)
+
+    # ---- The rest ----
+
+    def reduce(self, function: Combiner, x: Value, axes: Sequence[int]) -> Value:
+        return self.emit(kinds.Reduce(function, tuple(sorted({a % x.rank for a in axes}))), x)
+
+    def matmul(self, a: Value, b: Value) -> Value:
+        return self.emit(kinds.MatMul(), a, b)
+
+    def guard(self, x: Value, ok: Value, fault: Fault, message: str) -> Value:
+        assert ok.dtype == BOOL
+        return self.emit(kinds.Guard(fault, message), x, ok)

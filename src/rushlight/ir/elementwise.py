@@ -1,0 +1,109 @@
+"""The one table of elementwise functions.
+
+Operands have one shape and one type, apart from the condition of `select`. Integers wrap around.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rushlight.ir.types import Array
+
+
+@dataclass(frozen=True)
+class Function:
+    arity: int
+    kinds: str
+    """NumPy's letters for the types that it takes: float, integer, unsigned and bool."""
+    evaluate: Callable[..., Any]
+    compares: bool = False
+    """Whether the result is bool, and not the type of the operands."""
+    costly: bool = False
+    """Whether storing the result beats computing it twice."""
+
+
+def _transcendental(evaluate: Callable[..., Any], arity: int = 1) -> Function:
+    return Function(arity, "f", evaluate, costly=True)
+
+
+def _quotient(a: Array, b: Array) -> Any:
+    return (a - np.fmod(a, b)) // b
+
+
+def _shift(shift: Callable[..., Any]) -> Callable[..., Any]:
+    def evaluate(a: Array, count: Array) -> Any:
+        bits = 8 * a.itemsize
+        within = (count >= 0) & (count < bits)
+        return np.where(within, shift(a, count), shift(shift(a, bits - 1), 1))
+
+    return evaluate
+
+
+FUNCTIONS: dict[str, Function] = {
+    "negate": Function(1, "fiu", np.negative),
+    "abs": Function(1, "fiu", np.abs),
+    "add": Function(2, "fiu", np.add),
+    "subtract": Function(2, "fiu", np.subtract),
+    "multiply": Function(2, "fiu", np.multiply),
+    "divide": Function(2, "f", np.divide, costly=True),
+    # Both round towards zero, as C's do. An integer divided by zero gives zero.
+    "quotient": Function(2, "iu", _quotient, costly=True),
+    "fmod": Function(2, "fiu", np.fmod, costly=True),
+    # `a % n` for `0 <= a < 2n`, which is all that a ring needs.
+    "wrap": Function(2, "i", lambda a, n: np.where(a >= n, a - n, a)),
+    # Both keep a NaN.
+    "maximum": Function(2, "fiub", np.maximum),
+    "minimum": Function(2, "fiub", np.minimum),
+    "equal": Function(2, "fiub", np.equal, compares=True),
+    "less": Function(2, "fiub", np.less, compares=True),
+    "less_equal": Function(2, "fiub", np.less_equal, compares=True),
+    "select": Function(3, "fiub", np.where),
+    "not": Function(1, "iub", np.invert),
+    "and": Function(2, "iub", np.bitwise_and),
+    "or": Function(2, "iub", np.bitwise_or),
+    "xor": Function(2, "iub", np.bitwise_xor),
+    # A count outside the type's width shifts every bit out.
+    "shift_left": Function(2, "iu", _shift(np.left_shift)),
+    "shift_right": Function(2, "iu", _shift(np.right_shift)),
+    "floor": Function(1, "f", np.floor),
+    "ceil": Function(1, "f", np.ceil),
+    "trunc": Function(1, "f", np.trunc),
+    "rint": Function(1, "f", np.rint),
+    "copysign": Function(2, "f", np.copysign),
+    "sigmoid": _transcendental(lambda x: 1 / (1 + np.exp(-x))),
+    # From here on the names are those of C's <math.h>, which computes any that a target does not.
+    "sqrt": _transcendental(np.sqrt),
+    "exp": _transcendental(np.exp),
+    "expm1": _transcendental(np.expm1),
+    "log": _transcendental(np.log),
+    "log1p": _transcendental(np.log1p),
+    "pow": _transcendental(np.power, arity=2),
+    "erf": _transcendental(np.vectorize(math.erf, otypes=[float])),
+    "sin": _transcendental(np.sin),
+    "cos": _transcendental(np.cos),
+    "tan": _transcendental(np.tan),
+    "asin": _transcendental(np.arcsin),
+    "acos": _transcendental(np.arccos),
+    "atan": _transcendental(np.arctan),
+    "atan2": _transcendental(np.arctan2, arity=2),
+    "sinh": _transcendental(np.sinh),
+    "cosh": _transcendental(np.cosh),
+    "tanh": _transcendental(np.tanh),
+    "asinh": _transcendental(np.arcsinh),
+    "acosh": _transcendental(np.arccosh),
+    "atanh": _transcendental(np.arctanh),
+}
+
+
+def identity_of(function: str, dtype: np.dtype[Any]) -> Any:
+    """The value that a reduction by `add`, `multiply`, `maximum` or `minimum` starts from."""
+    if function in ("add", "multiply"):
+        return dtype.type(function == "multiply")
+    if dtype.kind == "b":
+        return dtype.type(function == "minimum")
+    if dtype.kind == "f":
+        return dtype.type(math.inf if function == "minimum" else -math.inf)
+    return dtype.type(np.iinfo(dtype).max if function == "minimum" else np.iinfo(dtype).min)

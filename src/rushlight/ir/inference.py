@@ -1,0 +1,159 @@
+"""What each kind of operation accepts, and the types of its results."""
+
+from collections.abc import Sequence
+
+from rushlight.ir import kinds
+from rushlight.ir.elementwise import FUNCTIONS
+from rushlight.ir.kinds import Kind, Window
+from rushlight.ir.program import Region, types_of
+from rushlight.ir.types import BOOL, FLOAT32, INDEX, SHORT_NAMES, Shape, TensorType, resized
+
+PREDICATE = TensorType(BOOL, ())
+
+
+class InvalidProgram(Exception):
+    """The IR breaks one of its rules. That is a fault in the compiler, never the user's."""
+
+
+def require(holds: object, rule: str) -> None:
+    if not holds:
+        raise InvalidProgram(rule)
+
+
+def infer(
+    kind: Kind, operands: Sequence[TensorType], regions: Sequence[Region] = ()
+) -> tuple[TensorType, ...]:
+    try:
+        results = _infer(kind, operands, regions)
+        require(all(t.dtype in SHORT_NAMES for t in results), "the element type is supported")
+        require(all(min(t.shape, default=0) >= 0 for t in results), "no length is negative")
+    except InvalidProgram as broken:
+        given = ", ".join(map(str, operands))
+        raise InvalidProgram(f"{kind} of ({given}) breaks the rule that {broken}") from None
+    return results
+
+
+def _infer(
+    kind: Kind, operands: Sequence[TensorType], regions: Sequence[Region]
+) -> tuple[TensorType, ...]:
+    match kind:
+        case kinds.Constant(data):
+            return (TensorType(data.dtype, data.shape),)
+        case kinds.If():
+            then, otherwise = regions
+            require(tuple(operands) == (PREDICATE,), "the predicate is a bool of rank 0")
+            require(not then.parameters and not otherwise.parameters, "arms have no parameters")
+            require(types_of(then.results) == types_of(otherwise.results), "the arms agree")
+            return types_of(then.results)
+        case kinds.While():
+            test, body = regions
+            carries = (test.parameters, body.parameters, body.results)
+            require(all(types_of(c) == tuple(operands) for c in carries), "carries keep types")
+            require(types_of(test.results) == (PREDICATE,), "the test gives a bool of rank 0")
+            return tuple(operands)
+        case kinds.Call(mutated=mutated, returned=returned):
+            return (*(operands[number] for number in mutated), *returned)
+        case kinds.Elementwise(function):
+            return (_elementwise(function, operands),)
+        case kinds.MatMul() | kinds.Convolution() | kinds.Attention():
+            return (_product(kind, operands),)
+    return (_tensor(kind, *operands),)
+
+
+def _elementwise(name: str, operands: Sequence[TensorType]) -> TensorType:
+    function, last = FUNCTIONS[name], operands[-1]
+    expected = [last] * function.arity
+    if name == "select":
+        expected[0] = TensorType(BOOL, last.shape)
+    require(list(operands) == expected, "operands have one shape and type")
+    require(last.dtype.kind in function.kinds, "the function takes this type")
+    return TensorType(BOOL, last.shape) if function.compares else last
+
+
+def _tensor(kind: Kind, x: TensorType, *others: TensorType) -> TensorType:
+    dtype, shape = x.dtype, x.shape
+    axes = getattr(kind, "axes", [kind.axis] if hasattr(kind, "axis") else [])
+    require(all(0 <= axis < len(shape) for axis in axes), "axes are in range")
+    match kind:
+        case kinds.Cast():
+            dtype = kind.dtype
+        case kinds.Bitcast():
+            require(kind.dtype.itemsize == dtype.itemsize, "the width stays the same")
+            dtype = kind.dtype
+        case kinds.Reshape():
+            require(TensorType(dtype, kind.shape).size == x.size, "the size stays the same")
+            shape = kind.shape
+        case kinds.Transpose(permutation):
+            require(sorted(permutation) == list(range(len(shape))), "each axis occurs once")
+            shape = tuple(shape[axis] for axis in permutation)
+        case kinds.Broadcast():
+            require(len(kind.shape) == len(shape), "the rank stays the same")
+            pairs = zip(shape, kind.shape, strict=True)
+            require(all(old in (1, new) for old, new in pairs), "only axes of length one grow")
+            shape = kind.shape
+        case kinds.Slice(axis, start, size, step):
+            _require_inside(shape[axis], start, size, step)
+            shape = resized(shape, axis, size)
+        case kinds.Concat(axis):
+            rest = {(part.dtype, resized(part.shape, axis)) for part in (x, *others)}
+            require(len(rest) == 1, "parts agree on the other axes")
+            shape = resized(shape, axis, sum(part.shape[axis] for part in (x, *others)))
+        case kinds.Pad(axis, before, after):
+            require(before >= 0 and after >= 0, "padding is not negative")
+            shape = resized(shape, axis, before + shape[axis] + after)
+        case kinds.Gather(axis):
+            require(others[0].dtype == INDEX, "indices are int32")
+            shape = resized(shape, axis, *others[0].shape)
+        case kinds.UpdateSlice(axis, start, step):
+            size = others[0].shape[axis]
+            require(others[0] == _tensor(kinds.Slice(axis, start, size, step), x), "it fits")
+        case kinds.Scatter(axis):
+            require(others[1] == _tensor(kinds.Gather(axis), x, others[0]), "the updates fit")
+        case kinds.Reduce(function):
+            require(dtype.kind in FUNCTIONS[function].kinds, "the function takes this type")
+            shape = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+        case kinds.ArgReduce(axis=axis):
+            require(shape[axis], "there is something to choose")
+            dtype, shape = INDEX, resized(shape, axis, 1)
+        case kinds.Cumulate(function):
+            require(dtype.kind in FUNCTIONS[function].kinds, "the function takes this type")
+        case kinds.ArgSort():
+            dtype = INDEX
+        case kinds.Softmax():
+            require(dtype == FLOAT32, "the operand is float")
+        case kinds.Pool(windows=windows):
+            shape = (*_positions(shape, windows), shape[-1])
+        case kinds.Guard():
+            require(others[0].dtype == BOOL, "the condition is bool")
+    return TensorType(dtype, shape)
+
+
+def _product(kind: Kind, operands: Sequence[TensorType]) -> TensorType:
+    require(all(x.dtype == FLOAT32 for x in operands[:3]), "the operands are float")
+    x, w = operands[0].shape, operands[1].shape
+    if isinstance(kind, kinds.Convolution):
+        require(len(kind.windows) in (1, 2), "there are one or two spatial axes")
+        require(w[:-2] == tuple(window.size for window in kind.windows), "the window fits")
+        require(w[-2] * kind.groups == x[-1] and w[-1] % kind.groups == 0, "the channels fit")
+        return TensorType(FLOAT32, (*_positions(x, kind.windows), w[-1]))
+    if isinstance(kind, kinds.Attention):
+        values, mask = operands[2].shape, operands[3]
+        require(len(x) == len(w) == len(values) == 4, "the operands have rank 4")
+        require(w[:3] == values[:3] and (w[0], w[3]) == (x[0], x[3]), "the operands fit")
+        require(x[1] % w[1] == 0, "heads fall into equal groups")
+        require(mask.shape == (*x[:3], w[2]) and mask.dtype in (BOOL, FLOAT32), "the mask fits")
+        return TensorType(FLOAT32, (*x[:3], values[3]))
+    require(min(len(x), len(w)) >= 2 and x[-1] == w[-2], "the inner lengths agree")
+    require(w[:-2] in ((), x[:-2]), "the leading axes agree")
+    return TensorType(FLOAT32, (*x[:-1], w[-1]))
+
+
+def _positions(shape: Shape, windows: Sequence[Window]) -> Shape:
+    require(len(shape) == len(windows) + 2, "each spatial axis has a window")
+    require(all(min(w.before, w.after) >= 0 for w in windows), "padding is not negative")
+    return (shape[0], *(w.positions(n) for w, n in zip(windows, shape[1:-1], strict=True)))
+
+
+def _require_inside(length: int, start: int, size: int, step: int) -> None:
+    ends = (start, start + (size - 1) * step) if size else ()
+    require(step and all(0 <= end < length for end in ends), "the slice lies inside its operand")

@@ -1,0 +1,81 @@
+"""What a caller sees of a program. It is all plain data, which a saved model's manifest keeps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from rushlight.ir.types import Array, Shape, TensorType, inverse
+
+
+@dataclass(frozen=True)
+class Port:
+    """One tensor that a method takes or gives."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    mutated: bool = False
+    torch_dtype: str | None = None
+    """The module's own type where that differs, such as `bfloat16` for a float32 port."""
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(np.dtype(self.dtype), self.shape)
+
+
+@dataclass(frozen=True)
+class Structure:
+    """How ports nest in Python arguments or results. Its leaves take the ports in order.
+
+    A `tensor` is one port, and so is a `number`, which Python sees as an int, float or bool.
+    A `constant` is a `value` fixed at compile time. A `record` is a named tuple, a dataclass or
+    another class that is made from its `keys`, with the class's qualified name as its `value`.
+    """
+
+    kind: Literal["tensor", "number", "constant", "tuple", "list", "dict", "record"]
+    children: tuple["Structure", ...] = ()
+    keys: tuple[str | int, ...] = ()
+    value: bool | int | float | str | None = None
+    rebuild: Callable[[Sequence[Any]], Any] | None = field(default=None, compare=False, repr=False)
+    """Makes a record from its children. It is not saved."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    arguments: Structure
+    """A `dict` from the name of each of the method's parameters, positional ones first."""
+    results: Structure
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Along stored axis `axis`, PyTorch's first element lies where state number `head` says."""
+
+    axis: int
+    head: int
+
+
+@dataclass(frozen=True)
+class StateFormat:
+    """How a stored tensor relates to the buffer that PyTorch has."""
+
+    names: tuple[str, ...]
+    """Several for a tied buffer, and none for what the compiler keeps for itself."""
+    permutation: Shape
+    """The stored tensor is the buffer transposed by this."""
+    ring: Ring | None = None
+    torch_dtype: str | None = None
+
+    def to_buffer(self, stored: Array, states: Sequence[Array]) -> Array:
+        if self.ring:
+            stored = np.roll(stored, -int(states[self.ring.head]), self.ring.axis)
+        return np.array(stored.transpose(inverse(self.permutation)), order="C")
+
+    def to_stored(self, buffer: Array) -> Array:
+        """For a ring, the form in which its head is zero."""
+        return buffer.transpose(self.permutation)

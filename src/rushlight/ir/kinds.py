@@ -1,0 +1,283 @@
+"""The kinds of operation, each with its attributes.
+
+A kind is only a name. Its result types are in `inference.py`, its meaning in `evaluator.py`, and
+every back end has a table of its own. Axes are never negative, and nothing broadcasts implicitly.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rushlight.ir.types import Array, DType, Scalar, Shape, TensorType
+
+Combiner = Literal["add", "multiply", "maximum", "minimum"]
+Fault = Literal["index", "division", "assertion"]
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """Belongs to no region and is visible in all. `data` may be any NumPy view."""
+
+    data: Array
+
+
+# ---- Pointwise ----
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    function: str
+    """A key of `elementwise.FUNCTIONS`."""
+
+
+@dataclass(frozen=True)
+class Cast:
+    """Floats go to integers by truncation to int64, then wrap. NaN and overflow give its minimum."""
+
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Bitcast:
+    """The same bits as another type of the same width."""
+
+    dtype: DType
+
+
+# ---- Movement ----
+
+
+@dataclass(frozen=True)
+class Reshape:
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Transpose:
+    permutation: Shape
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """Repeats axes of length one. The rank stays the same."""
+
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Slice:
+    axis: int
+    start: int
+    size: int
+    step: int = 1
+    """Negative to run backwards from `start`."""
+
+
+@dataclass(frozen=True)
+class Concat:
+    axis: int
+
+
+@dataclass(frozen=True)
+class Pad:
+    axis: int
+    before: int
+    after: int
+    value: Scalar
+
+
+@dataclass(frozen=True)
+class Gather:
+    """`(x, indices)`, as `numpy.take`. The indices are int32 and in range: see `Guard`."""
+
+    axis: int
+
+
+# ---- Updates: the result is the first operand with some elements changed ----
+
+
+@dataclass(frozen=True)
+class UpdateSlice:
+    """`(x, update)`: the inverse of `Slice`."""
+
+    axis: int
+    start: int
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """`(x, indices, updates)`: the inverse of `Gather`, done one index after another."""
+
+    axis: int
+    combine: Combiner | None = None
+    """How an update joins the element that is there. By default it replaces it."""
+    unique: bool = False
+    """A promise that no index occurs twice."""
+
+
+# ---- Along axes ----
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """The reduced axes stay, with length one. On bool, `maximum` is any and `minimum` is all."""
+
+    function: Combiner
+    axes: Shape
+
+
+@dataclass(frozen=True)
+class ArgReduce:
+    """The int32 index of the first extreme, or of the first NaN. The axis stays."""
+
+    function: Literal["maximum", "minimum"]
+    axis: int
+
+
+@dataclass(frozen=True)
+class Cumulate:
+    """An inclusive running reduction."""
+
+    function: Combiner
+    axis: int
+
+
+@dataclass(frozen=True)
+class ArgSort:
+    """The int32 indices of a stable sort, in which NaN is the largest value."""
+
+    axis: int
+    descending: bool
+
+
+@dataclass(frozen=True)
+class Softmax:
+    axis: int
+
+
+# ---- Products and windows ----
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window slides over one spatial axis."""
+
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    def positions(self, length: int) -> int:
+        reach = (self.size - 1) * self.dilation + 1
+        return (length + self.before + self.after - reach) // self.stride + 1
+
+
+@dataclass(frozen=True)
+class MatMul:
+    """`[..., M, K]` by `[K, N]`, or by `[..., K, N]` with the same leading axes. Float only."""
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Channels last, over one or two spatial axes, padded with zeros. Float only.
+
+    `[batch, *space, C]` by `[*window, C / groups, O]` gives `[batch, *positions, O]`.
+    """
+
+    windows: tuple[Window, ...]
+    groups: int = 1
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Channels last, over any number of spatial axes. Padding takes no part."""
+
+    function: Literal["add", "maximum"]
+    windows: tuple[Window, ...]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`(query, keys, values, mask)`, shaped `[B,H,L,D]`, `[B,G,S,D]`, `[B,G,S,E]` and `[B,H,L,S]`.
+
+    Each run of `H / G` heads shares keys and values. A bool mask is true where a slot is seen; a
+    float mask is added to the scores, and hides a slot with minus infinity. A hidden slot is never
+    read, and a query that sees nothing gives zeros.
+    """
+
+    scale: float
+
+
+# ---- Control ----
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`(x, ok)` gives `x`, or ends the call if any of `ok` is false. Never removed as unused."""
+
+    fault: Fault
+    message: str
+
+
+@dataclass(frozen=True)
+class If:
+    """`(predicate,)`, a bool of rank 0, chooses between two regions without parameters."""
+
+
+@dataclass(frozen=True)
+class While:
+    """The operands start the carries, which are the parameters of both regions and the results.
+
+    The first region gives a bool of rank 0, and the second the next carries.
+    """
+
+
+@dataclass(frozen=True)
+class Operand:
+    """In the arguments of a `Call`, stands for one of its operands."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Call:
+    """A C function of the user's. Gives the `mutated` operands anew, then the `returned` ones."""
+
+    symbol: str
+    arguments: tuple[Operand | Scalar | tuple[int, ...] | None, ...]
+    mutated: tuple[int, ...]
+    returned: tuple[TensorType, ...]
+
+
+Kind = (
+    Constant
+    | Elementwise
+    | Cast
+    | Bitcast
+    | Reshape
+    | Transpose
+    | Broadcast
+    | Slice
+    | Concat
+    | Pad
+    | Gather
+    | UpdateSlice
+    | Scatter
+    | Reduce
+    | ArgReduce
+    | Cumulate
+    | ArgSort
+    | Softmax
+    | MatMul
+    | Convolution
+    | Pool
+    | Attention
+    | Guard
+    | If
+    | While
+    | Call
+)
+
+POINTWISE = (Elementwise, Cast, Bitcast)
+"""Each result element comes from the operands' elements at the same index."""

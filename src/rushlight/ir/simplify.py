@@ -1,0 +1,164 @@
+"""Exact local rewrites, which the builder applies to each operation as it is made.
+
+%1 = concat %history, %x axis=0                %2 = slice %history axis=0 start=1 size=3
+%2 = slice %1 axis=0 start=1 size=4     ->     %3 = concat %2, %x axis=0
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rushlight.ir import kinds
+from rushlight.ir.kinds import Kind
+from rushlight.ir.program import Value
+from rushlight.ir.types import TensorType, compact, resized
+
+if TYPE_CHECKING:
+    from rushlight.ir.builder import Builder
+
+
+def simplify(
+    b: "Builder", kind: Kind, operands: Sequence[Value], result: TensorType
+) -> Value | None:
+    """An equal value that is simpler than this operation, if there is one."""
+    if not operands:
+        return None
+    x = operands[0]
+    same = x if x.type == result else None
+    match kind, x.kind:
+        case kinds.Reshape(shape), kinds.Reshape():
+            return b.reshape(x.operands[0], shape)
+        case kinds.Broadcast(shape), kinds.Broadcast():
+            return b.broadcast(x.operands[0], shape)
+        case kinds.Transpose(outer), kinds.Transpose(inner):
+            return b.transpose(x.operands[0], [inner[axis] for axis in outer])
+        case kinds.Transpose(permutation), _ if list(permutation) == sorted(permutation):
+            return x
+        case kinds.Cast() | kinds.Bitcast() | kinds.Reshape() | kinds.Broadcast(), _:
+            return same
+        case kinds.Pad() | kinds.Reduce(), _:
+            return same
+        case kinds.Elementwise(function), _:
+            return _elementwise(function, operands)
+        case kinds.Slice(), _:
+            return x if same and kind.step == 1 else _slice(b, kind, x)
+        case kinds.Concat(axis), _:
+            return _concat(b, axis, operands)
+        case kinds.Gather(axis), _ if span := progression(operands[1]):
+            return b.reshape(b.slice(x, axis, span.start, len(span), span.step), result.shape)
+        case kinds.UpdateSlice(), _:
+            return _update_slice(b, kind, x, operands[1])
+        case kinds.Scatter(), _:
+            return _scatter(b, kind, *operands)
+        case kinds.MatMul() | kinds.Convolution() | kinds.Attention(), _ if not operands[1].size:
+            return b.full(result.shape, 0, result.dtype)
+        case kinds.Guard(), _ if not operands[1].size or uniform(operands[1]) is True:
+            return x
+    return None
+
+
+def uniform(value: Value) -> bool | int | float | None:
+    """The one number that a constant repeats, if it is such a constant."""
+    if value.data is None or not value.size:
+        return None
+    small = compact(value.data)
+    first = small.flat[0]
+    if small.size > 1 and (first != small.flat[-1] or (small != first).any()):
+        return None
+    if (
+        small.dtype.kind == "f"
+        and first == 0
+        and np.signbit(small).any() != np.signbit(small).all()
+    ):
+        return None
+    number: bool | int | float = first.item()
+    return number
+
+
+def progression(value: Value) -> range | None:
+    """The elements of an integer constant, if they rise or fall by equal steps."""
+    if value.data is None or value.dtype.kind != "i" or not value.size:
+        return None
+    flat = value.data.reshape(-1)
+    first, step = int(flat[0]), int(flat[1]) - int(flat[0]) if value.size > 1 else 1
+    if (
+        not step
+        or int(flat[-1]) != first + step * (value.size - 1)
+        or (np.diff(flat) != step).any()
+    ):
+        return None
+    return range(first, first + step * value.size, step)
+
+
+def _elementwise(function: str, operands: Sequence[Value]) -> Value | None:
+    first, last = operands[0], operands[-1]
+    if function == "select":
+        choice = uniform(first)
+        return None if choice is None else operands[1 if choice else 2]
+    exact_zero = last.dtype.kind != "f"  # adding 0.0 would turn -0.0 into 0.0
+    neutral = {"multiply": 1, "divide": 1, "add": 0 if exact_zero else None}.get(function)
+    if last.dtype.kind == "b":
+        neutral = {"and": True, "or": False}.get(function)
+    if neutral is not None and uniform(last) == neutral:
+        return first
+    if neutral is not None and function != "divide" and uniform(first) == neutral:
+        return last
+    return None
+
+
+def _slice(b: "Builder", kind: kinds.Slice, x: Value) -> Value | None:
+    axis, start, size, step = kind.axis, kind.start, kind.size, kind.step
+    match x.kind:
+        case kinds.Slice() as inner if inner.axis == axis:
+            start = inner.start + start * inner.step
+            return b.slice(x.operands[0], axis, start, size, step * inner.step)
+        case kinds.Concat() as inner if inner.axis == axis and step == 1:
+            parts = []
+            for part in x.operands:
+                first, stop = max(start, 0), min(start + size, part.shape[axis])
+                if first < stop:
+                    parts.append(b.slice(part, axis, first, stop - first))
+                start -= part.shape[axis]
+            return b.concat(parts, axis)
+        case kinds.UpdateSlice() as inner if inner == kinds.UpdateSlice(axis, start, step):
+            return x.operands[1] if x.operands[1].shape[axis] == size else None
+    return None
+
+
+def _concat(b: "Builder", axis: int, parts: Sequence[Value]) -> Value | None:
+    filled = [part for part in parts if part.size]
+    if len(filled) == 1:
+        return filled[0]
+    return b.concat(filled, axis) if len(filled) < len(parts) else None
+
+
+def _update_slice(b: "Builder", kind: kinds.UpdateSlice, x: Value, update: Value) -> Value | None:
+    if not update.size:
+        return x
+    if update.shape == x.shape and kind.step == 1:
+        return update
+    read = kinds.Slice(kind.axis, kind.start, update.shape[kind.axis], kind.step)
+    if update.kind == read and update.operands[0] is x:
+        return x
+    if x.kind == kind and x.operands[1].shape == update.shape:
+        return b.emit(kind, x.operands[0], update)
+    return None
+
+
+def _scatter(
+    b: "Builder", kind: kinds.Scatter, x: Value, indices: Value, updates: Value
+) -> Value | None:
+    if not updates.size:
+        return x
+    if kind.combine is None and (span := progression(indices)):
+        update = b.reshape(updates, resized(x.shape, kind.axis, len(span)))
+        return b.update_slice(x, kind.axis, span.start, update, span.step)
+    if (
+        not kind.unique
+        and indices.data is not None
+        and np.unique(indices.data).size == indices.size
+    ):
+        return b.emit(replace(kind, unique=True), x, indices, updates)
+    return None
