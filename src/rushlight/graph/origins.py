@@ -1,5 +1,6 @@
 """Finds the line of the user's model that an FX node came from."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     "torch/",
+    contextlib.__file__,
 )
 _INSTALLED_TORCH = re.compile(r"-packages[/\\]torch[/\\]")
 """A saved program names the files of the machine that exported it."""
@@ -45,12 +47,17 @@ def is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES) or bool(_INSTALLED_TORCH.search(file))
 
 
-@lru_cache(maxsize=4096)
-def _parse(stack_trace: str) -> Origin:
-    return innermost(
+def parse_frames(stack_trace: str) -> list[FrameSummary]:
+    """The frames of a printed traceback, outermost first."""
+    return [
         FrameSummary(file, int(line), function, line=code)
         for file, line, function, code in _FRAME.findall(stack_trace)
-    )
+    ]
+
+
+@lru_cache(maxsize=4096)
+def _parse(stack_trace: str) -> Origin:
+    return innermost(parse_frames(stack_trace))
 
 
 def _operator_name(node: Node) -> str:

@@ -2,21 +2,60 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
+from itertools import permutations
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
+
+from rushlight.graph.signature import inputs_of, stored_tensor
 
 
 def buffer_aliases(program: ExportedProgram) -> dict[str, tuple[str, ...]]:
     """Maps each buffer's target to all the names of its tensor, its own among them."""
+    buffers = dict(program.named_buffers())
     names = defaultdict(list)
-    for name, tensor in program.named_buffers():
+    for name, tensor in {**buffers, **program.state_dict}.items():
         names[identity(tensor)].append(name)
-    return {name: tuple(group) for group in names.values() for name in group}
+    return {name: tuple(names[identity(tensor)]) for name, tensor in buffers.items()}
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are the same elements of the same memory, even after loading."""
-    if not tensor.numel() or tensor.is_meta:
+    if not _address(tensor):
         return id(tensor)
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def shared_inputs(program: ExportedProgram) -> dict[Node, list[Node]]:
+    """For each stored input, the others that have any element in common with it."""
+    by_storage = defaultdict(list)
+    for node, spec in inputs_of(program).items():
+        if (tensor := stored_tensor(program, spec)) is not None:
+            by_storage[_address(tensor) or id(tensor)].append((node, tensor))
+    shared = defaultdict(list)
+    for group in by_storage.values():
+        for (node, tensor), (other, other_tensor) in permutations(group, 2):
+            if tensor is other_tensor or overlap(tensor, other_tensor):
+                shared[node].append(other)
+    return dict(shared)
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether any byte belongs to both."""
+    if not (_address(first) and _address(second)):
+        return False
+    return bool(np.shares_memory(_bytes(first), _bytes(second)))
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """Where the tensor's storage begins, or zero if it has no elements in ordinary memory."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return (
+        tensor.untyped_storage().data_ptr() if is_plain and tensor.is_cpu and tensor.numel() else 0
+    )
+
+
+def _bytes(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().unsqueeze(-1).view(torch.uint8).numpy()

@@ -1,17 +1,115 @@
 """Every private torch API that rushlight uses, so that a new torch release breaks one file."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export.verifier import TrainingIRVerifier, Verifier
+from torch._higher_order_ops.effects import has_effects
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.passes.shape_prop import _extract_tensor_metadata as tensor_metadata
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper_subclass
 
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "HigherOrderOperator",
     "OpOverload",
+    "TrainingIRVerifier",
+    "Verifier",
+    "has_effects",
     "higher_order",
+    "is_wrapper_subclass",
     "pytree",
+    "tensor_metadata",
 ]
 
 higher_order = torch.ops.higher_order
+
+
+def update_program(program: ExportedProgram, **fields: Any) -> None:
+    """Sets fields, such as `graph_signature`, that `ExportedProgram` exposes as read-only."""
+    for name, value in fields.items():
+        setattr(program, f"_{name}", value)
+
+
+def reserve_names(graph: Graph) -> None:
+    """Export renames nodes behind FX's back, so FX could give a new node a name that is in use."""
+    graph._graph_namespace._used_names.update(node.name for node in graph.nodes)
+
+
+def is_composite(overload: OpOverload) -> bool:
+    """Whether torch defines the operator through others."""
+    return overload._can_decompose()
+
+
+def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with its writes replaced by operators that return new tensors."""
+    return dispatch_functionalize(function, FunctionalTensorMode())
+
+
+def trace(function: Callable[..., Any], values: Sequence[Any], mode: FakeTensorMode) -> GraphModule:
+    """The primitive operators that `function` calls on fake values, which it leaves unchanged."""
+    symbols = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else nullcontext()
+    with torch.no_grad(), mode, symbols, enable_python_dispatcher(), _use_lazy_graph_module(True):
+        distinct = [each.detach() if isinstance(each, torch.Tensor) else each for each in values]
+        return make_fx(function)(*distinct)
+
+
+@contextmanager
+def tracing_buffers_ourselves() -> Iterator[None]:
+    """Inside export, turns off its handling of `self.buffer = value`, and makes `.data` traceable.
+
+    Export sees such assignments in the root module only, and replays them one after another.
+    """
+    data: Any = torch.Tensor.data
+    with (
+        mock.patch.dict(torch.nn.modules.module._global_buffer_registration_hooks, clear=True),
+        mock.patch.object(FakeTensor, "data", property(lambda self: self.detach(), data.__set__)),
+    ):
+        yield
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """Grows with each write in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def deserialize_program(archive: Any, name: str, example_inputs: Any) -> ExportedProgram:
+    """One program of a .pt2 archive, without the native code that the archive may also hold."""
+    from torch._export.serde import schema, serialize
+    from torch.export.pt2_archive import _package
+
+    description = serialize._bytes_to_dataclass(
+        schema.ExportedProgram, archive.read_bytes(f"models/{name}.json")
+    )
+    description.guards_code = []  # Python source, which `program.module()` would run
+    return serialize.ExportedProgramDeserializer().deserialize(
+        description,
+        _package._load_state_dict(archive, name),
+        _package._load_constants(archive, name),
+        example_inputs,
+    )
+
+
+def archive_versions() -> tuple[int, int]:
+    """The versions of the .pt2 container and of its schema that this torch reads."""
+    from torch._export.serde.schema import SCHEMA_VERSION
+    from torch.export.pt2_archive.constants import ARCHIVE_VERSION_VALUE
+
+    return int(ARCHIVE_VERSION_VALUE), SCHEMA_VERSION[0]
+
+
+def register_quantized_operators() -> None:
+    """Defines `torch.ops.quantized_decomposed`, which quantised programs call."""
+    import torch.ao.quantization.fx._decomposed  # noqa: F401

@@ -1,0 +1,149 @@
+"""Loads a .pt2 file without running anything that it holds.
+
+`torch.export.load` unpickles arbitrary objects, evaluates shape expressions as Python, and loads
+any native code in the archive. Here each of those is checked or left out first.
+"""
+
+import io
+import json
+import os
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.pt2_archive import PT2ArchiveReader
+
+from rushlight.errors import RushlightError
+from rushlight.graph.quiet import first_line
+from rushlight.graph.torch_internals import (
+    archive_versions,
+    deserialize_program,
+    register_quantized_operators,
+)
+
+_NAME = r"\w*"
+_PATH = r"[^'\"\\\n\r]*"
+_INERT = {
+    **dict.fromkeys(("name", "as_name", "forward_arg_names", "user_input_name"), _NAME),
+    **dict.fromkeys(("parameter_name", "buffer_name", "tensor_constant_name", "fqn"), _PATH),
+    "expr_str": r"(?:Symbol\('[a-z]+\d+'|Float\('[-+.e\d]+'|[A-Z][A-Za-z]*(?=\()|[a-z]+\d+\b"
+    r"|[a-z]+=(?=True|False|\d)|True|False|true|false|\d+(?:\.\d+)?|[-+*/%<>=!&|~(), ])*+",
+    **dict.fromkeys(("in_spec", "out_spec"), r"(?s)(?!.*(?:default_factory_module|__enum__)).*"),
+}
+"""Fields that torch pastes into Python source or imports from, with the text that is harmless."""
+
+
+def load_program(path: str | os.PathLike[str], *, trust: bool = False) -> ExportedProgram:
+    """The program in a .pt2 file. Any fault is one line that names the file."""
+    try:
+        with Path(path).open("rb") as file:
+            return _read(file, trust)
+    except RushlightError as error:
+        problem = str(error)
+    except OSError as error:
+        problem = f"cannot be read: {(error.strerror or first_line(error)).lower()}"
+    except Exception as error:
+        problem = f"is damaged: {first_line(error)[:200]}"
+    raise RushlightError(f"{os.fspath(path)} {problem}")
+
+
+def _read(file: io.BufferedReader, trust: bool) -> ExportedProgram:
+    _check_container(file)
+    file.seek(0)
+    archive = PT2ArchiveReader(file)
+    records = archive.get_file_names()
+    container, schema = archive_versions()
+    _check_version(archive.archive_version(), container)
+    names = [
+        match[1] for record in records if (match := re.fullmatch(r"models/(.*)\.json", record))
+    ]
+    if "model" not in names and len(names) != 1:
+        raise RushlightError(f"holds {len(names)} exported programs, where one is needed")
+    name = "model" if "model" in names else names[0]
+    description = json.loads(archive.read_bytes(f"models/{name}.json"))
+    _check_version(description["schema_version"]["major"], schema)
+    if not trust and (danger := _danger(archive, name, description)):
+        raise RushlightError(
+            f"holds {danger}, so loading it could run any code. "
+            "If you trust its author, pass --trust (trust=True in Python)"
+        )
+    _check_operators(description)
+    return deserialize_program(archive, name, _example_inputs(archive, name))
+
+
+def _check_container(file: io.BufferedReader) -> None:
+    start = file.read(4)
+    if not start:
+        raise RushlightError("is empty")
+    if not zipfile.is_zipfile(file):
+        if start == b"PK\x03\x04":
+            raise RushlightError("is truncated. Copy or save it again")
+    else:
+        with zipfile.ZipFile(file) as archive:
+            if any(name.endswith("/archive_format") for name in archive.namelist()):
+                return
+    raise RushlightError("is not a .pt2 file. Write one with torch.export.save")
+
+
+def _check_version(found: int, supported: int) -> None:
+    if found > supported:
+        raise RushlightError(f"was saved by a newer torch than {torch.__version__}. Upgrade torch")
+    if found < supported:
+        raise RushlightError(f"is too old for torch {torch.__version__}. Export the model again")
+
+
+def _danger(archive: PT2ArchiveReader, name: str, description: Any) -> str:
+    for folder in ("weights", "constants"):
+        if f"data/{folder}/{name}.pt" in archive.get_file_names():
+            return f"pickled {folder}"
+        payloads = json.loads(archive.read_bytes(f"data/{folder}/{name}_{folder}_config.json"))
+        for target, payload in payloads["config"].items():
+            if payload["use_pickle"] or not payload["path_name"].startswith(("weight_", "tensor_")):
+                return f"the pickled object {target!r}"
+    for key, text in _strings(description):
+        if key in _INERT and not re.fullmatch(_INERT[key], text):
+            return f"Python source or an import in its `{key}` field"
+    return ""
+
+
+def _check_operators(description: Any) -> None:
+    targets = {text for key, text in _strings(description) if key in ("target", "as_operator")}
+    operators = sorted(text.split(".")[2:] for text in targets if text.startswith("torch.ops."))
+    if any(namespace == "quantized_decomposed" for namespace, *_ in operators):
+        register_quantized_operators()
+    missing = [
+        f"{namespace}::{name}"
+        for namespace, name, *_ in operators
+        if namespace != "higher_order" and not hasattr(getattr(torch.ops, namespace), name)
+    ]
+    if missing:
+        raise RushlightError(
+            f"calls operators that are not registered: {', '.join(missing)}. "
+            "Import the code that defines them first, or upgrade torch"
+        )
+
+
+def _example_inputs(archive: PT2ArchiveReader, name: str) -> Any:
+    """They are the one pickle in an ordinary file, and the program can do without them."""
+    try:
+        pickled = io.BytesIO(archive.read_bytes(f"data/sample_inputs/{name}.pt"))
+        examples = torch.load(pickled, weights_only=True)
+    except Exception:
+        return None
+    return examples if isinstance(examples, tuple) else None
+
+
+def _strings(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each string in a JSON document, with the key that it stands under."""
+    if isinstance(tree, str):
+        yield key, tree
+    elif isinstance(tree, list):
+        for item in tree:
+            yield from _strings(item, key)
+    elif isinstance(tree, dict):
+        for name, item in tree.items():
+            yield from _strings(item, name)

@@ -1,0 +1,107 @@
+"""Refuses exported programs that no compiled model could match."""
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+from rushlight.errors import Origin, refusal, refusals
+from rushlight.graph.operators import (
+    arguments_of,
+    is_random,
+    modules_in,
+    name_of,
+    updates_statistics,
+)
+from rushlight.graph.origins import origin_of
+from rushlight.graph.signature import destinations, inputs_of
+from rushlight.graph.ties import overlap
+from rushlight.graph.torch_internals import pytree
+
+
+def refuse_dynamic_shapes(program: ExportedProgram) -> None:
+    problems = []
+    for node in _user_inputs(program):
+        value = node.meta.get("val")
+        if isinstance(value, torch.Tensor):
+            problems += [
+                (_first_use(node), f"dimension {axis} of input `{node.name}` is dynamic.")
+                for axis, size in enumerate(value.shape)
+                if not is_concrete_int(size)
+            ]
+        elif isinstance(value, torch.SymInt) and not is_concrete_int(value):
+            problems.append((_first_use(node), f"the integer input `{node.name}` is dynamic."))
+    if problems:
+        raise refusals(
+            problems,
+            "Export without dynamic_shapes. For several sizes, export once for each and compile "
+            'them as methods over one state: compile({"prefill": long, "decode": short})',
+        )
+
+
+def refuse_training(program: ExportedProgram) -> None:
+    """Training mode matters only to layers that drop values or gather statistics."""
+    problems = []
+    for module in modules_in(program.graph_module):
+        for node in module.graph.nodes:
+            if updates_statistics(node):
+                problem = "normalises each batch by its own statistics"
+            elif is_random(node) and _has_training_switch(node):
+                problem = "applies random dropout" if "rrelu" not in name_of(node) else "is random"
+            else:
+                continue
+            origin = origin_of(node)
+            problems.append((origin, f"`{origin.label}` is in training mode, where it {problem}."))
+    if problems:
+        raise refusals(
+            problems[:3],
+            "Call module.eval() first, and pass training=self.training to functional dropout.",
+        )
+
+
+def refuse_merged_inputs(program: ExportedProgram) -> None:
+    """Given one tensor for two arguments, export makes a graph that reads only one of them."""
+    examples = _examples_by_input(program, program.example_inputs)
+    for node, example in examples.items():
+        for other, other_example in examples.items():
+            if example is other_example and other.users and not node.users:
+                raise refusal(
+                    _first_use(other),
+                    f"inputs `{node.name}` and `{other.name}` were the same tensor when this "
+                    f"program was exported, so it reads `{other.name}` for both.",
+                    "Export again with a separate tensor for each.",
+                )
+
+
+def refuse_aliased_inputs(program: ExportedProgram, examples: Any) -> None:
+    tensors = _examples_by_input(program, examples)
+    for written in destinations(program).values():
+        for node, tensor in tensors.items():
+            if written in tensors and node is not written and overlap(tensor, tensors[written]):
+                raise refusal(
+                    _first_use(written),
+                    f"input `{written.name}` is written, and shares memory with "
+                    f"input `{node.name}` in the example arguments.",
+                    "Pass a separate tensor for each, or make them one argument.",
+                )
+
+
+def _has_training_switch(node: Node) -> bool:
+    switches = {"train", "training", "dropout_p"}
+    return not switches.isdisjoint(arguments_of(node))
+
+
+def _user_inputs(program: ExportedProgram) -> list[Node]:
+    return [node for node, spec in inputs_of(program).items() if spec.kind is InputKind.USER_INPUT]
+
+
+def _examples_by_input(program: ExportedProgram, examples: Any) -> dict[Node, torch.Tensor]:
+    pairs = zip(_user_inputs(program), pytree.tree_leaves(examples), strict=False)
+    return {node: example for node, example in pairs if isinstance(example, torch.Tensor)}
+
+
+def _first_use(node: Node) -> Origin:
+    return next((origin for user in node.users if (origin := origin_of(user)).file), Origin())

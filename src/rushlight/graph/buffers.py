@@ -1,0 +1,145 @@
+"""Adds state to a program that has already been exported."""
+
+import re
+
+import torch
+from torch.export import ExportedProgram, ExportGraphSignature
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
+from torch.fx import Node
+
+from rushlight.errors import RushlightError
+from rushlight.graph.operators import outputs_of
+from rushlight.graph.signature import (
+    check_counts,
+    check_names,
+    destinations,
+    inputs_of,
+    isolate_write_backs,
+    mutation_spec,
+    rebuild_signature,
+)
+from rushlight.graph.torch_internals import reserve_names, update_program
+from rushlight.graph.values import (
+    describe_value,
+    fake_mode_of,
+    infer_missing_values,
+    same_type,
+    set_value,
+)
+
+
+def create_mutable_buffer(program: ExportedProgram, name: str, data: torch.Tensor) -> Node:
+    """Adds a buffer that starts as a copy of `data`, and returns its placeholder.
+
+    The buffer is state at once, with itself as its next value until `write_buffer` gives another.
+
+        def forward(x): return y    ->    def forward(b_name, x): return b_name, y
+    """
+    check_names(program)
+    _check_name(program, name)
+    if not isinstance(data, torch.Tensor) or data.layout != torch.strided or data.is_meta:
+        raise RushlightError(
+            f"the initial value of buffer `{name}` must be a dense tensor that holds data, "
+            f"not this {type(data).__name__}"
+        )
+    data = data.detach().clone()
+    graph = program.graph
+    value = fake_mode_of(graph).from_tensor(data, static_shapes=True)
+    specs = list(program.graph_signature.input_specs)
+    position = _input_position(specs, name)
+    placeholders = list(inputs_of(program))
+
+    reserve_names(graph)
+    following = placeholders[position - 1].next if position else next(iter(graph.nodes))
+    with graph.inserting_before(following):
+        buffer = graph.placeholder("b_" + re.sub(r"[^a-z0-9]", "_", name.lower()))
+    buffer.target = buffer.name  # FX may have renamed it, and ExecuTorch looks buffers up by target
+    set_value(buffer, value)
+    specs.insert(position, InputSpec(InputKind.BUFFER, TensorArgument(buffer.name), name, True))
+    # Programs share these containers with the programs they were made from, so none is edited.
+    update_program(
+        program,
+        graph_signature=ExportGraphSignature(specs, program.graph_signature.output_specs),
+        state_dict={**program.state_dict, name: data},
+    )
+    _set_next_value(program, buffer, buffer)
+    rebuild_signature(program)
+    return buffer
+
+
+def write_buffer(program: ExportedProgram, buffer: Node, value: Node) -> None:
+    """Makes `value` the next value of `buffer`, a placeholder.
+
+    Writes happen together when the call ends, so every node still reads the old value.
+
+        return b_total, y    ->    return value, y
+    """
+    check_counts(program)
+    spec = inputs_of(program).get(buffer) if isinstance(buffer, Node) else None
+    if spec is None or spec.kind is not InputKind.BUFFER:
+        raise RushlightError(f"`{buffer}` is not the placeholder of a buffer of this program")
+    if not isinstance(value, Node) or value not in set(program.graph.nodes):
+        raise RushlightError(
+            f"the next value of buffer `{spec.target}` must be a node of the top-level graph. "
+            "Return a value from its branch or loop first"
+        )
+    infer_missing_values(program.graph)
+    if not same_type(buffer.meta["val"], value.meta.get("val")):
+        raise RushlightError(
+            f"buffer `{spec.target}` is {describe_value(buffer.meta['val'])}, "
+            f"so its next value cannot be `{value.name}`, which is {describe_value(value.meta.get('val'))}"
+        )
+    _set_next_value(program, buffer, value)
+    isolate_write_backs(program)
+    rebuild_signature(program)
+
+
+def _set_next_value(program: ExportedProgram, buffer: Node, value: Node) -> None:
+    """Mutation outputs follow the effect tokens, in the order of their inputs."""
+    inputs = inputs_of(program)
+    outputs = outputs_of(program.graph)
+    specs = list(program.graph_signature.output_specs)
+    positions = {node: position for position, node in destinations(program).items()}
+    if buffer in positions:
+        outputs[positions[buffer]] = value
+    else:
+        earlier = list(inputs)[: list(inputs).index(buffer)]
+        tokens = sum(spec.kind is OutputKind.TOKEN for spec in specs)
+        position = max(
+            (positions[node] + 1 for node in earlier if node in positions), default=tokens
+        )
+        outputs.insert(position, value)
+        specs.insert(position, mutation_spec(inputs[buffer], value))
+    program.graph.output_node().args = (tuple(outputs),)
+    update_program(program, graph_signature=ExportGraphSignature(list(inputs.values()), specs))
+
+
+def _input_position(specs: list[InputSpec], name: str) -> int:
+    """Where export would have put it: after its module's buffers, before its submodules'."""
+    owner = name.split(".")[:-1]
+    buffers = {
+        position: (spec.target or "").split(".")[:-1]
+        for position, spec in enumerate(specs)
+        if spec.kind is InputKind.BUFFER
+    }
+    if siblings := [position for position, path in buffers.items() if path == owner]:
+        return siblings[-1] + 1
+    if below := [position for position, path in buffers.items() if path[: len(owner)] == owner]:
+        return below[0]
+    leading = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
+    return max((at + 1 for at, spec in enumerate(specs) if spec.kind in leading), default=0)
+
+
+def _check_name(program: ExportedProgram, name: str) -> None:
+    if not isinstance(name, str) or not all(name.split(".")):
+        raise RushlightError(
+            f"a buffer needs a name such as `cache` or `layer.cache`, not {name!r}"
+        )
+    signature = program.graph_signature
+    specs = [*signature.input_specs, *signature.output_specs]
+    targets = {getattr(spec, "target", None) or "" for spec in specs}
+    for taken in targets | {*program.state_dict, *program.constants}:
+        if f"{taken}.".startswith(f"{name}.") or name.startswith(f"{taken}."):
+            raise RushlightError(f"the name `{name}` is taken: the program already has `{taken}`")
+    if hasattr(program.graph_module, name.split(".")[0]):
+        raise RushlightError(f"the name `{name}` is taken by an attribute of the graph module")

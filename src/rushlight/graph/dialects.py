@@ -1,0 +1,89 @@
+"""The two spellings of a program: ATen, and ExecuTorch's edge dialect.
+
+ExecuTorch is imported only for a program that it made, so it stays optional.
+"""
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from rushlight.graph.torch_internals import OpOverload, TrainingIRVerifier, Verifier
+from rushlight.graph.values import fresh_like, set_value
+
+_INHERITED = (
+    "stack_trace",
+    "nn_module_stack",
+    "source_fn_stack",
+    "torch_fn",
+    "from_node",
+    "debug_handle",
+    "numeric_debug_handle",
+    "custom",
+)
+"""Debug and provenance metadata. Anything else may say where one particular tensor lives."""
+
+
+def is_edge(program: ExportedProgram) -> bool:
+    return bool(program.dialect.endswith("EDGE"))
+
+
+def spelled(program: ExportedProgram, target: Any) -> Any:
+    """`target` as the program's dialect calls it."""
+    if not (is_edge(program) and isinstance(target, OpOverload)):
+        return target
+    from executorch.exir.dialects._ops import ops
+
+    namespace, name = target._schema.name.split("::")
+    return getattr(getattr(getattr(ops.edge, namespace), name), target._overloadname)
+
+
+def provenance(node: Node) -> dict[str, Any]:
+    """The metadata that a node made on behalf of `node` inherits."""
+    inherited = {key: node.meta[key] for key in _INHERITED if key in node.meta}
+    return {
+        key: value.copy() if isinstance(value, dict | list) else value
+        for key, value in inherited.items()
+    }
+
+
+def insert_copy(program: ExportedProgram, node: Node) -> Node:
+    """A copy of `node` in memory of its own, made just before its graph returns."""
+    value = fresh_like(node.meta["val"])
+    target, kwargs = torch.ops.aten.clone.default, {}
+    if is_edge(program) and getattr(program.verifier(), "use_dim_order", False):
+        target = torch.ops.dim_order_ops._clone_dim_order.default
+        kwargs = {"dim_order": list(value.dim_order())}
+    with node.graph.inserting_before(node.graph.output_node()):
+        copy = node.graph.create_node(
+            "call_function", spelled(program, target), (node,), kwargs, f"{node.name}_copy"
+        )
+    copy.meta = provenance(node)
+    set_value(copy, value)
+    return copy
+
+
+def functional_verifiers(program: ExportedProgram) -> list[type[Verifier]]:
+    """The program's verifiers, less any licence for in-place operators."""
+    return [
+        Verifier if verifier is TrainingIRVerifier else getattr(verifier, "functional", verifier)
+        for verifier in program.verifiers
+    ]
+
+
+def in_place_verifiers(program: ExportedProgram) -> list[type[Verifier]]:
+    """The program's verifiers, changed to admit in-place operators."""
+    if not is_edge(program):
+        return [TrainingIRVerifier]
+    strict: Any = functional_verifiers(program)[0]
+
+    class InPlaceEdgeVerifier(strict):  # type: ignore[misc]
+        dialect = strict.dialect
+        functional = strict
+
+        def check_valid_edge_op(self, op: Any) -> None:
+            if not (hasattr(op, "_schema") and op._schema.is_mutable):
+                super().check_valid_edge_op(op)
+
+    return [InPlaceEdgeVerifier]

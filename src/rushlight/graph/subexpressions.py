@@ -1,0 +1,76 @@
+"""Computes each distinct value once."""
+
+import struct
+from collections.abc import Hashable
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from rushlight.graph.aliases import Aliases
+from rushlight.graph.dead_code import remove_dead_code
+from rushlight.graph.operators import arguments_of, is_pure, modules_in, name_of
+from rushlight.graph.signature import check_counts, rebuild_signature
+from rushlight.graph.torch_internals import HigherOrderOperator
+from rushlight.graph.values import infer_missing_values
+
+_KNOWN_NAMESPACES = ("", "aten", "prims", "dim_order_ops", "quantized_decomposed")
+"""A custom operator may be random, or keep a count, without saying so."""
+
+
+def eliminate_common_subexpressions(program: ExportedProgram) -> ExportedProgram:
+    """Merges calls of one operator on the same arguments, within each graph.
+
+        a = mul(x, 2);  b = mul(x, 2);  add(a, b)    ->    a = mul(x, 2);  add(a, a)
+
+    Random, effectful and custom operators stay, and so does whatever a write in place can reach.
+    """
+    check_counts(program)
+    for module in modules_in(program.graph_module):
+        infer_missing_values(module.graph)
+        _merge(module, program.graph_module)
+        remove_dead_code(module)
+    return rebuild_signature(program)
+
+
+def _merge(module: GraphModule, top: GraphModule) -> None:
+    aliases = Aliases(module.graph)
+    seen: dict[Hashable, Node] = {}
+    for node in module.graph.nodes:
+        if not _is_mergeable(node) or any(map(aliases.may_change, [node, *node.all_input_nodes])):
+            continue
+        if any(aliases.may_change(user) for user in node.users if _is_tuple(node)):
+            continue
+        arguments = arguments_of(node) or (node.args, node.kwargs)
+        first = seen.setdefault((node.target, _key(arguments)), node)
+        if first is node or aliases.meet_at_call(first, node):
+            continue
+        # A region's results must be distinct, and a clone that is returned is there to be so.
+        if aliases.meet_outside(first, node) and (module is not top or "clone" in name_of(node)):
+            continue
+        aliases.replace(node, first)
+
+
+def _is_mergeable(node: Node) -> bool:
+    return (
+        node.op == "call_function"
+        and not isinstance(node.target, HigherOrderOperator)
+        and name_of(node).partition("::")[0] in _KNOWN_NAMESPACES
+        and "unbacked_bindings" not in node.meta
+        and is_pure(node)
+    )
+
+
+def _is_tuple(node: Node) -> bool:
+    return isinstance(node.meta["val"], tuple | list)
+
+
+def _key(argument: Any) -> Hashable:
+    """Python finds 1, 1.0 and True equal, and 0.0 and -0.0. PyTorch's operators do not."""
+    if isinstance(argument, dict):
+        return tuple((name, _key(value)) for name, value in sorted(argument.items()))
+    if isinstance(argument, list | tuple):
+        return tuple(map(_key, argument))
+    if isinstance(argument, float | complex):
+        return type(argument), struct.pack("dd", argument.real, argument.imag)
+    return type(argument), argument if isinstance(argument, Hashable) else id(argument)
