@@ -33,6 +33,10 @@ def _quotient(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
+def _log_gamma(x: float) -> float:
+    return math.inf if x <= 0 and float(x).is_integer() else math.lgamma(x)
+
+
 def _shift(shift: Callable[..., Any]) -> Callable[..., Any]:
     def evaluate(a: Array, count: Array) -> Any:
         bits = 8 * a.itemsize
@@ -80,6 +84,13 @@ FUNCTIONS: dict[str, Function] = {
     "expm1": _transcendental(np.expm1),
     "log": _transcendental(np.log),
     "log1p": _transcendental(np.log1p),
+    "exp2": _transcendental(np.exp2),
+    "log2": _transcendental(np.log2),
+    "log10": _transcendental(np.log10),
+    "hypot": _transcendental(np.hypot, arity=2),
+    "nextafter": _transcendental(np.nextafter, arity=2),
+    "lgamma": _transcendental(np.vectorize(_log_gamma, otypes=[float])),
+    "erfc": _transcendental(np.vectorize(math.erfc, otypes=[float])),
     "pow": _transcendental(np.power, arity=2),
     "erf": _transcendental(np.vectorize(math.erf, otypes=[float])),
     "sin": _transcendental(np.sin),

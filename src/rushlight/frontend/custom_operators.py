@@ -1,0 +1,123 @@
+"""Custom operators, as calls to the user's C functions."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.fx import Node
+
+from rushlight.frontend.rules.strides import put_strided, take_strided
+from rushlight.frontend.schemas import named_arguments, plain_operator
+from rushlight.frontend.tensors import HALVES, Complex, Unsupported, dtype_name, element_type
+from rushlight.graph.torch_internals import HigherOrderOperator, OpOverload, pytree
+from rushlight.ir import kinds
+from rushlight.ir.program import Value
+from rushlight.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from rushlight.frontend.interpreter import Interpreter
+
+_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2")
+
+
+def is_wrapper(target: Any) -> bool:
+    """Whether it is the functional form of a custom operator that writes to its arguments."""
+    return isinstance(target, HigherOrderOperator) and target.name() in _WRAPPERS
+
+
+def missing_kernel(name: str = "") -> Unsupported:
+    subject = f"calls `{name}`, which is" if name else "is"
+    return Unsupported(
+        f"{subject} a custom operator that has no C kernel",
+        "Pass kernels=[rushlight.CKernel(op, symbol, sources)] for each custom operator.",
+    )
+
+
+def lower_call(walker: "Interpreter", node: Node, args: Any, kwargs: Any) -> Any:
+    target, traced = plain_operator(node.target), node.meta.get("val")
+    if not is_wrapper(target):
+        returned, _ = _call(walker, node, target, named_arguments(target, args, kwargs), traced)
+        return returned if isinstance(traced, list | tuple) else next(iter(returned), None)
+    operator = plain_operator(args[0])
+    if operator not in walker.kernels:
+        raise missing_kernel(operator.name().replace("::", "."))
+    named = named_arguments(operator, (), dict(kwargs))
+    results = max(len(operator._schema.returns), 1)
+    if "_all_bases" not in kwargs:
+        returned, written = _call(walker, node, operator, named, traced[:results])
+        return [*(returned or [None]), *(written.get(name) for name in _written(operator))]
+
+    # Here each written argument is described as a view of a base, and the bases are the results.
+    b, bases = walker.b, list(kwargs["_all_bases"])
+    examples = [base.meta["val"] for base in pytree.tree_leaves(node.kwargs["_all_bases"])]
+    views = {}
+    for name in _written(operator):
+        if f"_{name}_length" in kwargs:
+            raise Unsupported("writes to a list of tensors, which a C kernel cannot take")
+        if (base := kwargs[f"_{name}_base_index"]) is not None:
+            views[name] = (base, _view(examples[base], kwargs, name))
+            named[name] = take_strided(b, bases[base], examples[base], *views[name][1])
+    returned, written = _call(walker, node, operator, named, traced[:results])
+    for name, (base, view) in views.items():
+        bases[base] = put_strided(b, bases[base], examples[base], written[name], *view)
+    return [*(returned or [None]), *bases]
+
+
+def _written(operator: OpOverload) -> list[str]:
+    parameters = operator._schema.arguments
+    return [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
+
+
+def _view(base: torch.Tensor, kwargs: Any, name: str) -> tuple[Any, Any, Any]:
+    """The sizes, strides and offset of one written argument."""
+    if f"_{name}_size" in kwargs:
+        view = kwargs[f"_{name}_size"], kwargs[f"_{name}_stride"], kwargs[f"_{name}_storage_offset"]
+    else:
+        if f"_{name}_slice_dim" in kwargs:
+            span = (kwargs[f"_{name}_slice_{part}"] for part in ("dim", "start", "end"))
+            base = torch.ops.aten.slice(base, *span)
+        view = base.shape, base.stride(), base.storage_offset()
+    if not all(isinstance(n, int) for n in (*view[0], *view[1], view[2])):
+        raise Unsupported("writes to a view whose place depends on data")
+    return view
+
+
+def _call(
+    walker: "Interpreter", node: Node, operator: OpOverload, named: dict[str, Any], traced: Any
+) -> tuple[list[Value], dict[str, Value]]:
+    """What the function returns, and the new values of the arguments that it writes."""
+    seen = pytree.tree_leaves(
+        [traced, *(source.meta.get("val") for source in node.all_input_nodes)]
+    )
+    for tensor in seen:
+        if isinstance(tensor, torch.Tensor) and (tensor.dtype in HALVES or tensor.is_complex()):
+            raise Unsupported(f"passes {dtype_name(tensor.dtype)} to a C kernel", "Use float32.")
+    tensors = {name: item for name, item in named.items() if isinstance(item, Value)}
+    numbers = {name: number for number, name in enumerate(tensors)}
+    arguments = tuple(
+        _argument(p.name, str(p.type), named[p.name], numbers) for p in operator._schema.arguments
+    )
+    examples = [example for example in pytree.tree_leaves(traced) if example is not None]
+    if not all(isinstance(example, torch.Tensor) for example in examples):
+        raise Unsupported("returns something other than tensors, which a C kernel cannot")
+    types = tuple(TensorType(element_type(t.dtype), walker.sizes.shape(t)) for t in examples)
+    written = [name for name in _written(operator) if name in tensors]
+    kind = kinds.Call(
+        walker.kernels[operator], arguments, tuple(map(numbers.__getitem__, written)), types
+    )
+    results = walker.b.emit_all(kind, list(tensors.values()))
+    return list(results[len(written) :]), dict(zip(written, results, strict=False))
+
+
+def _argument(name: str, kind: str, item: Any, numbers: dict[str, int]) -> Any:
+    if isinstance(item, Value | Complex) and "Tensor" in kind:
+        return kinds.Operand(numbers[name])
+    if isinstance(item, bool | int | float):
+        return float(item) if "float" in kind else item
+    if isinstance(item, list | tuple) and all(isinstance(element, int) for element in item):
+        return tuple(item)
+    if item is not None:
+        raise Unsupported(
+            f"has an argument `{name}` that a C kernel cannot take",
+            "A C kernel takes tensors, None, fixed numbers and fixed lists of integers.",
+        )
+    return None

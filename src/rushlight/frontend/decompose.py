@@ -1,0 +1,70 @@
+"""Traces PyTorch's own decomposition of one call, for an operator that has no rule."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from rushlight.frontend.tensors import Unsupported
+from rushlight.graph.torch_internals import FakeTensorMode, OpOverload, pytree
+from rushlight.ir.types import Shape
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for a tensor among the arguments."""
+
+    dtype: torch.dtype
+    shape: Shape
+
+
+def decomposition_of(operator: OpOverload) -> Callable[..., Any] | None:
+    if operator.namespace not in ("aten", "prims"):
+        return None
+    return operator.decompose if operator._can_decompose() else decomposition_table.get(operator)
+
+
+def decompose(operator: OpOverload, args: Any, kwargs: Any) -> GraphModule:
+    """A functional graph that takes one tensor for each `Slot` in the arguments."""
+    leaves, nesting = pytree.tree_flatten((tuple(args), dict(kwargs)))
+    return _trace(operator, tuple(leaves), nesting, repr(leaves))  # by `repr`, 1 and 1.0 differ
+
+
+@lru_cache(maxsize=1024)
+def _trace(operator: OpOverload, leaves: tuple[Any, ...], nesting: Any, _: Hashable) -> GraphModule:
+    decomposition = decomposition_of(operator)
+    if decomposition is None:
+        raise Unsupported
+
+    def call(*tensors: torch.Tensor) -> Any:
+        given = iter(tensors)
+        filled = [next(given) if isinstance(leaf, Slot) else leaf for leaf in leaves]
+        args, kwargs = pytree.tree_unflatten(filled, nesting)
+        return pytree.tree_leaves(decomposition(*args, **kwargs))
+
+    def trace(function: Callable[..., Any]) -> GraphModule:
+        slots = [leaf for leaf in leaves if isinstance(leaf, Slot)]
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            examples = [torch.empty(slot.shape, dtype=slot.dtype) for slot in slots]
+        return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
+
+    try:
+        with torch.no_grad():
+            traced = trace(call)
+            if _writes(traced):
+                traced = trace(torch.func.functionalize(traced))
+    except Exception as error:  # a decomposition may reject its arguments in any way
+        raise Unsupported from error
+    if _writes(traced):
+        raise Unsupported
+    return traced
+
+
+def _writes(traced: GraphModule) -> bool:
+    targets = (node.target for node in traced.graph.nodes)
+    return any(isinstance(t, OpOverload) and t._schema.is_mutable for t in targets)

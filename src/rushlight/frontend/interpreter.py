@@ -1,0 +1,208 @@
+"""Walks an FX graph and builds its IR. Each node is folded, lowered by a rule, or decomposed."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from rushlight.errors import Origin, refusals
+from rushlight.frontend import custom_operators
+from rushlight.frontend.control_flow import CONTROL_FLOW
+from rushlight.frontend.decompose import Slot, decompose
+from rushlight.frontend.rules import Expected, find_rule
+from rushlight.frontend.schemas import bind, is_foldable, plain_operator
+from rushlight.frontend.sizes import Sizes
+from rushlight.frontend.tensors import (
+    Complex,
+    Unsupported,
+    Weights,
+    element_type,
+    is_known,
+    to_torch,
+    torch_dtype_of,
+)
+from rushlight.graph.origins import origin_of
+from rushlight.graph.torch_internals import HigherOrderOperator, OpOverload, pytree
+from rushlight.ir.builder import Builder
+from rushlight.ir.program import Value
+from rushlight.ir.types import TensorType
+
+Items = dict[Node, Any]
+"""What each node gave: a `Value` or `Complex`, a constant as PyTorch has it, or a list of those."""
+
+_REFUSED = object()
+"""In place of a result that the IR cannot even hold."""
+
+
+class AlreadyRefused(Exception):
+    """Work stops because of a problem that is on the list."""
+
+
+class Interpreter:
+    """Carries on past what it cannot lower, so that `check` can report everything at once."""
+
+    def __init__(self, b: Builder, kernels: Mapping[OpOverload, str]) -> None:
+        self.b = b
+        self.kernels = kernels
+        self.weights = Weights(b)
+        self.sizes = Sizes()
+        self._problems: list[tuple[Origin, str]] = []
+        self._fixes: dict[str, None] = {}
+
+    def refuse(self, origin: Origin, subject: str, problem: Unsupported) -> None:
+        self._problems.append((origin, f"{subject} {problem}."))
+        self._fixes[problem.fix or _GENERAL_FIX] = None
+
+    def check(self) -> None:
+        if self._problems:
+            raise refusals(self._problems, "\n".join(self._fixes))
+
+    def run(self, module: GraphModule, arguments: Sequence[Any]) -> list[Any]:
+        """Builds a graph of the model at the builder's place, and returns its flat results."""
+        around = self.b.origin
+
+        def step(node: Node, items: Items) -> Any:
+            origin = origin_of(node)
+            if not origin.file:
+                origin = replace(around, operator=origin.operator)
+            self.b.origin = origin
+            try:
+                if not _any_refused([items[source] for source in node.all_input_nodes]):
+                    return self._call(node, items)
+            except Unsupported as problem:
+                self.refuse(origin, f"`{origin.operator}`", problem)
+            except AlreadyRefused:
+                pass
+            return pytree.tree_map(self._stand_in, node.meta.get("val"))
+
+        results = _walk(module, arguments, step)
+        self.b.origin = around
+        if _any_refused(results):
+            raise AlreadyRefused
+        return results
+
+    def tensors(self, items: Any) -> Any:
+        """The items with each of PyTorch's constant tensors as a constant of the IR."""
+        return pytree.tree_map_only(torch.Tensor, self.weights.value, items)
+
+    def _call(self, node: Node, items: Items) -> Any:
+        target = plain_operator(node.target)
+        args, kwargs = map_arg((node.args, node.kwargs), items.__getitem__)
+        traced = node.meta.get("val")
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if target in self.kernels or custom_operators.is_wrapper(target):
+            return custom_operators.lower_call(self, node, self.tensors(args), self.tensors(kwargs))
+        if isinstance(target, HigherOrderOperator):
+            if target.name() not in CONTROL_FLOW:
+                raise Unsupported
+            return CONTROL_FLOW[target.name()](self, *args, **kwargs)
+        if is_foldable(target) and all(map(is_known, pytree.tree_leaves((args, kwargs)))):
+            try:
+                return self._fold(target, node, items)
+            except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
+                pass  # it may lie in a branch that never runs, so it fails at run time instead
+        for example in pytree.tree_leaves(traced):
+            element_type(torch_dtype_of(example))
+        return self._conform(self._lower(target, node, items), traced)
+
+    def _fold(self, target: Callable[..., Any], node: Node, items: Items) -> Any:
+        def constant(source: Node) -> Any:
+            return to_torch(items[source], source.meta.get("val"))
+
+        args, kwargs = map_arg((node.args, node.kwargs), constant)
+        with torch.no_grad():
+            result = target(*args, **kwargs)
+        traced = pytree.tree_leaves(node.meta.get("val"))
+        for example, actual in zip(traced, pytree.tree_leaves(result), strict=False):
+            self.sizes.learn(example, actual)
+        return result
+
+    def _lower(self, target: Any, node: Node, items: Items) -> Any:
+        traced = pytree.tree_leaves(node.meta.get("val"))
+        if traced and all(self._is_empty(example) for example in traced):
+            return []
+        sources = [source.meta.get("val") for source in node.all_input_nodes]
+        tensors = [t for t in pytree.tree_leaves((sources, traced)) if isinstance(t, torch.Tensor)]
+        if rule := find_rule(target, on_complex=any(t.is_complex() for t in tensors)):
+            args, kwargs = self.tensors(bind(target, node, items, self.sizes))
+            result = rule(self.b, Expected(node, self.sizes), *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if not isinstance(target, OpOverload):
+            raise Unsupported
+        if target.namespace not in ("aten", "prims"):
+            raise custom_operators.missing_kernel()
+        return self._decompose(target, node, items)
+
+    def _decompose(self, target: OpOverload, node: Node, items: Items) -> Any:
+        tensors = []
+
+        def slot(source: Node) -> Any:
+            item, example = items[source], source.meta.get("val")
+            if isinstance(example, torch.Tensor):
+                tensors.append(item)
+                return Slot(example.dtype, tuple(item.shape))
+            if not is_known(item):
+                raise Unsupported("is not supported with a number that depends on data")
+            return to_torch(item, example)
+
+        graph = decompose(target, *map_arg((node.args, node.kwargs), slot))
+        return _walk(graph, tensors, self._call)
+
+    def _is_empty(self, traced: Any) -> bool:
+        return any(self.sizes.integer(length) == 0 for length in getattr(traced, "shape", ()))
+
+    def _conform(self, result: Any, traced: Any) -> Any:
+        """Gives results the types and shapes that export traced, which spares every rule that."""
+        if isinstance(traced, list | tuple):
+            padded = [*result, *[None] * len(traced)]
+            return [self._conform(*pair) for pair in zip(padded, traced, strict=False)]
+        if isinstance(result, list):
+            result = result[0] if result else None
+        if traced is None or isinstance(result, torch.Tensor | int | float):
+            return result
+        dtype = torch_dtype_of(traced)
+        if self._is_empty(traced):
+            return torch.empty(self.sizes.shape(traced), dtype=dtype)
+        self.sizes.learn(traced, result)
+        shape = self.sizes.shape(traced)
+
+        def fit(value: Value) -> Value:
+            return self.b.reshape(self.b.cast(value, element_type(dtype)), shape)
+
+        if isinstance(result, Complex):
+            return Complex(fit(result.real), fit(result.imag))
+        return fit(result)
+
+    def _stand_in(self, traced: Any) -> Any:
+        try:
+            dtype = torch_dtype_of(traced)
+            value = Value(TensorType(element_type(dtype), self.sizes.shape(traced)))
+        except Unsupported:
+            return _REFUSED
+        return Complex(value, value) if dtype.is_complex else value
+
+
+_GENERAL_FIX = "docs/operators.md lists what is supported."
+
+
+def _any_refused(items: Any) -> bool:
+    return any(leaf is _REFUSED for leaf in pytree.tree_leaves(items))
+
+
+def _walk(
+    module: GraphModule, arguments: Sequence[Any], call: Callable[[Node, Items], Any]
+) -> list[Any]:
+    items: Items = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            items[node] = operator.attrgetter(node.target)(module)
+        elif node.op not in ("placeholder", "output"):
+            items[node] = call(node, items)
+    results = map_arg(module.graph.output_node().args[0], items.__getitem__)
+    return list(results) if isinstance(results, list | tuple) else [results]

@@ -1,0 +1,145 @@
+"""Lowers functional `ExportedProgram`s to one program of the IR, with a method for each."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.fx import Node
+
+from rushlight.errors import Origin, RushlightError
+from rushlight.frontend.interpreter import AlreadyRefused, Interpreter
+from rushlight.frontend.signature import describe_arguments, describe_results, has_port, make_port
+from rushlight.frontend.sizes import Sizes
+from rushlight.frontend.state import HOLDS_STATE, WRITES_STATE, find_states, stored_tensors
+from rushlight.frontend.tensors import Unsupported
+from rushlight.graph.origins import origin_of
+from rushlight.graph.torch_internals import OpOverload
+from rushlight.ir.builder import Builder
+from rushlight.ir.interface import Port, Signature
+from rushlight.ir.program import Method, Program, State, Value
+from rushlight.ir.types import TensorType
+
+
+def lower(
+    programs: Mapping[str, ExportedProgram], kernels: Mapping[OpOverload, str] | None = None
+) -> Program:
+    """`programs` is keyed by method name, and `kernels` gives custom operators' C symbols.
+
+    Constants are views of the programs' tensors, which must not change while the result is in use.
+    """
+    walker = Interpreter(Builder(), kernels or {})
+    states = find_states(programs)
+    methods = []
+    for name, program in programs.items():
+        walker.sizes = Sizes()  # each program has symbols of its own
+        try:
+            with suppress(AlreadyRefused):
+                methods.append(_MethodLowering(walker, program, states).method(name))
+        except Unsupported as problem:
+            walker.refuse(Origin(), f"`{name}`", problem)
+    walker.check()
+    return Program(states, tuple(methods))
+
+
+class _MethodLowering:
+    def __init__(self, walker: Interpreter, program: ExportedProgram, states: Sequence[State]):
+        self.walker = walker
+        self.program = program
+        self.states = states
+        self.port_names: set[str] = set()
+        self.inputs: dict[str, Port] = {}
+        """By the name of the placeholder."""
+        self.outputs: list[Port] = []
+
+    def method(self, name: str) -> Method:
+        signature, graph = self.program.graph_signature, self.program.graph
+        pairs = zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True)
+        given = [(spec, node) for spec, node in pairs if spec.kind == InputKind.USER_INPUT]
+        traced = [_traced(spec, node) for spec, node in given]
+        arguments, names = describe_arguments(self.program, traced)
+        for (_, node), example, label in zip(given, traced, names, strict=True):
+            if not self.walker.sizes.is_static(example):
+                raise RushlightError(
+                    f"The input `{label}` has a dynamic dimension: its shape is "
+                    f"{list(example.shape)}.\nExport with fixed shapes. For several sizes, compile "
+                    "one method for each, over one state."
+                )
+            if has_port(example):
+                self.inputs[node.name] = self._port("input", label, example, Origin())
+
+        types = [holder.type for holder in (*self.inputs.values(), *self.states)]
+        body = self.walker.b.region(types, self._body)
+        ports = tuple(self.inputs.values()), tuple(self.outputs)
+        return Method(Signature(name, *ports, arguments, self.results), body)
+
+    def _port(self, role: str, name: str, traced: Any, origin: Origin) -> Port:
+        try:
+            return make_port(name, traced, self.walker.sizes.shape(traced), self.port_names)
+        except Unsupported as problem:
+            self.walker.refuse(origin, f"The {role} `{name}`", problem)
+            raise AlreadyRefused from None
+
+    def _body(self, *parameters: Value) -> list[Value]:
+        inputs = dict(zip(self.inputs, parameters, strict=False))
+        pairs = zip(self.states, parameters[len(inputs) :], strict=True)
+        states = {name: value for state, value in pairs for name in state.format.names}
+        results = self.walker.run(self.program.graph_module, self._arguments(inputs, states))
+
+        following = {parameter: parameter for parameter in parameters}
+        nodes: Any = self.program.graph.output_node().args[0]
+        returned = []
+        specs = self.program.graph_signature.output_specs
+        for spec, node, item in zip(specs, nodes, results, strict=True):
+            if spec.kind == OutputKind.USER_OUTPUT:
+                returned.append((_traced(spec, node), node, item))
+            elif spec.kind == OutputKind.USER_INPUT_MUTATION and spec.target:
+                self.inputs[spec.target] = replace(self.inputs[spec.target], mutated=True)
+                following[inputs[spec.target]] = self._fit(item, inputs[spec.target].type)
+            elif spec.kind in WRITES_STATE and spec.target:
+                state = states[spec.target]
+                if (written := self._fit(item, state.type)) is not state:
+                    following[state] = written
+            elif spec.kind != OutputKind.TOKEN:
+                raise Unsupported("computes gradients", "Export the model for inference.")
+        return [*self._outputs(returned), *following.values()]
+
+    def _arguments(self, inputs: Mapping[str, Value], states: Mapping[str, Value]) -> list[Any]:
+        stored = stored_tensors(self.program)
+        arguments: list[Any] = []
+        for spec in self.program.graph_signature.input_specs:
+            if spec.kind not in HOLDS_STATE or spec.target is None:
+                arguments.append(inputs.get(spec.arg.name, getattr(spec.arg, "value", None)))
+            elif spec.target in states:
+                arguments.append(states[spec.target])
+            elif stored[spec.target].is_meta:
+                raise Unsupported(f"has no data for `{spec.target}`", "Load the model's weights.")
+            else:
+                arguments.append(self.walker.weights.shared(stored[spec.target]))
+        return arguments
+
+    def _outputs(self, returned: Sequence[tuple[Any, Any, Any]]) -> list[Value]:
+        self.results, names = describe_results(self.program, [traced for traced, *_ in returned])
+        values = []
+        for name, (traced, node, item) in zip(names, returned, strict=True):
+            if has_port(traced):
+                self.outputs.append(self._port("output", name, traced, origin_of(node)))
+                values.append(self._fit(item, self.outputs[-1].type))
+        return values
+
+    def _fit(self, item: Any, wanted: TensorType) -> Value:
+        b, value = self.walker.b, self.walker.tensors(item)
+        if not isinstance(value, Value):
+            return b.constant(value, wanted.dtype)
+        if value.rank > len(wanted.shape):
+            value = b.reshape(value, value.shape[value.rank - len(wanted.shape) :])
+        return b.broadcast(b.cast(value, wanted.dtype), wanted.shape)
+
+
+def _traced(spec: Any, node: Any) -> Any:
+    """What export saw at one of the program's arguments or results."""
+    if isinstance(spec.arg, ConstantArgument) or not isinstance(node, Node):
+        return getattr(spec.arg, "value", node)
+    return node.meta["val"]

@@ -1,0 +1,104 @@
+"""Tensors made from a shape or a number, and changes of type."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from rushlight.frontend.rules.table import Expected, Operand, as_value, rule
+from rushlight.frontend.tensors import HALVES, Unsupported
+from rushlight.ir import kinds
+from rushlight.ir.builder import Builder
+from rushlight.ir.program import Value
+from rushlight.ir.types import BOOL, INT64, UINT8, DType
+
+
+@rule("scalar_tensor")
+def _filled(b: Builder, out: Expected, value: Operand) -> Value:
+    source = as_value(b, value, out.dtype)
+    excess = max(source.rank - len(out.shape), 0)
+    return b.broadcast(b.reshape(source, source.shape[excess:]), out.shape)
+
+
+@rule("full", "full_like", "fill", "copy", "prims.fill")
+def _fill(b: Builder, out: Expected, like: Any, value: Operand, *_: Any) -> Value:
+    return _filled(b, out, value)
+
+
+@rule("new_full")
+def _new_full(b: Builder, out: Expected, like: Value, shape: Any, value: Operand) -> Value:
+    return _filled(b, out, value)
+
+
+@rule("zeros_like", "new_zeros", "zero", "empty", "empty_like", "empty_strided", "empty_permuted")
+@rule("new_empty", "new_empty_strided", "dim_order_ops._empty_dim_order")
+def _zeros(b: Builder, out: Expected, *_: Any) -> Value:
+    return _filled(b, out, 0)
+
+
+@rule("ones_like", "new_ones")
+def _ones(b: Builder, out: Expected, *_: Any) -> Value:
+    return _filled(b, out, 1)
+
+
+@rule("arange.start", "arange.start_step")
+def _arange(b: Builder, out: Expected, start: Operand, end: Operand, step: Operand = 1) -> Value:
+    steps = b.apply(
+        "multiply", b.cast(b.arange(out.shape[0]), out.dtype), as_value(b, step, out.dtype)
+    )
+    return b.apply("add", as_value(b, start, out.dtype), steps)
+
+
+@rule("alias", "clone", "contiguous", "detach", "lift_fresh", "lift_fresh_copy", "positive")
+@rule("item", "_local_scalar_dense", "resolve_conj", "resolve_neg", "conj_physical")
+@rule("to", "_to_copy", "type_as", "prims.convert_element_type", "prims.view_of")
+@rule("dim_order_ops._to_dim_order_copy", "dim_order_ops._clone_dim_order")
+def _same(b: Builder, out: Expected, x: Value, *_: Any) -> Value:
+    return x
+
+
+@rule("_assert_tensor_metadata")
+def _checked_by_export(b: Builder, out: Expected, *_: Any) -> None:
+    return None
+
+
+@rule("sym_size.int")
+def _length(b: Builder, out: Expected, x: Value, axis: int) -> int:
+    return x.shape[axis]
+
+
+@rule("sym_numel")
+def _size(b: Builder, out: Expected, x: Value) -> int:
+    return x.size
+
+
+rule("sym_stride.int")(lambda b, out, x, axis: int(out.source.stride(axis)))
+rule("sym_storage_offset")(lambda b, out, x: int(out.source.storage_offset()))
+rule("sym_is_contiguous")(lambda b, out, x, form: out.source.is_contiguous())
+
+
+@rule("view.dtype")
+def _reinterpret(b: Builder, out: Expected, x: Value, dtype: torch.dtype) -> Value:
+    """A change of width goes through little-endian pieces of an integer."""
+    if dtype in HALVES or out.source.dtype in HALVES:
+        raise Unsupported("reads the bits of a 16-bit float, which is computed as float32")
+    old, new = x.dtype.itemsize, out.dtype.itemsize
+    if x.dtype == BOOL:
+        x = b.cast(x, UINT8)
+    if old != new:
+        narrow = min(old, new)
+        shifts = b.constant(range(0, 8 * max(old, new), 8 * narrow), INT64)
+        bits = b.cast(b.emit(kinds.Bitcast(_integer(old)), x), INT64)
+        if new < old:
+            bits = b.apply("shift_right", b.reshape(bits, (x.size, 1)), shifts)
+        else:
+            pieces = b.reshape(
+                b.apply("and", bits, 256**old - 1), (x.size * old // new, new // old)
+            )
+            bits = b.reduce("add", b.apply("shift_left", pieces, shifts), [1])
+        x = b.cast(bits, _integer(new))
+    return x if out.dtype == BOOL else b.emit(kinds.Bitcast(out.dtype), x)
+
+
+def _integer(width: int) -> DType:
+    return np.dtype(f"i{width}")

@@ -1,0 +1,303 @@
+"""Reads and writes at indices that may be known only at run time. Every index is guarded."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from rushlight.frontend.rules.arithmetic import floor_divide, multiply
+from rushlight.frontend.rules.table import Expected, Operand, along, as_value, ranked, rule
+from rushlight.frontend.sizes import shape_depends_on_data
+from rushlight.frontend.tensors import Unsupported
+from rushlight.ir import kinds
+from rushlight.ir.builder import Builder
+from rushlight.ir.elementwise import identity_of
+from rushlight.ir.kinds import Combiner
+from rushlight.ir.program import Value
+from rushlight.ir.types import (
+    BOOL,
+    FLOAT32,
+    INDEX,
+    INT64,
+    UINT8,
+    Shape,
+    inverse,
+    resized,
+    strides_of,
+)
+
+Indices = Sequence[Value | None]
+
+_COMBINERS: dict[str | None, Combiner | None] = {
+    None: None,
+    "add": "add",
+    "sum": "add",
+    "mean": "add",
+    "multiply": "multiply",
+    "prod": "multiply",
+    "amax": "maximum",
+    "amin": "minimum",
+}
+_ON_BOOL: dict[Combiner | None, Combiner] = {"add": "maximum", "multiply": "minimum"}
+
+
+def checked_index(
+    b: Builder, index: Value, length: int, what: str = "an index", *, wraps: bool = False
+) -> Value:
+    """The index in the IR's type. The check comes first, since narrowing could hide a fault."""
+    index = index if index.dtype in (INDEX, INT64) else b.cast(index, INDEX)
+    low = -length if wraps else 0
+    ok = b.apply("and", b.apply("less_equal", low, index), b.apply("less", index, length))
+    narrow = b.cast(index, INDEX)
+    if wraps:
+        narrow = b.apply(
+            "select", b.apply("less", narrow, 0), b.apply("add", narrow, length), narrow
+        )
+    return b.guard(narrow, ok, "index", f"{what} is out of range: it must be {low} to {length - 1}")
+
+
+def flat(b: Builder, x: Value) -> Value:
+    return b.reshape(x, (x.size,))
+
+
+def _fitted(b: Builder, update: Operand, like: Value, shape: Shape) -> Value:
+    value = as_value(b, update, like.dtype)
+    return b.broadcast(b.reshape(value, value.shape[max(value.rank - len(shape), 0) :]), shape)
+
+
+def _scatter(
+    b: Builder,
+    x: Value,
+    axis: int,
+    places: Value,
+    update: Operand,
+    reduction: str | None = None,
+    include_self: bool = True,
+) -> Value:
+    """A scatter under any of the reductions that PyTorch names."""
+    shape = resized(x.shape, axis % x.rank, *places.shape)
+    combine = _COMBINERS[reduction]
+    combine = _ON_BOOL.get(combine, combine) if x.dtype == BOOL else combine
+    if combine and not include_self:
+        x = b.scatter(x, axis, places, b.full(shape, identity_of(combine, x.dtype), x.dtype))
+    result = b.scatter(x, axis, places, _fitted(b, update, x, shape), combine)
+    if reduction != "mean":
+        return result
+    counts = _scatter(b, b.full((x.shape[axis],), include_self, INDEX), 0, places, 1, "add")
+    counts = along(b, b.cast(b.apply("maximum", counts, 1), x.dtype), axis, x.rank)
+    return (
+        b.apply("divide", result, counts) if x.dtype == FLOAT32 else floor_divide(b, result, counts)
+    )
+
+
+# ---- Whole rows along one axis ----
+
+
+@rule("index_select")
+def _index_select(b: Builder, out: Expected, x: Value, axis: int, index: Value) -> Value:
+    x = ranked(b, x)
+    return b.gather(x, axis, checked_index(b, index, x.shape[axis]))
+
+
+@rule("embedding")
+def _embedding(b: Builder, out: Expected, table: Value, index: Value, *_: Any) -> Value:
+    return b.gather(table, 0, checked_index(b, index, table.shape[0], "an embedding's index"))
+
+
+@rule("index_copy", "index_reduce")
+def _index_copy(
+    b: Builder, out: Expected, x: Value, axis: int, index: Value, *how: Any, **options: bool
+) -> Value:
+    x = ranked(b, x)
+    return _scatter(b, x, axis, checked_index(b, flat(b, index), x.shape[axis]), *how, **options)
+
+
+@rule("index_add")
+def _index_add(
+    b: Builder, out: Expected, x: Value, axis: int, index: Value, update: Value, alpha: Operand
+) -> Value:
+    return _index_copy(
+        b, out, x, axis, index, multiply(b, update, as_value(b, alpha, x.dtype)), "add"
+    )
+
+
+@rule("index_fill")
+def _index_fill(
+    b: Builder, out: Expected, x: Value, axis: int, index: Value, fill: Operand
+) -> Value:
+    x = ranked(b, x)
+    return _scatter(b, x, axis, checked_index(b, index, x.shape[axis], wraps=True), fill)
+
+
+@rule("take")
+def _take(b: Builder, out: Expected, x: Value, index: Value) -> Value:
+    return b.gather(flat(b, x), 0, checked_index(b, index, x.size, wraps=True))
+
+
+@rule("put")
+def _put(b: Builder, out: Expected, x: Value, index: Value, update: Value, adds: bool) -> Value:
+    places = checked_index(b, flat(b, index), x.size, wraps=True)
+    return _scatter(b, flat(b, x), 0, places, flat(b, update), "add" if adds else None)
+
+
+# ---- One index for each element ----
+
+
+def _flat_places(b: Builder, shape: Shape, axis: int, places: Value) -> Value:
+    """The row-major places of the elements that `torch.gather` would read."""
+    strides = strides_of(shape)
+    result = b.apply("multiply", places, strides[axis])
+    for other, length in enumerate(places.shape):
+        if other != axis % len(shape):
+            offsets = b.constant(np.arange(length) * strides[other], INDEX)
+            result = b.apply("add", result, along(b, offsets, other, len(shape)))
+    return result
+
+
+def take_along(b: Builder, x: Value, axis: int, places: Value) -> Value:
+    """`torch.gather`, for indices known to be in range."""
+    return b.gather(flat(b, x), 0, _flat_places(b, x.shape, axis, places))
+
+
+def _row_index(b: Builder, x: Value, axis: int, index: Value) -> Value | None:
+    """The vector that an index merely repeats over all of the other axes of `x`, if it does."""
+    source = index.operands[0] if isinstance(index.kind, kinds.Broadcast) else index
+    whole = resized(index.shape, axis % x.rank) == resized(x.shape, axis % x.rank)
+    return (
+        flat(b, source)
+        if whole and source.size == source.shape[axis] == index.shape[axis]
+        else None
+    )
+
+
+@rule("gather")
+def _gather(b: Builder, out: Expected, x: Value, axis: int, index: Value) -> Value:
+    x, index = ranked(b, x), ranked(b, index)
+    if rows := _row_index(b, x, axis, index):
+        return _index_select(b, out, x, axis, rows)
+    return take_along(b, x, axis, checked_index(b, index, x.shape[axis]))
+
+
+@rule("scatter", "scatter_reduce")
+def _scatter_elements(
+    b: Builder,
+    out: Expected,
+    x: Value,
+    axis: int,
+    index: Value,
+    update: Operand,
+    reduce: str | None = None,
+    include_self: bool = True,
+) -> Value:
+    if not index.size:
+        return x
+    x, index = ranked(b, x), ranked(b, index)
+    if isinstance(update, Value) and update.rank:
+        for other, length in enumerate(index.shape):
+            update = b.slice(update, other, 0, length)
+    if rows := _row_index(b, x, axis, index):
+        return _index_copy(b, out, x, axis, rows, update, reduce, include_self)
+    places = _flat_places(b, x.shape, axis, checked_index(b, index, x.shape[axis]))
+    return _scatter(b, flat(b, x), 0, places, update, reduce, include_self)
+
+
+rule("scatter_add")(partial(_scatter_elements, reduce="add"))
+
+
+# ---- Subscripts ----
+
+
+def _is_mask(index: Value | None) -> bool:
+    return index is not None and index.dtype in (BOOL, UINT8)
+
+
+def _subscript(
+    b: Builder, x: Value, indices: Indices
+) -> tuple[Value, int, Value, Callable[[Value], Value]]:
+    """Merges the indexed axes into one.
+
+    Gives that form of `x`, the axis, the places along it, and a function that undoes the merge.
+    """
+    expanded: list[Value | None] = []
+    for index in indices:
+        if index is None or not _is_mask(index):
+            expanded.append(index)
+        elif index.data is None or not index.rank:
+            raise shape_depends_on_data()
+        else:
+            expanded += [b.constant(coordinate, INT64) for coordinate in index.data.nonzero()]
+    by_axis = {axis: index for axis, index in enumerate(expanded) if index is not None}
+    axes = list(by_axis)
+    places = b.constant(0, INDEX)
+    for axis, index in by_axis.items():
+        checked = checked_index(b, index, x.shape[axis], wraps=True)
+        places = b.apply("add", b.apply("multiply", places, x.shape[axis]), checked)
+
+    first = axes[0] if axes[-1] - axes[0] < len(axes) else 0  # scattered axes go to the front
+    others = [axis for axis in range(x.rank) if axis not in by_axis]
+    order = (*others[:first], *axes, *others[first:])
+    moved = b.transpose(x, order)
+    length = prod(x.shape[axis] for axis in axes)
+    merged = b.reshape(moved, (*moved.shape[:first], length, *moved.shape[first + len(axes) :]))
+    return merged, first, places, lambda y: b.transpose(b.reshape(y, moved.shape), inverse(order))
+
+
+@rule("index.Tensor", "_unsafe_index")
+def _index(b: Builder, out: Expected, x: Value, indices: Indices) -> Value:
+    merged, axis, places, _ = _subscript(b, x, indices)
+    return b.gather(merged, axis, places)
+
+
+@rule("index_put", "_unsafe_index_put")
+def _index_put(
+    b: Builder, out: Expected, x: Value, indices: Indices, update: Value, adds: bool
+) -> Value:
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if any(_is_mask(index) and (index.data is None or not index.rank) for _, index in given):
+        if len(given) > 1:
+            raise Unsupported("mixes a mask with other indices", "Choose with torch.where.")
+        return _put_under_mask(b, x, *given[0], b.cast(update, x.dtype), adds)
+    merged, axis, places, restore = _subscript(b, x, indices)
+    return restore(_scatter(b, merged, axis, places, update, "add" if adds else None))
+
+
+def _put_under_mask(
+    b: Builder, x: Value, axis: int, mask: Value, update: Value, adds: bool
+) -> Value:
+    x = b.reshape(x, (*x.shape[:axis], mask.size, *x.shape[axis + mask.rank :]))
+    mask = flat(b, b.cast(mask, BOOL))
+    update = b.reshape(update, ((1,) * x.rank + update.shape)[-x.rank :])
+    if (rows := update.shape[axis]) != 1:
+        count = b.reduce("add", b.cast(mask, INDEX), [0])
+        ok = b.apply("equal", count, rows)
+        mask = b.guard(mask, ok, "index", f"a mask must choose as many places as the {rows} values")
+        update = _spread(b, update, axis, mask)
+    if adds:
+        update = b.apply("or" if x.dtype == BOOL else "add", x, update)
+    return b.apply("select", along(b, mask, axis, x.rank), update, x)
+
+
+def _spread(b: Builder, rows: Value, axis: int, mask: Value) -> Value:
+    """Puts successive rows at the true places of a mask, and any row at the others."""
+    if not rows.shape[axis]:
+        return b.full(resized(rows.shape, axis, mask.size), 0, rows.dtype)
+    counts = b.emit(kinds.Cumulate("add", 0), b.cast(mask, INDEX))
+    places = b.apply("maximum", b.apply("subtract", counts, 1), 0)
+    return b.gather(rows, axis, checked_index(b, places, rows.shape[axis], "a mask's last place"))
+
+
+@rule("masked_scatter")
+def _masked_scatter(b: Builder, out: Expected, x: Value, mask: Value, source: Value) -> Value:
+    x, mask = (flat(b, b.broadcast(value, out.shape)) for value in (x, mask))
+    if not source.size:
+        return b.guard(x, b.apply("not", mask), "index", "a mask chooses from no values")
+    return b.apply("select", mask, _spread(b, flat(b, source), 0, mask), x)
+
+
+@rule("masked_select")
+def _masked_select(b: Builder, out: Expected, x: Value, mask: Value) -> Value:
+    shape = np.broadcast_shapes(x.shape, mask.shape)
+    x, mask = (flat(b, b.broadcast(value, shape)) for value in (x, mask))
+    return _index(b, out, x, [mask])

@@ -1,0 +1,127 @@
+"""Reductions and running totals."""
+
+from collections.abc import Sequence
+from functools import partial
+from math import inf, prod
+from typing import Any, Literal
+
+from rushlight.frontend.rules.arithmetic import power, square
+from rushlight.frontend.rules.table import Expected, Operand, as_value, ranked, rule
+from rushlight.ir import kinds
+from rushlight.ir.builder import Builder
+from rushlight.ir.kinds import Combiner
+from rushlight.ir.program import Value
+from rushlight.ir.types import BOOL, FLOAT32
+
+Axes = int | Sequence[int] | None
+Extreme = Literal["maximum", "minimum"]
+
+_ON_BOOL: dict[Combiner, Combiner] = {"add": "maximum", "multiply": "minimum"}
+
+
+def axes_of(x: Value, axes: Axes) -> list[int]:
+    """No axes at all means every axis."""
+    if not x.rank:
+        return []
+    return [axes] if isinstance(axes, int) else list(axes or range(x.rank))
+
+
+def _reduce(
+    function: Combiner, b: Builder, out: Expected, x: Value, axes: Axes = None, *_: Any
+) -> Value:
+    function = _ON_BOOL.get(function, function) if out.dtype == BOOL else function
+    return b.reduce(function, b.cast(x, out.dtype), axes_of(x, axes))
+
+
+rule("sum", "prims.sum")(partial(_reduce, "add"))
+rule("prod", "prims.prod")(partial(_reduce, "multiply"))
+rule("amax", "max.default")(partial(_reduce, "maximum"))
+rule("amin", "min.default")(partial(_reduce, "minimum"))
+
+
+def _truth(
+    function: Extreme, b: Builder, out: Expected, x: Value, axes: Axes = None, *_: Any
+) -> Value:
+    return b.reduce(function, b.cast(x, BOOL), [] if axes == [] else axes_of(x, axes))
+
+
+rule("any")(partial(_truth, "maximum"))
+rule("all")(partial(_truth, "minimum"))
+
+
+def mean(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    return b.apply("divide", b.reduce("add", x, axes), prod(x.shape[axis] for axis in axes))
+
+
+@rule("mean")
+def _mean(b: Builder, out: Expected, x: Value, axes: Axes = None, *_: Any) -> Value:
+    return mean(b, b.cast(x, FLOAT32), axes_of(x, axes))
+
+
+@rule("var.correction", "var_mean.correction")
+def _variance(
+    b: Builder, out: Expected, x: Value, axes: Axes, correction: Operand | None, keepdim: bool
+) -> list[Value]:
+    axes = axes_of(x, axes)
+    centre = mean(b, x, axes)
+    squares = b.reduce("add", square(b, b.apply("subtract", x, centre)), axes)
+    lost = as_value(b, 1 if correction is None else correction, FLOAT32)
+    freedom = b.apply("maximum", b.apply("subtract", prod(x.shape[axis] for axis in axes), lost), 0)
+    return [b.apply("divide", squares, freedom), centre]
+
+
+@rule("std.correction", "std_mean.correction")
+def _deviation(b: Builder, out: Expected, x: Value, axes: Axes, **options: Any) -> list[Value]:
+    variance, centre = _variance(b, out, x, axes, **options)
+    return [b.apply("sqrt", variance), centre]
+
+
+def vector_norm(b: Builder, x: Value, order: float, axes: Sequence[int]) -> Value:
+    if order == 0:
+        return b.reduce("add", b.cast(b.cast(x, BOOL), FLOAT32), axes)
+    size = x if order == 2 else b.apply("abs", x)
+    if abs(order) == inf:
+        return b.reduce("maximum" if order > 0 else "minimum", size, axes)
+    total = b.reduce("add", power(b, size, b.constant(order, FLOAT32)), axes)
+    return power(b, total, b.constant(1 / order, FLOAT32))
+
+
+@rule("linalg_vector_norm")
+def _vector_norm(b: Builder, out: Expected, x: Value, order: Any, axes: Axes, *_: Any) -> Any:
+    if isinstance(order, Value):
+        return NotImplemented
+    return vector_norm(b, x, order, axes_of(x, axes))
+
+
+# ---- Where the extreme is ----
+
+
+def _place_of(
+    function: Extreme, b: Builder, out: Expected, x: Value, axis: int | None, *_: Any
+) -> Value:
+    x = b.reshape(x, (x.size,)) if axis is None else ranked(b, x)
+    return b.emit(kinds.ArgReduce(function, (axis or 0) % x.rank), x)
+
+
+def _extreme(
+    function: Extreme, b: Builder, out: Expected, x: Value, axis: int, *_: Any
+) -> list[Value]:
+    return [_reduce(function, b, out, x, axis), _place_of(function, b, out, x, axis)]
+
+
+rule("argmax")(partial(_place_of, "maximum"))
+rule("argmin")(partial(_place_of, "minimum"))
+rule("max.dim")(partial(_extreme, "maximum"))
+rule("min.dim")(partial(_extreme, "minimum"))
+
+
+# ---- Running totals ----
+
+
+def cumulate(b: Builder, function: Combiner, x: Value, axis: int) -> Value:
+    function = _ON_BOOL.get(function, function) if x.dtype == BOOL else function
+    return b.emit(kinds.Cumulate(function, axis % x.rank), x) if x.rank else x
+
+
+rule("cumsum")(lambda b, out, x, axis: cumulate(b, "add", b.cast(x, out.dtype), axis))
+rule("cumprod")(lambda b, out, x, axis: cumulate(b, "multiply", b.cast(x, out.dtype), axis))

@@ -1,0 +1,78 @@
+"""Facts about an operator that its schema and tags give."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from rushlight.frontend.sizes import Sizes
+from rushlight.frontend.tensors import Unsupported, is_known, to_torch
+from rushlight.graph.torch_internals import OpOverload, pytree
+
+_PLACEMENT = {"device", "dim_order", "layout", "memory_format", "non_blocking", "pin_memory"}
+_IMPLIED = {"dtype", "implicit", "requires_grad", "sparse_grad"}
+_RUN_TIME_INTEGERS = {
+    "narrow": {"start"},
+    "roll": {"shifts"},
+    "select": {"index"},
+    "select_scatter": {"index"},
+    "slice": {"start", "end"},
+    "slice_scatter": {"start", "end"},
+}
+"""The integer arguments whose rules take a number that is known only at run time."""
+
+
+def plain_operator(target: Any) -> Any:
+    """The target, with the wrapper of an ExecuTorch edge operator taken off."""
+    inner = getattr(target, "_op", None)
+    return inner if isinstance(inner, OpOverload) else target
+
+
+def is_foldable(target: Any) -> bool:
+    """Whether running it now, on constants, gives what every later run would."""
+    if not isinstance(target, OpOverload):
+        return callable(target)
+    uninitialised = any(word in target.name() for word in ("empty", "resize"))
+    random = torch.Tag.nondeterministic_seeded in target.tags
+    return not (uninitialised or random or target._schema.is_mutable)
+
+
+def named_arguments(operator: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Every argument of the schema in its order, with defaults filled in."""
+    parameters = operator._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    return {p.name: given.get(p.name, p.default_value) for p in parameters}
+
+
+def bind(
+    target: Any, node: Node, items: dict[Node, Any], sizes: Sizes
+) -> tuple[list[Any], dict[str, Any]]:
+    """A rule's arguments: all of the schema's, but for the keywords that the result's type says."""
+    if not isinstance(target, OpOverload):
+        return list(map_arg(node.args, items.__getitem__)), {}
+
+    def number(source: Node) -> Any:
+        item, traced = items[source], source.meta.get("val")
+        if is_known(item):
+            return to_torch(item, traced)
+        return item if (fixed := sizes.integer(traced)) is None else fixed
+
+    args, kwargs = [], {}
+    named = named_arguments(target, node.args, dict(node.kwargs))
+    free = _RUN_TIME_INTEGERS.get(target.overloadpacket.__name__.removesuffix("_copy"), set())
+    for parameter in target._schema.arguments:
+        name, kind = parameter.name, str(parameter.type)
+        if "Tensor" in kind or "number" in kind or name in free or "assert" in target.name():
+            argument = map_arg(named[name], items.__getitem__)
+        else:
+            argument = map_arg(named[name], number)
+            if not all(map(is_known, pytree.tree_leaves(argument))):
+                raise Unsupported(
+                    f"is not supported when its `{name}` depends on data", "Use a fixed number."
+                )
+        if not parameter.kwarg_only:
+            args.append(argument)
+        elif name not in _PLACEMENT | _IMPLIED:
+            kwargs[name] = argument
+    return args, kwargs

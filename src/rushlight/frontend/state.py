@@ -1,0 +1,72 @@
+"""Finds the state that several methods share, matched by buffer name."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from rushlight.errors import RushlightError
+from rushlight.frontend.signature import own_type, stored_type
+from rushlight.frontend.tensors import Unsupported, dtype_name, same_contents
+from rushlight.graph import buffer_aliases
+from rushlight.ir.interface import StateFormat
+from rushlight.ir.program import State
+
+WRITES_STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+HOLDS_STATE = (InputKind.BUFFER, InputKind.PARAMETER, InputKind.CONSTANT_TENSOR)
+
+
+def stored_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    """Parameters, buffers and constants, by name."""
+    stored = {**program.constants, **program.state_dict}
+    return {name: item for name, item in stored.items() if isinstance(item, torch.Tensor)}
+
+
+def find_states(programs: Mapping[str, ExportedProgram]) -> tuple[State, ...]:
+    """One state for each buffer that any method writes, under all the names that it has."""
+    tied: dict[str, tuple[str, ...]] = {}
+    written = []
+    for program in programs.values():
+        for names in buffer_aliases(program).values():
+            merged = tuple(dict.fromkeys(n for name in names for n in tied.get(name, (name,))))
+            tied.update(dict.fromkeys(merged, merged))
+        specs = program.graph_signature.output_specs
+        written += [spec.target for spec in specs if spec.kind in WRITES_STATE and spec.target]
+    stored = {method: stored_tensors(program) for method, program in programs.items()}
+    groups = dict.fromkeys(tied.get(name, (name,)) for name in written)
+    return tuple(_state(names, stored) for names in groups)
+
+
+def _state(names: tuple[str, ...], stored: Mapping[str, Mapping[str, torch.Tensor]]) -> State:
+    (owner, first), *others = [
+        (method, tensors[name].detach().cpu())
+        for method, tensors in stored.items()
+        for name in names
+        if name in tensors
+    ]
+    for method, other in others:
+        if (first.dtype, first.shape) != (other.dtype, other.shape):
+            clash = f"is {_describe(first)} in `{owner}` but {_describe(other)} in `{method}`"
+        elif not same_contents(first, other):
+            clash = f"has different initial values in `{owner}` and `{method}`"
+        else:
+            continue
+        raise RushlightError(
+            f"The buffer `{names[0]}` {clash}.\nMethods share state by buffer name: export them "
+            "from modules in the same state, or give the buffers different names."
+        )
+    try:
+        dtype = stored_type(first.dtype)
+    except Unsupported as problem:
+        raise RushlightError(f"The buffer `{names[0]}` {problem}.\n{problem.fix}") from None
+    initial = np.array(
+        (first.float() if first.is_floating_point() else first).numpy(), dtype, order="C"
+    )
+    form = StateFormat(names, tuple(range(first.ndim)), torch_dtype=own_type(first.dtype))
+    return State(form, initial)
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"

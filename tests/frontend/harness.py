@@ -1,0 +1,78 @@
+"""Lowers modules, and compares what the IR computes with eager PyTorch."""
+
+import copy
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from rushlight.frontend.capture import capture
+from rushlight.frontend.lower import lower
+from rushlight.ir.evaluator import evaluate_method
+from rushlight.ir.verifier import verify_program
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def lowered(source, *args, **kwargs):
+    """The verified IR of a module, a function or an exported program."""
+    if not isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
+        source = Function(source)
+    program = lower({"forward": capture(source, args, kwargs)})
+    verify_program(program)
+    return program
+
+
+def kinds_in(program):
+    return [type(op.kind) for method in program.methods for op in method.body.walk()]
+
+
+def as_array(item):
+    if not isinstance(item, torch.Tensor):
+        return np.asarray(item, np.float32 if isinstance(item, float) else None)
+    half = item.dtype in (torch.float16, torch.bfloat16)
+    return (item.float() if half else item).detach().numpy().copy()
+
+
+def port_leaves(structure, item):
+    """The parts of an argument or result that have ports, in order."""
+
+    def kinds(node):
+        return (
+            [k for child in node.children for k in kinds(child)]
+            if node.kind not in LEAVES
+            else [node.kind]
+        )
+
+    pairs = zip(kinds(structure), pytree.tree_leaves(item), strict=True)
+    return [leaf for kind, leaf in pairs if kind != "constant"]
+
+
+LEAVES = ("tensor", "number", "constant")
+
+
+def assert_same(actual, expected, rtol=1e-4, atol=1e-5):
+    for found, wanted in zip(actual, map(as_array, expected), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=rtol, atol=atol, strict=True)
+
+
+def assert_evaluates_like_eager(module, calls, program=None, **tolerances):
+    """Compares outputs, mutated inputs and state after every call."""
+    program = program or lowered(module, *calls[0])
+    (method,), eager = program.methods, copy.deepcopy(module)
+    states = [state.initial for state in program.states]
+    for call in copy.deepcopy(calls):
+        arguments = port_leaves(method.signature.arguments, call)
+        outputs, inputs, states = evaluate_method(method, [as_array(x) for x in arguments], states)
+        with torch.no_grad():
+            expected = port_leaves(method.signature.results, eager(*call))
+        buffers = [eager.get_buffer(state.format.names[0]) for state in program.states]
+        assert_same([*outputs, *inputs, *states], [*expected, *arguments, *buffers], **tolerances)
+    return program
