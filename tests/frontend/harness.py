@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+import rushlight
 from rushlight.frontend.capture import capture
 from rushlight.frontend.lower import lower
 from rushlight.ir.evaluator import evaluate_method
@@ -41,21 +42,16 @@ def as_array(item):
     return (item.float() if half else item).detach().numpy().copy()
 
 
+def leaves_of(structure):
+    if structure.kind in ("tensor", "number", "constant"):
+        return [structure]
+    return [leaf for child in structure.children for leaf in leaves_of(child)]
+
+
 def port_leaves(structure, item):
     """The parts of an argument or result that have ports, in order."""
-
-    def kinds(node):
-        return (
-            [k for child in node.children for k in kinds(child)]
-            if node.kind not in LEAVES
-            else [node.kind]
-        )
-
-    pairs = zip(kinds(structure), pytree.tree_leaves(item), strict=True)
-    return [leaf for kind, leaf in pairs if kind != "constant"]
-
-
-LEAVES = ("tensor", "number", "constant")
+    pairs = zip(leaves_of(structure), pytree.tree_leaves(item), strict=True)
+    return [part for leaf, part in pairs if leaf.kind != "constant"]
 
 
 def assert_same(actual, expected, rtol=1e-4, atol=1e-5):
@@ -76,3 +72,18 @@ def assert_evaluates_like_eager(module, calls, program=None, **tolerances):
         buffers = [eager.get_buffer(state.format.names[0]) for state in program.states]
         assert_same([*outputs, *inputs, *states], [*expected, *arguments, *buffers], **tolerances)
     return program
+
+
+def run_evaluated(module, args):
+    """The flat results of one call on the IR evaluator."""
+    program = lowered(module, *args)
+    (method,) = program.methods
+    states = [state.initial for state in program.states]
+    outputs = iter(evaluate_method(method, [as_array(x) for x in args], states)[0])
+    leaves = leaves_of(method.signature.results)
+    return [leaf.value if leaf.kind == "constant" else next(outputs) for leaf in leaves]
+
+
+def run_compiled(module, args):
+    """The flat results of one call of the compiled C."""
+    return pytree.tree_leaves(rushlight.compile(module, tuple(args))(*args))

@@ -36,6 +36,8 @@ Items = dict[Node, Any]
 
 _REFUSED = object()
 """In place of a result that the IR cannot even hold."""
+_LEFT_OUT = object()
+"""In place of a trailing result that a rule does not give."""
 
 
 class AlreadyRefused(Exception):
@@ -94,6 +96,8 @@ class Interpreter:
         args, kwargs = map_arg((node.args, node.kwargs), items.__getitem__)
         traced = node.meta.get("val")
         if target is operator.getitem:
+            if args[0][args[1]] is _LEFT_OUT and node.users:
+                raise Unsupported("reads a result that serves only training")
             return args[0][args[1]]
         if target in self.kernels or custom_operators.is_wrapper(target):
             return custom_operators.lower_call(self, node, self.tensors(args), self.tensors(kwargs))
@@ -169,6 +173,8 @@ class Interpreter:
         dtype = torch_dtype_of(traced)
         if self._is_empty(traced):
             return torch.empty(self.sizes.shape(traced), dtype=dtype)
+        if result is None:
+            return _LEFT_OUT
         self.sizes.learn(traced, result)
         shape = self.sizes.shape(traced)
 

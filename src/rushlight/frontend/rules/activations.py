@@ -80,6 +80,16 @@ def soft_relu(b: Builder, x: Value) -> Value:
     return b.apply("add", relu(b, x), b.apply("add", b.apply("log", total), lost))
 
 
+@pointwise("logaddexp")
+def log_add_exp(b: Builder, x: Value, y: Value) -> Value:
+    gap = b.apply(
+        "select", b.apply("equal", x, y), 0, b.apply("subtract", x, y)
+    )  # of infinities too
+    return b.apply(
+        "add", b.apply("maximum", x, y), soft_relu(b, b.apply("negate", b.apply("abs", gap)))
+    )
+
+
 @pointwise("softplus")
 def _softplus(b: Builder, x: Value, beta: Value, threshold: Value) -> Value:
     scaled = b.apply("multiply", x, beta)

@@ -67,7 +67,7 @@ def _fitted(b: Builder, update: Operand, like: Value, shape: Shape) -> Value:
     return b.broadcast(b.reshape(value, value.shape[max(value.rank - len(shape), 0) :]), shape)
 
 
-def _scatter(
+def scatter_with(
     b: Builder,
     x: Value,
     axis: int,
@@ -85,7 +85,7 @@ def _scatter(
     result = b.scatter(x, axis, places, _fitted(b, update, x, shape), combine)
     if reduction != "mean":
         return result
-    counts = _scatter(b, b.full((x.shape[axis],), include_self, INDEX), 0, places, 1, "add")
+    counts = scatter_with(b, b.full((x.shape[axis],), include_self, INDEX), 0, places, 1, "add")
     counts = along(b, b.cast(b.apply("maximum", counts, 1), x.dtype), axis, x.rank)
     return (
         b.apply("divide", result, counts) if x.dtype == FLOAT32 else floor_divide(b, result, counts)
@@ -111,7 +111,9 @@ def _index_copy(
     b: Builder, out: Expected, x: Value, axis: int, index: Value, *how: Any, **options: bool
 ) -> Value:
     x = ranked(b, x)
-    return _scatter(b, x, axis, checked_index(b, flat(b, index), x.shape[axis]), *how, **options)
+    return scatter_with(
+        b, x, axis, checked_index(b, flat(b, index), x.shape[axis]), *how, **options
+    )
 
 
 @rule("index_add")
@@ -128,7 +130,7 @@ def _index_fill(
     b: Builder, out: Expected, x: Value, axis: int, index: Value, fill: Operand
 ) -> Value:
     x = ranked(b, x)
-    return _scatter(b, x, axis, checked_index(b, index, x.shape[axis], wraps=True), fill)
+    return scatter_with(b, x, axis, checked_index(b, index, x.shape[axis], wraps=True), fill)
 
 
 @rule("take")
@@ -139,7 +141,7 @@ def _take(b: Builder, out: Expected, x: Value, index: Value) -> Value:
 @rule("put")
 def _put(b: Builder, out: Expected, x: Value, index: Value, update: Value, adds: bool) -> Value:
     places = checked_index(b, flat(b, index), x.size, wraps=True)
-    return _scatter(b, flat(b, x), 0, places, flat(b, update), "add" if adds else None)
+    return scatter_with(b, flat(b, x), 0, places, flat(b, update), "add" if adds else None)
 
 
 # ---- One index for each element ----
@@ -200,7 +202,7 @@ def _scatter_elements(
     if rows := _row_index(b, x, axis, index):
         return _index_copy(b, out, x, axis, rows, update, reduce, include_self)
     places = _flat_places(b, x.shape, axis, checked_index(b, index, x.shape[axis]))
-    return _scatter(b, flat(b, x), 0, places, update, reduce, include_self)
+    return scatter_with(b, flat(b, x), 0, places, update, reduce, include_self)
 
 
 rule("scatter_add")(partial(_scatter_elements, reduce="add"))
@@ -260,7 +262,7 @@ def _index_put(
             raise Unsupported("mixes a mask with other indices", "Choose with torch.where.")
         return _put_under_mask(b, x, *given[0], b.cast(update, x.dtype), adds)
     merged, axis, places, restore = _subscript(b, x, indices)
-    return restore(_scatter(b, merged, axis, places, update, "add" if adds else None))
+    return restore(scatter_with(b, merged, axis, places, update, "add" if adds else None))
 
 
 def _put_under_mask(

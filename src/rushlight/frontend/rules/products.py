@@ -9,7 +9,6 @@ from rushlight.frontend.rules.activations import refuse_randomness
 from rushlight.frontend.rules.arithmetic import add, multiply
 from rushlight.frontend.rules.movement import stretch
 from rushlight.frontend.rules.table import Expected, Operand, as_value, rule
-from rushlight.frontend.tensors import Unsupported
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
@@ -101,9 +100,5 @@ def _attention(
 def _flash_attention(
     b: Builder, out: Expected, *arguments: Any, attn_mask: Value | None, scale: float | None
 ) -> list[Value]:
-    """The second result serves only the backward pass, so reading it is refused."""
-    if any(user.args[1] and user.users for user in out.node.users):
-        raise Unsupported("is not supported when its second result is used")
     query, keys, values, dropout, is_causal = arguments
-    result = _attention(b, out, query, keys, values, attn_mask, dropout, is_causal, scale)
-    return [result, b.full(out.shape[:-1], 0, FLOAT32)]
+    return [_attention(b, out, query, keys, values, attn_mask, dropout, is_causal, scale)]

@@ -5,13 +5,16 @@ from functools import partial
 from math import inf, prod
 from typing import Any, Literal
 
+import numpy as np
+
+from rushlight.frontend.rules.activations import log_add_exp
 from rushlight.frontend.rules.arithmetic import power, square
 from rushlight.frontend.rules.table import Expected, Operand, as_value, ranked, rule
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.kinds import Combiner
 from rushlight.ir.program import Value
-from rushlight.ir.types import BOOL, FLOAT32
+from rushlight.ir.types import BOOL, FLOAT32, INDEX
 
 Axes = int | Sequence[int] | None
 Extreme = Literal["maximum", "minimum"]
@@ -125,3 +128,33 @@ def cumulate(b: Builder, function: Combiner, x: Value, axis: int) -> Value:
 
 rule("cumsum")(lambda b, out, x, axis: cumulate(b, "add", b.cast(x, out.dtype), axis))
 rule("cumprod")(lambda b, out, x, axis: cumulate(b, "multiply", b.cast(x, out.dtype), axis))
+
+
+@rule("logcumsumexp")
+def _log_cumulate(b: Builder, out: Expected, x: Value, axis: int) -> Value:
+    """Adds pairs at doubling distances: one shared maximum would lose the small early terms."""
+    x, distance = ranked(b, x), 1
+    while distance < (length := x.shape[axis]):
+        earlier = b.pad(b.slice(x, axis, 0, length - distance), axis, distance, 0, -inf)
+        x, distance = log_add_exp(b, x, earlier), 2 * distance
+    return x
+
+
+# ---- Distances ----
+
+
+@rule("_cdist_forward", "cdist")
+def _distances(b: Builder, out: Expected, x: Value, y: Value, order: float, *_: Any) -> Value:
+    rows = b.reshape(x, (*x.shape[:-1], 1, x.shape[-1]))
+    columns = b.reshape(y, (*y.shape[:-2], 1, *y.shape[-2:]))
+    if not x.shape[-1]:
+        return b.full(out.shape, 0, FLOAT32)
+    return vector_norm(b, b.apply("subtract", rows, columns), order, [-1])
+
+
+@rule("_pdist_forward", "pdist")
+def _pair_distances(b: Builder, out: Expected, x: Value, order: float) -> Value:
+    pairs = (b.gather(x, 0, b.constant(rows, INDEX)) for rows in np.triu_indices(x.shape[0], 1))
+    if not x.shape[-1]:
+        return b.full(out.shape, 0, FLOAT32)
+    return vector_norm(b, b.apply("subtract", *pairs), order, [-1])
