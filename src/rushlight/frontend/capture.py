@@ -64,7 +64,7 @@ def example_inputs(
     tensors = (*module.parameters(), *module.buffers())
     keeps_float64 = any(tensor.dtype is torch.float64 for tensor in tensors)
 
-    def as_tensor(array: np.ndarray) -> torch.Tensor:
+    def as_tensor(array: Any) -> torch.Tensor:
         narrow = array.dtype.type is np.float64 and not keeps_float64
         try:
             return torch.from_numpy(np.array(array, np.float32 if narrow else array.dtype.type))

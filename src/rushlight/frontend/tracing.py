@@ -144,7 +144,7 @@ class _Watcher:
         return self._write(assigned, output) if assigned else output
 
     def _write(self, assigned: list[Change], output: Any) -> Any:
-        """Turns each `self.buffer = value` into a copy, without disturbing the old values' users."""
+        """Turns each `self.buffer = value` into a copy that leaves the old values' users alone."""
         for change in assigned:
             if not isinstance(change.before, torch.Tensor):
                 raise lazy_state(change.origin, f"`{change.label}`")
@@ -205,7 +205,7 @@ def _describe_dropped(change: Change) -> str:
     name, before = change.name, change.before
     if isinstance(change.after, torch.Tensor):
         what = "a tensor attribute, not a buffer, and is assigned"
-        fix = f'self.register_buffer("{name}", torch.zeros({tuple(change.after.shape)}))'
+        fix = f'self.register_buffer("{name}", torch.zeros({list(change.after.shape)}))'
     elif isinstance(before, bool | int | float):
         what = f"a Python {type(before).__name__} that changes"
         fix = f'self.register_buffer("{name}", torch.tensor({before}))'
@@ -217,7 +217,10 @@ def _describe_dropped(change: Change) -> str:
         fix += (
             "\nIf it is a constant that the first call computes, call the module once beforehand."
         )
-    problem = f"`{change.label}` is {what} during a call, so the compiled model would keep its first value."
+    problem = (
+        f"`{change.label}` is {what} during a call, "
+        "so the compiled model would keep its first value."
+    )
     return describe(change.origin, problem, fix)
 
 

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from rushlight.graph.operators import (
     aliased_operands,
+    name_of,
     nodes_in,
     outputs_of,
     regions_of,
@@ -30,6 +31,8 @@ class Aliases:
                 self._add_regions(node, [Aliases(region.graph) for region in regions])
             elif node.target is operator.getitem:
                 self._add_item(node)
+            elif name_of(node) == "aten::view_copy":  # ExecuTorch turns it into a true view
+                self._add(node, node.all_input_nodes[:1])
             else:
                 self._add(node, aliased_operands(node))
                 self._written += written_operands(node)

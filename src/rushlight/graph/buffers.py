@@ -17,6 +17,7 @@ from rushlight.graph.signature import (
     isolate_write_backs,
     mutation_spec,
     rebuild_signature,
+    set_outputs,
 )
 from rushlight.graph.torch_internals import reserve_names, update_program
 from rushlight.graph.values import (
@@ -26,6 +27,9 @@ from rushlight.graph.values import (
     same_type,
     set_value,
 )
+
+_LIFTED_SCALAR = "_lifted_tensor_constant"
+"""`to_edge` turns scalars into buffers of this name, which follow the module's own."""
 
 
 def create_mutable_buffer(program: ExportedProgram, name: str, data: torch.Tensor) -> Node:
@@ -52,7 +56,7 @@ def create_mutable_buffer(program: ExportedProgram, name: str, data: torch.Tenso
     reserve_names(graph)
     following = placeholders[position - 1].next if position else next(iter(graph.nodes))
     with graph.inserting_before(following):
-        buffer = graph.placeholder("b_" + re.sub(r"[^a-z0-9]", "_", name.lower()))
+        buffer: Node = graph.placeholder("b_" + re.sub(r"[^a-z0-9]", "_", name.lower()))
     buffer.target = buffer.name  # FX may have renamed it, and ExecuTorch looks buffers up by target
     set_value(buffer, value)
     specs.insert(position, InputSpec(InputKind.BUFFER, TensorArgument(buffer.name), name, True))
@@ -87,7 +91,8 @@ def write_buffer(program: ExportedProgram, buffer: Node, value: Node) -> None:
     if not same_type(buffer.meta["val"], value.meta.get("val")):
         raise RushlightError(
             f"buffer `{spec.target}` is {describe_value(buffer.meta['val'])}, "
-            f"so its next value cannot be `{value.name}`, which is {describe_value(value.meta.get('val'))}"
+            f"so its next value cannot be `{value.name}`, "
+            f"which is {describe_value(value.meta.get('val'))}"
         )
     _set_next_value(program, buffer, value)
     isolate_write_backs(program)
@@ -110,7 +115,7 @@ def _set_next_value(program: ExportedProgram, buffer: Node, value: Node) -> None
         )
         outputs.insert(position, value)
         specs.insert(position, mutation_spec(inputs[buffer], value))
-    program.graph.output_node().args = (tuple(outputs),)
+    set_outputs(program.graph, outputs)
     update_program(program, graph_signature=ExportGraphSignature(list(inputs.values()), specs))
 
 
@@ -120,14 +125,16 @@ def _input_position(specs: list[InputSpec], name: str) -> int:
     buffers = {
         position: (spec.target or "").split(".")[:-1]
         for position, spec in enumerate(specs)
-        if spec.kind is InputKind.BUFFER
+        if spec.kind is InputKind.BUFFER and not (spec.target or "").startswith(_LIFTED_SCALAR)
     }
     if siblings := [position for position, path in buffers.items() if path == owner]:
         return siblings[-1] + 1
     if below := [position for position, path in buffers.items() if path[: len(owner)] == owner]:
         return below[0]
-    leading = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
-    return max((at + 1 for at, spec in enumerate(specs) if spec.kind in leading), default=0)
+    leading = [
+        at for at, spec in enumerate(specs) if spec.kind in (InputKind.TOKEN, InputKind.PARAMETER)
+    ]
+    return max([*leading, *buffers], default=-1) + 1
 
 
 def _check_name(program: ExportedProgram, name: str) -> None:

@@ -51,7 +51,8 @@ def provenance(node: Node) -> dict[str, Any]:
 def insert_copy(program: ExportedProgram, node: Node) -> Node:
     """A copy of `node` in memory of its own, made just before its graph returns."""
     value = fresh_like(node.meta["val"])
-    target, kwargs = torch.ops.aten.clone.default, {}
+    target = torch.ops.aten.clone.default
+    kwargs: dict[str, Any] = {}
     if is_edge(program) and getattr(program.verifier(), "use_dim_order", False):
         target = torch.ops.dim_order_ops._clone_dim_order.default
         kwargs = {"dim_order": list(value.dim_order())}

@@ -19,8 +19,8 @@ from rushlight.errors import RushlightError, refusal
 from rushlight.graph.dialects import provenance, spelled
 from rushlight.graph.operators import (
     aliased_operands,
-    arguments_of,
     attribute_of,
+    is_random,
     name_of,
     nodes_in,
     overload_of,
@@ -155,7 +155,8 @@ class FunctionalGraph:
             fetched = self.fetch(str(node.target), attribute)
             fetched.meta |= node.meta
             return Value(fetched)
-        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        arguments: Any = map_arg((node.args, node.kwargs), values.__getitem__)
+        args, kwargs = arguments
         if regions_of(node):
             return self.call_regions(self, node, args)
         if node.target is operator.getitem:
@@ -168,24 +169,22 @@ class FunctionalGraph:
             return Value(self.emit(node, args, kwargs))
         if torch.Tag.inplace_view in overload.tags or overload is aten.requires_grad_.default:
             return self._change_shape(node, values, args, kwargs)
-
-        written, aliased = written_operands(node), aliased_operands(node)
-        if overload is aten.copy_.default and isinstance(
-            values.get(arguments_of(node)["src"]), Value
-        ):
-            self.assign(values[written[0]], values[arguments_of(node)["src"]])
-            return values[written[0]]
+        written = [values[each] for each in written_operands(node)]
+        aliased = [values[each] for each in aliased_operands(node)]
+        if overload is aten.copy_.default and len(args) > 1 and isinstance(args[1], Value):
+            self.assign(args[0], args[1])
+            return args[0]
         if written:
-            results = self._write(overload, args, kwargs, [values[each] for each in written])
-            if not aliased:
-                return results
-            return values[aliased[0]] if len(aliased) == 1 else [values[each] for each in aliased]
-        if node.target is overload and is_composite(overload):  # noqa: SIM102
-            if aliased or torch.Tag.maybe_aliasing_or_mutating in overload.tags:
-                return self._inline(lambda args, kwargs: overload(*args, **kwargs), (args, kwargs))
-        if aliased and not args:
-            args, kwargs = (values[aliased[0]],), {k: v for k, v in kwargs.items() if k != "self"}
-        return Value(self.emit(node, args, kwargs), values[aliased[0]] if aliased else None)
+            results = self._write(overload, args, kwargs, written)
+            return aliased[0] if len(aliased) == 1 else aliased or results
+        if aliased and "dropout" in name_of(node) and not is_random(node):
+            return aliased[0]  # as in eager PyTorch, though a trace would show a clone
+        may_alias = aliased or torch.Tag.maybe_aliasing_or_mutating in overload.tags
+        if may_alias and node.target is overload and is_composite(overload):
+            return self._inline(lambda args, kwargs: overload(*args, **kwargs), (args, kwargs))
+        if aliased and not args:  # a view is taken again by replacing its first argument
+            args, kwargs = (kwargs["self"],), {key: kwargs[key] for key in kwargs if key != "self"}
+        return Value(self.emit(node, args, kwargs), aliased[0] if aliased else None)
 
     def _change_shape(self, node: Node, values: dict[Node, Any], args: Any, kwargs: Any) -> Any:
         """`x.unsqueeze_(0)` and its like write no element: from here on, `x` means a view."""

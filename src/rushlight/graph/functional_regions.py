@@ -60,7 +60,7 @@ class _Region:
         self.written = {position for position, value in enumerate(self.inputs) if value.writes}
 
     def finish(self, results: Any) -> Node:
-        """Returns `results`, each in memory of its own as torch requires, and fetches the region."""
+        """Ends the region, with each result in memory of its own as torch requires."""
         graph = self.body.graph
         output = graph.output(self.body.read(results))
         module = GraphModule(self.body.attributes, graph)
@@ -175,6 +175,6 @@ def _check_distinct(node: Node, operands: Sequence[Any], written: list[int]) -> 
         if roots.count(root) > 1 or any(double in roots for double in root.doubles):
             raise refusal(
                 origin_of(node),
-                "this branch or loop writes to a tensor that it also receives through another view.",
+                "this branch or loop writes to a tensor that it also gets as another view.",
                 "Pass the whole tensor once, and take the views inside.",
             )

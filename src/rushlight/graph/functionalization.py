@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram, ExportGraphSignature
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
 from rushlight.errors import Origin, RushlightError, refusal
 from rushlight.graph.dead_code import remove_dead_code
 from rushlight.graph.dialects import functional_verifiers
-from rushlight.graph.functional_graph import FunctionalGraph
+from rushlight.graph.functional_graph import FunctionalGraph, Value
 from rushlight.graph.functional_regions import call_regions
 from rushlight.graph.operators import modules_in, name_of, outputs_of
 from rushlight.graph.origins import origin_of
@@ -64,43 +65,23 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
 
     builder = FunctionalGraph(program, fake_mode_of(program.graph), call_regions)
     inputs = inputs_of(program)
-    placeholders = {node: builder.add_input(node) for node in inputs}
-    new_inputs = {node: value.node for node, value in placeholders.items()}
+    values = {node: builder.add_input(node) for node in inputs}
+    placeholders = {node: value.node for node, value in values.items()}
     owners = _owners(program)
-    values: dict[Node, Any] = {node: placeholders[owners[node]] for node in inputs}
-    assignments = _assignments(program)
-    for node in program.graph.nodes:
-        if node.op not in ("placeholder", "output") and node not in assignments:
-            builder.step(node, values)
-
-    # Assignments and the mutation outputs that the program already has all happen at once.
-    outputs = outputs_of(program.graph)
-    results = builder.read(torch.fx.node.map_arg(outputs, values.__getitem__))
-    writes = destinations(program)
-    current = {node: builder.read(value) for node, value in placeholders.items()}
-    state = {node: current[node] for node, value in placeholders.items() if value.writes}
-    state |= {owners[node]: results[position] for position, node in writes.items()}
-    state |= {owners[to]: builder.read(values[value]) for to, value in assignments.values()}
+    state, others = _rewrite(program, builder, values, owners)
     _refuse_overlaps(program, state, owners)
 
     specs, data = _specs_and_data(program, state, owners)
     order = list(specs)
     if any(specs[node].kind is not inputs[node].kind for node in inputs):
         order.sort(key=lambda node: _INPUT_ORDER.index(specs[node].kind))
-        builder.order_inputs([new_inputs[node] for node in order])
-    mutations = [
-        (mutation_spec(specs[node], state[node]), state[node]) for node in order if node in state
+        builder.order_inputs([placeholders[node] for node in order])
+    outputs = [
+        (mutation_spec(specs[each], state[each]), state[each]) for each in order if each in state
     ]
-    others = [
-        (spec, results[position])
-        for position, spec in enumerate(program.graph_signature.output_specs)
-        if position not in writes
-    ]
-    tokens = sum(spec.kind is OutputKind.TOKEN for spec, _ in others)
-    returned = [*others[:tokens], *mutations, *others[tokens:]]
-    builder.graph.output(tuple(node for _, node in returned)).meta = dict(
-        program.graph.output_node().meta
-    )
+    outputs = sorted(outputs + others, key=lambda output: output[0].kind is not OutputKind.TOKEN)
+    output = builder.graph.output(tuple(node for _, node in outputs))
+    output.meta = dict(program.graph.output_node().meta)
     _skip_final_copies(list(state.values()))
 
     module = GraphModule(builder.attributes, builder.graph)
@@ -111,7 +92,7 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
         result,
         graph_module=module,
         graph_signature=ExportGraphSignature(
-            [specs[node] for node in order], [spec for spec, _ in returned]
+            [specs[node] for node in order], [spec for spec, _ in outputs]
         ),
         module_call_graph=[
             replace(entry, signature=None) if entry.fqn else entry
@@ -123,6 +104,30 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
     )
     isolate_write_backs(result)
     return rebuild_signature(result)
+
+
+def _rewrite(
+    program: ExportedProgram,
+    builder: FunctionalGraph,
+    inputs: dict[Node, Value],
+    owners: dict[Node, Node],
+) -> tuple[dict[Node, Node], list[tuple[OutputSpec, Any]]]:
+    """Builds the new body. Returns each written input's next value, and the other outputs."""
+    values: dict[Node, Any] = {node: inputs[owners[node]] for node in inputs}
+    assignments = _assignments(program)
+    for node in program.graph.nodes:
+        if node.op not in ("placeholder", "output") and node not in assignments:
+            builder.step(node, values)
+
+    # Assignments, and the mutation outputs that the program already has, all happen at once.
+    results = builder.read(map_arg(outputs_of(program.graph), values.__getitem__))
+    writes = destinations(program)
+    current = {node: builder.read(value) for node, value in inputs.items()}
+    state = {node: current[node] for node, value in inputs.items() if value.writes}
+    state |= {owners[node]: results[position] for position, node in writes.items()}
+    state |= {owners[to]: builder.read(values[value]) for to, value in assignments.values()}
+    specs = enumerate(program.graph_signature.output_specs)
+    return state, [(spec, results[position]) for position, spec in specs if position not in writes]
 
 
 def _owners(program: ExportedProgram) -> dict[Node, Node]:
@@ -195,7 +200,7 @@ def lazy_state(origin: Origin, what: str) -> RushlightError:
     """The error for a buffer that has no value until the first call."""
     return refusal(
         origin,
-        f"{what} starts as None and is created by a call, so the compiled model has no room for it.",
+        f"{what} starts as None and is created by a call, so no memory is set aside for it.",
         "Register it with its full shape, such as torch.zeros(...), and update it with copy_().",
     )
 

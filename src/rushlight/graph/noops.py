@@ -20,8 +20,8 @@ def _first(arguments: dict[str, Any]) -> Any:
     return next(iter(arguments.values()))
 
 
-def _in_order(axes: list[int], rank: int) -> bool:
-    return [axis % rank for axis in axes] == list(range(len(axes)))
+def _pad(arguments: dict[str, Any]) -> Any:
+    return None if any(arguments["pad"]) else arguments["self"]
 
 
 def _transpose(arguments: dict[str, Any]) -> Any:
@@ -30,7 +30,9 @@ def _transpose(arguments: dict[str, Any]) -> Any:
 
 
 def _permute(arguments: dict[str, Any]) -> Any:
-    return arguments["self"] if _in_order(arguments["dims"], len(arguments["dims"])) else None
+    axes = arguments["dims"]
+    in_order = all(axis % len(axes) == position for position, axis in enumerate(axes))
+    return arguments["self"] if in_order else None
 
 
 _SOURCES: dict[str, _Rule] = {
@@ -45,7 +47,8 @@ _SOURCES: dict[str, _Rule] = {
     "copy": lambda arguments: arguments["src"],
     "slice_scatter": lambda arguments: arguments["src"],
     "cat": lambda arguments: arguments["tensors"][0],
-    "constant_pad_nd": lambda arguments: None if any(arguments["pad"]) else arguments["self"],
+    "pad": _pad,
+    "constant_pad_nd": _pad,
     "permute": _permute,
     "transpose": _transpose,
 }

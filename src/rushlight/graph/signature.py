@@ -13,7 +13,7 @@ from torch.export.graph_signature import (
     OutputSpec,
     TensorArgument,
 )
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from rushlight.errors import RushlightError
 from rushlight.graph.aliases import Aliases
@@ -48,7 +48,7 @@ def rebuild_signature(program: ExportedProgram) -> ExportedProgram:
         if key in taken:
             outputs[position] = insert_copy(program, outputs[position])
         taken.add(key)
-    program.graph.output_node().args = (tuple(outputs),)
+    set_outputs(program.graph, outputs)
 
     names = {node.name for node in program.graph.nodes}
     inputs = inputs_of(program)
@@ -94,7 +94,7 @@ def isolate_write_backs(program: ExportedProgram) -> None:
         for output in dict.fromkeys(outputs)
         if isinstance(output, Node) and aliases.base(output) in overwritten
     }
-    program.graph.output_node().args = (tuple(copies.get(output, output) for output in outputs),)
+    set_outputs(program.graph, [copies.get(output, output) for output in outputs])
 
 
 def is_written_in_place(destination: Node, value: Node, aliases: Aliases) -> bool:
@@ -104,6 +104,15 @@ def is_written_in_place(destination: Node, value: Node, aliases: Aliases) -> boo
         and destination not in aliases.unsure
         and same_layout(value.meta["val"], destination.meta["val"])
     )
+
+
+def set_outputs(graph: Graph, outputs: list[Any]) -> None:
+    output = graph.output_node()
+    output.args = (tuple(outputs),)
+    if "val" in output.meta:
+        output.meta["val"] = [
+            each.meta["val"] if isinstance(each, Node) else each for each in outputs
+        ]
 
 
 def inputs_of(program: ExportedProgram) -> dict[Node, InputSpec]:

@@ -65,7 +65,7 @@ def _is_tuple(node: Node) -> bool:
     return isinstance(node.meta["val"], tuple | list)
 
 
-def _key(argument: Any) -> Hashable:
+def _key(argument: Any) -> Any:
     """Python finds 1, 1.0 and True equal, and 0.0 and -0.0. PyTorch's operators do not."""
     if isinstance(argument, dict):
         return tuple((name, _key(value)) for name, value in sorted(argument.items()))

@@ -6,6 +6,7 @@ from itertools import permutations
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -57,5 +58,5 @@ def _address(tensor: torch.Tensor) -> int:
     )
 
 
-def _bytes(tensor: torch.Tensor) -> np.ndarray:
+def _bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
     return tensor.detach().unsqueeze(-1).view(torch.uint8).numpy()

@@ -61,7 +61,14 @@ def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
 def trace(function: Callable[..., Any], values: Sequence[Any], mode: FakeTensorMode) -> GraphModule:
     """The primitive operators that `function` calls on fake values, which it leaves unchanged."""
     symbols = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else nullcontext()
-    with torch.no_grad(), mode, symbols, enable_python_dispatcher(), _use_lazy_graph_module(True):
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        mode,
+        symbols,
+        enable_python_dispatcher(),
+        _use_lazy_graph_module(True),
+    ):
         distinct = [each.detach() if isinstance(each, torch.Tensor) else each for each in values]
         return make_fx(function)(*distinct)
 
