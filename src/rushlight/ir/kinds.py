@@ -31,7 +31,7 @@ class Elementwise:
 
 @dataclass(frozen=True)
 class Cast:
-    """Floats go to integers by truncation to int64, then wrap. NaN and overflow give its minimum."""
+    """A float truncates to int64 and then wraps. NaN and overflow give the least int64."""
 
     dtype: DType
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Method, Operation, Program, Region, Value
+from rushlight.ir.verifier import verify_program
 
 Rule = Callable[[Builder, Operation, list[Value]], Value | Sequence[Value] | None]
 """Takes an old operation and its new operands. Returns its new results, or None to keep it."""
@@ -68,3 +69,11 @@ def users_in(program: Program) -> dict[Value, list[Operation | None]]:
     """`Region.users` over all methods. Constants, which methods share, are left out."""
     found = (method.body.users().items() for method in program.methods)
     return {value: users for pairs in found for value, users in pairs if value.data is None}
+
+
+def run_passes(program: Program, passes: Sequence[Callable[[Program], Program]]) -> Program:
+    """Runs the passes in order, and verifies what each one gives."""
+    for transform in passes:
+        program = transform(program)
+        verify_program(program)
+    return program

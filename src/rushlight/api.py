@@ -1,0 +1,87 @@
+"""`rushlight.compile`: the whole pipeline, from a module to a running model."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch.export import ExportedProgram
+
+from rushlight.c.backend import Options, compile_to_c
+from rushlight.c.targets import TARGETS, Target
+from rushlight.custom_kernels import CKernel, gather_user_code
+from rushlight.errors import RushlightError
+from rushlight.frontend.capture import capture
+from rushlight.frontend.lower import lower
+from rushlight.ir.passes.pipeline import optimise
+from rushlight.runtime.loading import host_target, start
+from rushlight.runtime.model import Model
+
+Source = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
+
+
+def compile(
+    source: Source | Mapping[str, Source],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    target: str = "host",
+    name: str | None = None,
+    kernels: Sequence[CKernel] = (),
+    weights: Literal["embedded", "external"] | None = None,
+    trust: bool = False,
+) -> Model:
+    """Compiles a model. Neither `source` nor the example arguments are changed.
+
+    `source` is a module, an exported program, the path of a `.pt2` file, or a dict from the name of
+    each method to one of those. `name` starts every name in the C, and `kernels` gives the C of
+    custom operators. `weights` are embedded in the code if they are small, and otherwise external.
+    `trust` allows a `.pt2` file whose loading may run code from it.
+    """
+    instruction_set = _target(target)
+    if weights not in (None, "embedded", "external"):
+        raise RushlightError(f"weights must be 'embedded' or 'external', and got {weights!r}.")
+    options = Options(
+        name or _default_name(source), instruction_set, weights, gather_user_code(kernels)
+    )
+    methods = source if isinstance(source, Mapping) else {"forward": source}
+    if not methods or not all(isinstance(key, str) and key for key in methods):
+        raise RushlightError("A dict of methods needs at least one, and each needs a name.")
+    programs = {key: capture(each, args, kwargs, trust=trust) for key, each in methods.items()}
+    program = optimise(lower(programs, {_overload(k.op): k.symbol for k in kernels}))
+    return start(compile_to_c(program, options))
+
+
+def _target(name: str) -> Target:
+    if name == "host":
+        return host_target()
+    if name not in TARGETS:
+        raise RushlightError(
+            f"There is no target {name!r}. Choose from: host, {', '.join(TARGETS)}."
+        )
+    return TARGETS[name]
+
+
+def _default_name(source: object) -> str:
+    if isinstance(source, str | os.PathLike):
+        return Path(source).stem
+    if isinstance(source, torch.nn.Module):
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(source).__name__).lower()
+    return "model"
+
+
+def _overload(op: Any) -> Any:
+    """The operator itself, from its name, its packet or the object that `custom_op` returns."""
+    found = op
+    if isinstance(op, str):
+        namespace, _, rest = op.replace("::", ".").partition(".")
+        found = getattr(torch.ops, namespace)
+        for part in rest.split("."):
+            found = getattr(found, part, None)
+    found = getattr(found, "_opoverload", found)
+    found = getattr(found, "default", found)
+    if not hasattr(found, "_schema"):
+        raise RushlightError(f"A CKernel needs a torch.library operator, and got {op!r}.")
+    return found

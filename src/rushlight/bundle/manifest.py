@@ -1,0 +1,106 @@
+"""Everything that is needed to run a compiled model, beside its files."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Protocol
+
+import numpy as np
+
+from rushlight.bundle.report import Report
+from rushlight.errors import Origin
+from rushlight.ir.interface import Signature, StateFormat
+from rushlight.ir.types import Array, Shape, TensorType
+
+FORMAT_VERSION = 1
+
+
+class Status(IntEnum):
+    """What a call returns. The C header has each of these under the model's prefix."""
+
+    OK = 0
+    ERROR_INDEX = 1
+    ERROR_DIVISION = 2
+    ERROR_ASSERTION = 3
+    ERROR_KERNEL = 4
+    ERROR_NEEDS_RESET = 5
+    ERROR_WEIGHTS_MISSING = 6
+    ERROR_WEIGHTS_TRUNCATED = 7
+    ERROR_WEIGHTS_OVERFLOW = 8
+    ERROR_WEIGHTS_MISALIGNED = 9
+    ERROR_WEIGHTS_MISMATCH = 10
+    ERROR_WEIGHTS_READ = 11
+
+
+STATUS_MEANINGS = {
+    Status.OK: "success",
+    Status.ERROR_INDEX: "an index is out of range",
+    Status.ERROR_DIVISION: "an integer was divided by zero",
+    Status.ERROR_ASSERTION: "a check in the model failed",
+    Status.ERROR_KERNEL: "a function that you supplied failed",
+    Status.ERROR_NEEDS_RESET: "the call failed after it had begun to write, so reset the state",
+    Status.ERROR_WEIGHTS_MISSING: "the context gives no weights, or too small a window",
+    Status.ERROR_WEIGHTS_TRUNCATED: "the weights are shorter than this model's",
+    Status.ERROR_WEIGHTS_OVERFLOW: "the weights would end beyond the last address",
+    Status.ERROR_WEIGHTS_MISALIGNED: "the weights or their window are not aligned",
+    Status.ERROR_WEIGHTS_MISMATCH: "the weights belong to another model or format",
+    Status.ERROR_WEIGHTS_READ: "the reader of the weights failed",
+}
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place at which a call can fail."""
+
+    origin: Origin
+    message: str
+
+
+@dataclass(frozen=True)
+class StoredState:
+    """One tensor within the model's state, which is plain bytes."""
+
+    format: StateFormat
+    dtype: str
+    shape: Shape
+    offset: int
+
+    def view(self, state: Array) -> Array:
+        size = TensorType(np.dtype(self.dtype), self.shape).nbytes
+        return state[self.offset : self.offset + size].view(self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    target: str
+    signatures: tuple[Signature, ...]
+    states: tuple[StoredState, ...]
+    sites: tuple[Site, ...]
+    report: Report
+    functions: tuple[str, ...] = ()
+    """The C name of each method."""
+    sources: tuple[str, ...] = ()
+    """The files to compile."""
+    include_dirs: tuple[str, ...] = ()
+    weights_file: str | None = None
+    """The blob that the caller must provide, if the weights are external."""
+
+
+class LargeFile(Protocol):
+    """Contents that are never all in memory as one piece."""
+
+    @property
+    def digest(self) -> str: ...
+
+    def chunks(self) -> Iterable[bytes | memoryview]: ...
+
+
+Contents = bytes | LargeFile
+
+
+@dataclass(frozen=True)
+class Bundle:
+    manifest: Manifest
+    files: Mapping[str, Contents]
+    """By relative path, with forward slashes."""

@@ -1,0 +1,86 @@
+"""What a compiled model costs, and why."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rushlight.errors import Origin
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Bytes that a call moves without computing anything."""
+
+    what: str
+    bytes: int
+    reason: str
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class KernelUse:
+    """One step of a method."""
+
+    method: str
+    function: str
+    origin: Origin
+    multiply_adds: int
+    weight_bytes: int
+    """Of the weights that it reads."""
+
+
+@dataclass(frozen=True)
+class ScratchTensor:
+    """One block of the arena. It is in use during `spans`, which count two ticks to a step."""
+
+    method: str
+    type: str
+    origin: Origin
+    offset: int
+    bytes: int
+    spans: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    state_bytes: int
+    scratch_bytes: int
+    scratch_bound_bytes: int
+    """The peak of live bytes, which no placement in the arena could beat."""
+    weight_bytes: int
+    copies: tuple[Copy, ...] = ()
+    kernels: tuple[KernelUse, ...] = ()
+    arena: tuple[ScratchTensor, ...] = ()
+
+    @property
+    def copied_bytes(self) -> int:
+        """The sum of `copies`, each counted once wherever it runs."""
+        return sum(copy.bytes for copy in self.copies)
+
+    def __str__(self) -> str:
+        distinct = len({kernel.function for kernel in self.kernels})
+        sizes = [
+            ("state", f"{self.state_bytes:,}", ""),
+            ("scratch", f"{self.scratch_bytes:,}", f"at least {self.scratch_bound_bytes:,}"),
+            ("weights", f"{self.weight_bytes:,}", ""),
+        ]
+        parts = [table(("memory", "bytes", ""), sizes, right=[1])]
+        if self.kernels:
+            parts.append(f"{len(self.kernels)} steps, {distinct} distinct kernels")
+        copies = [(c.what, f"{c.bytes:,}", c.origin.place, c.reason) for c in self.copies]
+        parts.append(table(("copy", "bytes", "at", "why"), copies, [1]) if copies else "no copies")
+        return "\n\n".join(parts)
+
+
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
+    """Plain text in columns. Those numbered in `right` are aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+
+    def line(cells: Sequence[str]) -> str:
+        padded = (
+            cell.rjust(widths[n]) if n in right else cell.ljust(widths[n])
+            for n, cell in enumerate(cells)
+        )
+        return "  ".join(padded).rstrip()
+
+    rule = ["-" * width if heading else "" for heading, width in zip(headings, widths, strict=True)]
+    return "\n".join(map(line, [headings, rule, *rows]))

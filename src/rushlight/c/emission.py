@@ -1,0 +1,211 @@
+"""Writes the body of each public function: its steps in order, each with its origin."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+from rushlight.bundle.manifest import Site, Status
+from rushlight.bundle.report import KernelUse
+from rushlight.c.accounting import kernel_use
+from rushlight.c.functions import Function
+from rushlight.c.header import prototype, public_type
+from rushlight.c.kernels.generation import KernelSet
+from rushlight.c.planning import SCRATCH, STATE
+from rushlight.c.steps import Branch, Check, External, Kernel, Loop, Moves, Step, Test, leaves
+from rushlight.c.weights import Weight, weight
+from rushlight.c.writer import Writer
+from rushlight.errors import Origin
+from rushlight.ir.program import Value
+from rushlight.ir.types import Scalar
+
+_FAULTS = {
+    "index": Status.ERROR_INDEX,
+    "division": Status.ERROR_DIVISION,
+    "assertion": Status.ERROR_ASSERTION,
+}
+
+
+class WeightAccess(Protocol):
+    """How a function reaches the blob."""
+
+    def opening(self, most_weights: int) -> list[str]:
+        """The first lines of a function whose kernels take up to so many weights."""
+
+    def reach(self, weights: Sequence[Weight]) -> tuple[list[str], list[str]]:
+        """Conditions that fetch one kernel's weights and are true on failure, and the pointers."""
+
+
+class Emitter:
+    """Gathers what the functions of one program need, as it writes them."""
+
+    def __init__(self, prefix: str, kernels: KernelSet, access: WeightAccess) -> None:
+        self.prefix, self.kernels, self.access = prefix, kernels, access
+        self.sites: list[Site] = []
+        self.uses: list[KernelUse] = []
+        self.externals: dict[str, str] = {}
+        """The prototype of each function of the user's."""
+
+    def definition(self, function: Function) -> str:
+        body = _Body(self, function)
+        body.steps(function.plan.steps)
+        names = [argument.place.area for argument in function.arguments]
+        fixed = {"method": ["context", "state", "scratch"], "reset": ["context", "state"]}
+        w = Writer(depth=1)
+        w.line(
+            " ".join(f"(void){name};" for name in [*fixed.get(function.role, ["state"]), *names])
+        )
+        w.lines(*self.access.opening(body.most_weights) if body.most_weights else [])
+        ending = f"    return {self.prefix.upper()}_OK;\n" if function.role in fixed else ""
+        return f"{prototype(self.prefix, function, names)} {{\n{w.text}{body.w.text}{ending}}}\n"
+
+
+class _Body:
+    def __init__(self, emitter: Emitter, function: Function) -> None:
+        self.emitter, self.function, self.places = emitter, function, function.plan.places
+        self.w = Writer(depth=1)
+        self.most_weights = 0
+        self.lasting = {STATE, *(a.place.area for a in function.arguments if a.port.mutated)}
+        self.has_written = False
+        """Whether state or a mutated input may have changed by this point."""
+
+    def steps(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            match step:
+                case Kernel():
+                    self.kernel(step)
+                case Moves():
+                    self.moves(step)
+                case Branch():
+                    self.branch(step)
+                case Loop():
+                    self.loop(step)
+
+    def pointer(self, value: Value) -> str:
+        place = self.places[value]
+        if place.area in (STATE, SCRATCH):
+            return f"{place.area.upper()}({place.offset})"
+        argument = next(a for a in self.function.arguments if a.place == place)
+        own_type = argument.port.type.dtype == value.dtype and value.dtype.kind != "b"
+        return (
+            place.area
+            if own_type
+            else f"({'' if argument.written else 'const '}void *){place.area}"
+        )
+
+    def writes_lasting(self, steps: Sequence[Step]) -> bool:
+        for leaf in leaves(steps):
+            copied = [to for to, _ in leaf.copies] if isinstance(leaf, Moves) else []
+            written = leaf.writes if isinstance(leaf, Kernel) else copied
+            if any(self.places[value].area in self.lasting for value in written):
+                return True
+        return False
+
+    def fail_if(self, condition: str, status: Status, site: Site) -> None:
+        emitter = self.emitter
+        if self.function.role != "method":
+            self.w.line(f"if ({condition}) return {emitter.prefix.upper()}_{status.name};")
+            return
+        status = Status.ERROR_NEEDS_RESET if self.has_written else status
+        name = f"{emitter.prefix.upper()}_{status.name}"
+        self.w.line(f"if ({condition}) return FAILED({len(emitter.sites)}, {name});")
+        emitter.sites.append(site)
+
+    def announce(self, use: KernelUse) -> None:
+        if use.origin.label:
+            self.w.comment(use.origin.label)
+        if self.function.role == "method":
+            self.w.line(f"RL_STEP({len(self.emitter.uses)});")
+            self.emitter.uses.append(use)
+
+    def kernel(self, kernel: Kernel) -> None:
+        work, origin = kernel.work, kernel.origin
+        if isinstance(work, External):
+            self.announce(KernelUse(self.function.subject, work.symbol, origin, 0, 0))
+            self.external(work, kernel)
+            return
+        invocation = self.emitter.kernels.invoke(work, self.places.__getitem__)
+        self.announce(kernel_use(self.function.subject, invocation, kernel))
+        call = f"{invocation.function}({', '.join(self.pointers(invocation.arguments, origin))})"
+        if isinstance(work, Check):
+            self.fail_if(call, _FAULTS[work.guard.fault], Site(origin, work.guard.message))
+        else:
+            self.w.line(f"{call};")
+        self.has_written |= self.writes_lasting([kernel])
+
+    def pointers(self, sources: Sequence[Value | Weight], origin: Origin) -> list[str]:
+        weights = [source for source in sources if isinstance(source, Weight)]
+        self.most_weights = max(self.most_weights, len(weights))
+        fetches, reached = self.emitter.access.reach(weights)
+        if fetches:
+            site = Site(origin, "the reader of the weights failed")
+            self.fail_if(" || ".join(fetches), Status.ERROR_WEIGHTS_READ, site)
+        return [reached.pop(0) if isinstance(s, Weight) else self.pointer(s) for s in sources]
+
+    def external(self, work: External, kernel: Kernel) -> None:
+        tensors = [value for value in work.arguments if isinstance(value, Value) and value.size]
+        sources = [value if value.data is None else weight(value.data) for value in tensors]
+        pointers = dict(zip(tensors, self.pointers(sources, kernel.origin), strict=True))
+        types, texts = [], []
+        for argument in work.arguments:
+            if isinstance(argument, Value):
+                c_type = public_type(argument.dtype.name)
+                types.append(f"{'' if argument in work.written else 'const '}{c_type} *")
+                texts.append(pointers.get(argument, "NULL"))
+            elif isinstance(argument, tuple):
+                types.append("const int64_t *, int64_t")
+                listed = f"(const int64_t[]){{{', '.join(map(str, argument))}}}"
+                texts.append(f"{listed if argument else 'NULL'}, {len(argument)}")
+            else:
+                c_type, text = _scalar(argument)
+                types.append(c_type)
+                texts.append(text)
+        declaration = f"int {work.symbol}({', '.join(types) or 'void'});"
+        if self.emitter.externals.setdefault(work.symbol, declaration) != declaration:
+            # Calls that differ in an optional tensor or an element type share one prototype.
+            loose = ["const void *" if t.endswith("*") else t for t in types]
+            self.emitter.externals[work.symbol] = f"int {work.symbol}({', '.join(loose)});"
+        self.has_written |= self.writes_lasting([kernel])
+        site = Site(kernel.origin, f"the C function {work.symbol} reported a failure")
+        self.fail_if(f"{work.symbol}({', '.join(texts)})", Status.ERROR_KERNEL, site)
+
+    def moves(self, step: Moves) -> None:
+        purposes = {self.places[move.destination]: move.purpose for move in step.moves}
+        for destination, source in step.copies:
+            origin = Origin(operator=purposes.get(self.places[destination], "a value set aside"))
+            self.announce(KernelUse(self.function.subject, "copy_bytes", origin, 0, 0))
+            arguments = f"{self.pointer(destination)}, {self.pointer(source)}, {source.type.nbytes}"
+            self.w.line(f"copy_bytes({arguments});")
+        self.has_written |= self.writes_lasting([step])
+
+    def condition(self, test: Test) -> str:
+        return f"*(const b8 *){self.pointer(test.predicate)}"
+
+    def branch(self, branch: Branch) -> None:
+        before = self.has_written
+        self.w.comment(branch.test.origin.label or "a branch")
+        with self.w.block(f"if ({self.condition(branch.test)})"):
+            self.steps(branch.then)
+        after, self.has_written = self.has_written, before
+        with self.w.block("else"):
+            self.steps(branch.otherwise)
+        self.has_written |= after
+
+    def loop(self, loop: Loop) -> None:
+        self.has_written |= self.writes_lasting([loop])
+        self.w.comment(loop.test.origin.label or "a loop")
+        with self.w.block("for (;;)"):
+            self.steps(loop.head)
+            self.w.line(f"if (!{self.condition(loop.test)}) break;")
+            self.steps(loop.body)
+
+
+def _scalar(argument: Scalar | None) -> tuple[str, str]:
+    if argument is None:
+        return "const void *", "NULL"
+    if isinstance(argument, bool):
+        return "bool", str(argument).lower()
+    if isinstance(argument, int):
+        return "int64_t", "INT64_MIN" if argument == -(2**63) else str(argument)
+    if math.isfinite(argument):
+        return "double", repr(argument)
+    return "double", "RL_NAN" if math.isnan(argument) else "-" * (argument < 0) + "RL_INFINITY"

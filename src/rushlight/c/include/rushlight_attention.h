@@ -1,0 +1,138 @@
+/* Attention for one query. It never reads a hidden slot, so its time follows the filled length.
+ *
+ * Slots go in blocks with a running softmax, so it needs no memory that grows with the cache.
+ */
+#ifndef RUSHLIGHT_ATTENTION_H
+#define RUSHLIGHT_ATTENTION_H
+
+#define ATTENTION_BLOCK 64
+#define ATTENTION_VECTORS 8
+
+/* One row of a mask: bools or floats, `stride` apart. Only `first` up to `stop` can be seen. */
+typedef struct {
+    const b8 *seen;
+    const f32 *bias;
+    idx stride, first, stop;
+} mask_row;
+
+RL_INLINE int mask_hides(const mask_row *mask, idx slot) {
+    return mask->seen ? !mask->seen[slot * mask->stride]
+                      : mask->bias[slot * mask->stride] == -RL_INFINITY;
+}
+
+/* Whether the mask's 32 bytes from `slot` on are all hidden slots. */
+RL_INLINE int mask_hides_run(const mask_row *mask, idx slot) {
+    const uint64_t hidden = mask->seen ? 0 : 0xff800000ff800000u;
+    uint64_t a, b, c, d;
+    const u8 *bytes = mask->seen ? mask->seen + slot : (const u8 *)(mask->bias + slot);
+    copy_bytes(&a, bytes, 8), copy_bytes(&b, bytes + 8, 8);
+    copy_bytes(&c, bytes + 16, 8), copy_bytes(&d, bytes + 24, 8);
+    return !((a ^ hidden) | (b ^ hidden) | (c ^ hidden) | (d ^ hidden));
+}
+
+RL_INLINE mask_row mask_of(const b8 *seen, const f32 *bias, idx stride, idx slots) {
+    mask_row mask = {seen, bias, stride, 0, slots};
+    const idx run = seen ? 32 : 8;
+    if (stride == 1 && slots >= run) {
+        while (mask.stop >= run && mask_hides_run(&mask, mask.stop - run)) mask.stop -= run;
+        while (mask.first + run <= mask.stop && mask_hides_run(&mask, mask.first)) mask.first += run;
+    }
+    while (mask.stop > mask.first && mask_hides(&mask, mask.stop - 1)) mask.stop--;
+    return mask;
+}
+
+RL_VECTOR vf v_load_up_to(const f32 *p, idx count) {
+    return count >= LANES ? v_load(p) : v_load_part(p, (int)count);
+}
+
+/* Scores for LANES slots. */
+RL_VECTOR vf attention_scores(const f32 *query, const f32 *keys, idx key_stride, idx depth,
+                              const int32_t *slots) {
+    vf sums[LANES];
+    RL_UNROLL for (int i = 0; i < LANES; i++) sums[i] = v_splat(0.0f);
+    for (idx d = 0; d + LANES <= depth; d += LANES) {
+        const vf q = v_load(query + d);
+        RL_UNROLL for (int i = 0; i < LANES; i++)
+            sums[i] = v_fma(q, v_load(keys + slots[i] * key_stride + d), sums[i]);
+    }
+    if (depth % LANES) {
+        const int rest = (int)(depth % LANES);
+        const vf q = v_load_part(query + depth - rest, rest);
+        RL_UNROLL for (int i = 0; i < LANES; i++)
+            sums[i] = v_fma(q, v_load_part(keys + slots[i] * key_stride + depth - rest, rest), sums[i]);
+    }
+    return v_sums(sums);
+}
+
+/* out = out * kept + the weighted values, for at most ATTENTION_VECTORS vectors of `width`. */
+RL_VECTOR void attention_mix(f32 *out, float kept, const f32 *values, idx value_stride, idx width,
+                             const int32_t *slots, const float *weights, int count) {
+    vf sums[ATTENTION_VECTORS];
+    RL_UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++)
+        sums[v] = v * LANES < width
+                      ? v_multiply(v_load_up_to(out + v * LANES, width - v * LANES), v_splat(kept))
+                      : v_splat(0.0f);
+    for (int i = 0; i < count; i++) {
+        const f32 *row = values + slots[i] * value_stride;
+        const vf weight = v_splat(weights[i]);
+        RL_UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++)
+            if (v * LANES < width)
+                sums[v] = v_fma(weight, v_load_up_to(row + v * LANES, width - v * LANES), sums[v]);
+    }
+    RL_UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++) {
+        if (width - v * LANES >= LANES)
+            v_store(out + v * LANES, sums[v]);
+        else if (v * LANES < width)
+            v_store_part(out + v * LANES, sums[v], (int)(width - v * LANES));
+    }
+}
+
+RL_VECTOR void attend(f32 *out, const f32 *query, const f32 *keys, idx key_stride, idx depth,
+                      const f32 *values, idx value_stride, idx width, const mask_row *mask,
+                      float scale) {
+    const idx chunk = ATTENTION_VECTORS * LANES, whole = width - width % chunk;
+    int32_t slots[ATTENTION_BLOCK + LANES];
+    float scores[ATTENTION_BLOCK + LANES];
+    float top = -0x1.fffffep127f, total = 0.0f;
+    for (idx e = 0; e < width; e++) out[e] = 0.0f;
+
+    for (idx slot = mask->first; slot < mask->stop;) {
+        const idx stop = slot + ATTENTION_BLOCK < mask->stop ? slot + ATTENTION_BLOCK : mask->stop;
+        int count = 0;
+        for (; slot < stop; slot++) {
+            slots[count] = (int32_t)slot;
+            count += !mask_hides(mask, slot);
+        }
+        if (!count) continue;
+        for (int i = 0; i < LANES; i++) slots[count + i] = slots[0]; /* fills the last vector */
+
+        vf tops = v_splat(top), sums = v_splat(0.0f);
+        for (int i = 0; i < count; i += LANES) {
+            vf score = v_multiply(attention_scores(query, keys, key_stride, depth, slots + i),
+                                  v_splat(scale));
+            if (!mask->seen) {
+                for (int j = i; j < i + LANES; j++) scores[j] = mask->bias[slots[j] * mask->stride];
+                score = v_add(score, v_load(scores + i));
+            }
+            v_store(scores + i, score);
+            tops = v_maximum(tops, score);
+        }
+        const float higher = v_largest(tops), kept = v_first(v_exp(v_splat(top - higher)));
+        for (int i = 0; i < count; i += LANES) {
+            const vf power = v_exp(v_subtract(v_load(scores + i), v_splat(higher)));
+            v_store(scores + i, power);
+            sums = v_add(sums, v_keep(power, count - i, 0.0f));
+        }
+        top = higher, total = total * kept + v_sum(sums);
+
+        for (idx e = 0; e < whole; e += chunk)
+            attention_mix(out + e, kept, values + e, value_stride, chunk, slots, scores, count);
+        if (whole < width)
+            attention_mix(out + whole, kept, values + whole, value_stride, width - whole, slots,
+                          scores, count);
+    }
+    const float share = total == 0.0f ? 0.0f : 1.0f / total;
+    for (idx e = 0; e < width; e++) out[e] *= share;
+}
+
+#endif

@@ -1,0 +1,193 @@
+"""From values of the IR to index expressions. This is where views come to cost nothing."""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+
+from rushlight.c.expression import (
+    ZERO,
+    Accumulated,
+    Apply,
+    Counter,
+    Expression,
+    Index,
+    Load,
+    Reduction,
+    Variable,
+    as_index,
+    flatten,
+    literal,
+    unflatten,
+    when,
+)
+from rushlight.c.weights import Weight, weight
+from rushlight.ir import kinds
+from rushlight.ir.elementwise import identity_of
+from rushlight.ir.inference import InvalidProgram
+from rushlight.ir.program import Value
+from rushlight.ir.simplify import progression, uniform
+from rushlight.ir.types import INDEX, Shape, compact
+
+Indices = tuple[Index, ...]
+
+
+class Constants:
+    """Reads constants, with memory only for those that are neither one number nor a count."""
+
+    def __init__(self) -> None:
+        self._forms: dict[Value, Expression | range | Weight] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(form.data.nbytes for form in self._forms.values() if isinstance(form, Weight))
+
+    def element(self, value: Value, indices: Indices) -> Expression:
+        assert value.data is not None
+        small = compact(value.data)
+        if value not in self._forms:
+            number = uniform(value)
+            span = progression(value) if small.size == value.size else None
+            regular = span if span and max(abs(span[0]), abs(span[-1])) < 2**30 else None
+            self._forms[value] = (
+                (regular or weight(small)) if number is None else literal(number, value.dtype)
+            )
+        form, position = self._forms[value], flatten(indices, small.shape)
+        if isinstance(form, Weight):
+            return Load(value.dtype, form, position)
+        if isinstance(form, range):
+            return Counter(value.dtype, position * form.step + form.start)
+        return form
+
+
+class Indexer:
+    """Expands values for one kernel. `holder` gives the variable that holds a stored value."""
+
+    def __init__(self, holder: Callable[[Value], Value | None], constants: Constants) -> None:
+        self._holder = holder
+        self._constants = constants
+        self._numbers = count()
+        self._elements: dict[tuple[Value, Indices], Expression] = {}
+        self.products: list[Value] = []
+        """The products that were met, in the order of their `Accumulated` numbers."""
+
+    def variables(self, shape: Sequence[int]) -> tuple[Variable, ...]:
+        return tuple(Variable(next(self._numbers), 0, size) for size in shape)
+
+    def element(self, value: Value, indices: Sequence[Index]) -> Expression:
+        key = value, tuple(indices)
+        if key not in self._elements:
+            if not value.size:
+                self._elements[key] = literal(0, value.dtype)
+            elif value.data is not None:
+                self._elements[key] = self._constants.element(*key)
+            elif holder := self._holder(value):
+                self._elements[key] = Load(value.dtype, holder, flatten(indices, value.shape))
+            else:
+                self._elements[key] = self.compute(*key)
+        return self._elements[key]
+
+    def compute(self, value: Value, at: Indices) -> Expression:
+        """The element as its own operation gives it, even if the value is stored."""
+        if value.data is not None:
+            return self.element(value, at)
+        kind, operands, dtype = value.kind, value.operands, value.dtype
+        x = operands[0]
+        match kind:
+            case kinds.Elementwise(function):
+                return Apply(dtype, function, tuple(self.element(v, at) for v in operands))
+            case kinds.Cast() | kinds.Bitcast():
+                return Apply(dtype, type(kind).__name__.lower(), (self.element(x, at),))
+            case kinds.Guard():
+                return self.element(x, at)
+            case kinds.Reshape():
+                return self.element(x, reindex(at, value.shape, x.shape))
+            case kinds.Transpose(permutation):
+                return self.element(x, [at[permutation.index(axis)] for axis in range(x.rank)])
+            case kinds.Broadcast():
+                pairs = zip(at, x.shape, strict=True)
+                return self.element(x, [index if size > 1 else ZERO for index, size in pairs])
+            case kinds.Slice(axis, start, _, step):
+                return self.element(x, moved(at, axis, at[axis] * step + start))
+            case kinds.Concat(axis):
+                return self._concat(operands, axis, at)
+            case kinds.Pad(axis, before, _, number):
+                inner = moved(at, axis, at[axis] - before)
+                return self._padded(x, inner, [axis], literal(number, dtype))
+            case kinds.Gather(axis):
+                stop = axis + operands[1].rank
+                chosen = as_index(self.element(operands[1], at[axis:stop]))
+                return self.element(x, (*at[:axis], chosen, *at[stop:]))
+            case kinds.Reduce(function, axes):
+                return self._reduce(function, x, axes, at, locates=False)
+            case kinds.ArgReduce(function, axis):
+                return self._reduce(function, x, (axis,), at, locates=True)
+            case kinds.Pool():
+                return self._pool(kind, x, at)
+            case kinds.MatMul() | kinds.Convolution():
+                if value not in self.products:
+                    self.products.append(value)
+                return Accumulated(dtype, self.products.index(value))
+        raise InvalidProgram(f"{kind} has no index expression")
+
+    def _concat(self, parts: Sequence[Value], axis: int, at: Indices) -> Expression:
+        if len(parts) == 1:
+            return self.element(parts[0], at)
+        beyond = at[axis] - parts[0].shape[axis]
+        return when(
+            beyond,
+            lambda: self.element(parts[0], at),
+            lambda: self._concat(parts[1:], axis, moved(at, axis, beyond)),
+        )
+
+    def _padded(self, x: Value, at: Indices, axes: Sequence[int], fill: Expression) -> Expression:
+        if not axes:
+            return self.element(x, at)
+        index, length = at[axes[0]], x.shape[axes[0]]
+
+        def inside() -> Expression:
+            return when(index - length, lambda: self._padded(x, at, axes[1:], fill), lambda: fill)
+
+        return when(index, lambda: fill, inside)
+
+    def _reduce(
+        self, function: str, x: Value, axes: Shape, at: Indices, locates: bool
+    ) -> Expression:
+        over = self.variables([x.shape[axis] for axis in axes])
+        for axis, variable in zip(axes, over, strict=True):
+            at = moved(at, axis, variable.index)
+        return Reduction(
+            INDEX if locates else x.dtype, function, over, self.element(x, at), locates
+        )
+
+    def _pool(self, kind: kinds.Pool, x: Value, at: Indices) -> Expression:
+        taps = self.variables([window.size for window in kind.windows])
+        for axis, (window, tap) in enumerate(zip(kind.windows, taps, strict=True), start=1):
+            seen = at[axis] * window.stride + tap.index * window.dilation - window.before
+            at = moved(at, axis, seen)
+        nothing = literal(identity_of(kind.function, x.dtype), x.dtype)
+        body = self._padded(x, at, range(1, x.rank - 1), nothing)
+        return Reduction(x.dtype, kind.function, taps, body, False)
+
+
+def indices_of(variables: Sequence[Variable]) -> Indices:
+    return tuple(variable.index for variable in variables)
+
+
+def moved(indices: Indices, axis: int, index: Index) -> Indices:
+    return (*indices[:axis], index, *indices[axis + 1 :])
+
+
+def reindex(indices: Sequence[Index], shape: Shape, other: Shape) -> Indices:
+    """The same element after a reshape. Axes that do not merge or split keep their indices."""
+    result: list[Index] = []
+    start = stop = other_start = other_stop = 0
+    size = other_size = 1
+    while stop < len(shape) or other_stop < len(other):
+        if stop < len(shape) and (size <= other_size or other_stop == len(other)):
+            size, stop = size * shape[stop], stop + 1
+        else:
+            other_size, other_stop = other_size * other[other_stop], other_stop + 1
+        if size == other_size:
+            position = flatten(indices[start:stop], shape[start:stop])
+            result += unflatten(position, other[other_start:other_stop])
+            start, other_start = stop, other_stop
+    return tuple(result)

@@ -1,0 +1,249 @@
+"""Writes the C that computes an index expression, for one element or for a vector of them."""
+
+from collections.abc import Callable
+
+from rushlight.c.expression import (
+    Apply,
+    Atom,
+    Computed,
+    Counter,
+    Division,
+    Expression,
+    Index,
+    Literal,
+    Load,
+    Reduction,
+    Variable,
+    When,
+    literal,
+    substitute,
+    walk,
+)
+from rushlight.c.kernels.code import C_TYPES, Code
+from rushlight.c.kernels.functions import literal_text, scalar_call, vector_template
+from rushlight.c.kernels.loops import Lanes, Nodes, nest
+from rushlight.ir.elementwise import identity_of
+from rushlight.ir.inference import InvalidProgram
+from rushlight.ir.types import BOOL, FLOAT32, INDEX
+
+_ACROSS_LANES = {
+    "add": "v_sum",
+    "multiply": "v_product",
+    "maximum": "v_largest",
+    "minimum": "v_smallest",
+}
+
+# ---- Indices and addresses ----
+
+
+def index_text(code: Code, index: Index) -> str:
+    terms, offset = [], index.offset
+    for atom, factor in index.terms:
+        name = _atom_text(code, atom)
+        if name.isdigit():
+            offset += int(name) * factor
+        else:
+            terms.append(name if factor == 1 else f"{factor} * {name}")
+    return " + ".join([*terms, str(offset)] if offset or not terms else terms).replace("+ -", "- ")
+
+
+def _atom_text(code: Code, atom: Atom) -> str:
+    match atom:
+        case Division("wrap", dividend, divisor):
+            return f"wrap({index_text(code, dividend)}, {divisor})"
+        case Division(operator, dividend, divisor):
+            return f"(idx)((size_t)({index_text(code, dividend)}) {operator} {divisor})"
+        case Computed(value):
+            return f"(idx){scalar(code, value)}"
+    name = code.recall(atom)
+    assert name is not None
+    return name
+
+
+def address(code: Code, element: Expression) -> str:
+    """A pointer to an element that lies in memory."""
+    if isinstance(element, When):
+        c_type = f"const {C_TYPES[element.dtype]} *"
+        return _choice(code, element, c_type, lambda side: address(code, side))
+    assert isinstance(element, Load)
+    pointer, offset = (
+        code.pointer(element.source, element.dtype),
+        index_text(code, element.position),
+    )
+    if offset == "0":
+        return pointer
+    return (
+        f"{pointer} + ({offset})" if " + " in offset or "-" in offset else f"{pointer} + {offset}"
+    )
+
+
+def _choice(code: Code, node: When, c_type: str, side: Callable[[Expression], str]) -> str:
+    name, bound = code.name("t"), -node.index.offset
+    code.line(f"{c_type}{'' if c_type.endswith('*') else ' '}{name};")
+    with code.block(f"if ({index_text(code, node.index + bound)} < {bound})"):
+        code.line(f"{name} = {side(node.below)};")
+    with code.block("else"):
+        code.line(f"{name} = {side(node.otherwise)};")
+    return name
+
+
+# ---- One element ----
+
+
+def scalar(code: Code, node: Expression) -> str:
+    """The name or the literal that holds the element."""
+    if isinstance(node, Literal):
+        return literal_text(node)
+    return code.recall(node) or code.remember(node, _scalar(code, node))
+
+
+def _scalar(code: Code, node: Expression) -> str:
+    c_type = C_TYPES[node.dtype]
+    match node:
+        case Counter(_, index):
+            return code.define(c_type, f"({c_type})({index_text(code, index)})")
+        case Load(dtype, source, position):
+            return code.define(
+                c_type, f"{code.pointer(source, dtype)}[{index_text(code, position)}]"
+            )
+        case Apply(dtype, function, operands):
+            names = [scalar(code, operand) for operand in operands]
+            return code.define(c_type, scalar_call(function, operands[-1].dtype, dtype, names))
+        case When():
+            return _choice(code, node, c_type, lambda side: scalar(code, side))
+        case Reduction(locates=True):
+            return _locate(code, node)
+        case Reduction():
+            return _reduce(code, node)
+    raise InvalidProgram(f"{node} has no C")
+
+
+def _start(node: Reduction) -> str:
+    return literal_text(literal(identity_of(node.function, node.body.dtype), node.body.dtype))
+
+
+def _reduce(code: Code, node: Reduction) -> str:
+    def combined(*operands: str) -> str:
+        return scalar_call(node.function, node.dtype, node.dtype, operands)
+
+    def vectorises(nodes: Nodes, variable: Variable) -> bool:
+        return wide and variable.extent >= code.target.lanes and gains(nodes[0], variable)
+
+    total, start = code.name("t"), _start(node)
+    code.line(f"{C_TYPES[node.dtype]} {total} = {start};")
+    wide = node.dtype == FLOAT32 and code.target.lanes > 1
+    if wide:
+        code.line(f"vf {total}s = v_splat({start});")
+    used = False
+    for (body,), lanes in nest(code, node.over, (node.body,), vectorises):
+        if lanes:
+            term, used = vector(code, body, lanes), True
+            if lanes.count < code.target.lanes:
+                term = f"v_keep({term}, {lanes.count}, {start})"
+            code.line(f"{total}s = v_{node.function}({total}s, {term});")
+        else:
+            code.line(f"{total} = {combined(total, scalar(code, body))};")
+    if used:
+        code.line(f"{total} = {combined(total, f'{_ACROSS_LANES[node.function]}({total}s)')};")
+    elif wide:
+        code.line(f"(void){total}s;")
+    return total
+
+
+def _locate(code: Code, node: Reduction) -> str:
+    best, place, dtype = code.name("t"), code.name("t"), node.body.dtype
+    code.line(f"{C_TYPES[dtype]} {best} = {_start(node)};")
+    code.line(f"i32 {place} = 0;")
+    for (body, index), _ in nest(code, node.over, (node.body, Counter(INDEX, node.over[0].index))):
+        x, at = scalar(code, body), scalar(code, index)
+        pair = [best, x] if node.function == "maximum" else [x, best]
+        better = scalar_call("less", dtype, BOOL, pair)
+        if dtype == FLOAT32:
+            better += f" || ({x} != {x} && {best} == {best})"
+        code.line(f"if ({better}) {best} = {x}, {place} = {at};")
+    return place
+
+
+# ---- A vector of elements ----
+
+
+def gains(node: Expression, variable: Variable) -> bool:
+    """Whether vectors along this variable beat one element at a time."""
+    nodes = [each for each in walk(node) if variable in each.variables]
+    reduced = walk(*(each for each in nodes if isinstance(each, Reduction)))
+    if any(isinstance(n, Load) and n.position.stride(variable) not in (0, 1) for n in reduced):
+        return False
+    return not nodes or any(
+        (isinstance(n, Load) and n.dtype == FLOAT32 and _is_consecutive(n, variable))
+        or (isinstance(n, Apply) and vector_template(n))
+        for n in nodes
+    )
+
+
+def _is_consecutive(load: Load, variable: Variable) -> bool:
+    return load.position.stride(variable) == 1 or _ring_of(load, variable) is not None
+
+
+def _ring_of(load: Load, variable: Variable) -> Division | None:
+    """The wrapping index, if the variable runs along a ring."""
+    (atom, factor), *others = (t for t in load.position.terms if variable in t[0].variables)
+    if isinstance(atom, Division) and atom.operator == "wrap" and factor == 1 and not others:
+        return atom if atom.dividend.stride(variable) == 1 else None
+    return None
+
+
+def vector(code: Code, node: Expression, lanes: Lanes) -> str:
+    """The name of a `vf` for float elements, or of a `vm` for bools."""
+    return code.recall((node, lanes)) or code.remember((node, lanes), _vector(code, node, lanes))
+
+
+def _vector(code: Code, node: Expression, lanes: Lanes) -> str:
+    variable, c_type = lanes.variable, "vm" if node.dtype == BOOL else "vf"
+    if variable not in node.variables:
+        return code.define(c_type, _from_floats(node, f"v_splat({scalar(code, node)})"), "v")
+    match node:
+        case Load() if node.dtype == FLOAT32 and (text := _load(code, node, lanes)):
+            return code.define(c_type, text, "v")
+        case Apply(_, _, operands) if template := vector_template(node):
+            names = [vector(code, operand, lanes) for operand in operands]
+            return code.define(c_type, template.format(*names), "v")
+        case When(_, index) if variable not in index.variables:
+            return _choice(code, node, c_type, lambda side: vector(code, side, lanes))
+        case Reduction() if node.dtype == FLOAT32:
+            total = code.name("v")
+            code.line(f"vf {total} = v_splat({_start(node)});")
+            for (body,), _ in nest(code, node.over, (node.body,)):
+                code.line(f"{total} = v_{node.function}({total}, {vector(code, body, lanes)});")
+            return total
+    # Anything else is computed lane by lane.
+    array, lane = code.name("lanes"), code.variable(0, lanes.count)
+    code.line(f"float {array}[LANES] = {{0}};")
+    with code.loop(lane):
+        each = code.variable(variable.start, variable.stop)
+        code.remember(each, code.define("idx", index_text(code, variable.index + lane.index)))
+        element = scalar(code, substitute(node, {variable: each.index}))
+        code.line(f"{array}[{index_text(code, lane.index)}] = {element};")
+    return code.define(c_type, _from_floats(node, f"v_load({array})"), "v")
+
+
+def _from_floats(node: Expression, floats: str) -> str:
+    return f"v_less(v_splat(0.0f), {floats})" if node.dtype == BOOL else floats
+
+
+def _load(code: Code, node: Load, lanes: Lanes) -> str | None:
+    stride = node.position.stride(lanes.variable)
+    if stride == 1:
+        return load_text(code, address(code, node), lanes.count)
+    if stride is not None:
+        return f"v_load_strided({address(code, node)}, {stride}, {lanes.count})"
+    if ring := _ring_of(node, lanes.variable):
+        start = Index(((ring, 1),), 0)
+        base = address(code, Load(node.dtype, node.source, node.position - start))
+        return f"v_load_ring({base}, {index_text(code, start)}, {ring.divisor}, {lanes.count})"
+    return None
+
+
+def load_text(code: Code, pointer: str, count: int) -> str:
+    return (
+        f"v_load({pointer})" if count >= code.target.lanes else f"v_load_part({pointer}, {count})"
+    )

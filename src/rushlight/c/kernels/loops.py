@@ -1,0 +1,107 @@
+"""Loop nests: as few loops as the indices allow, split where a condition changes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from rushlight.c.expression import ZERO, Division, Index, Node, Variable, When, substitute, walk
+from rushlight.c.kernels.code import Code
+
+_MOST_CUTS = 4
+
+Nodes = tuple[Any, ...]
+"""Indices and expressions, each of which keeps its kind and its position."""
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The first `count` lanes of a vector hold the variable's value and the next ones."""
+
+    variable: Variable
+    count: int
+
+
+Vectorises = Callable[[Nodes, Variable], bool]
+
+
+def nest(
+    code: Code,
+    variables: Sequence[Variable],
+    nodes: Nodes,
+    vectorises: Vectorises = lambda nodes, variable: False,
+) -> Iterator[tuple[Nodes, Lanes | None]]:
+    """Opens loops over the variables, in order, and yields wherever their body belongs."""
+    nodes = _substituted(nodes, {v: v.index for v in variables if v.extent == 1})
+    variables, nodes = _split(code, [v for v in variables if v.extent != 1], nodes)
+    variables, nodes = _merged(code, variables, nodes)
+    if all(variable.extent for variable in variables):
+        yield from _loops(code, variables, nodes, vectorises)
+
+
+def _loops(
+    code: Code, variables: Sequence[Variable], nodes: Nodes, vectorises: Vectorises
+) -> Iterator[tuple[Nodes, Lanes | None]]:
+    if not variables:
+        yield nodes, None
+        return
+    whole, *inner = variables
+    width = code.target.lanes
+    for start, stop in pairwise([whole.start, *_cuts(whole, nodes), whole.stop]):
+        variable = whole if stop - start == whole.extent else code.variable(start, stop)
+        part = nodes if variable is whole else _substituted(nodes, {whole: variable.index})
+        if inner or width == 1 or variable.extent == 1 or not vectorises(part, variable):
+            with code.loop(variable):
+                yield from _loops(code, inner, part, vectorises)
+            continue
+        rest = variable.extent % width
+        if rest < variable.extent:
+            with code.loop(variable, width, stop - rest):
+                yield part, Lanes(variable, width)
+        if rest:
+            with code.block():
+                code.remember(variable, str(stop - rest))
+                yield part, Lanes(variable, rest)
+
+
+def _substituted(nodes: Sequence[Node], replacements: dict[Variable, Index]) -> Nodes:
+    return tuple(substitute(node, replacements) if replacements else node for node in nodes)
+
+
+def _cuts(variable: Variable, nodes: Nodes) -> list[int]:
+    """The values from which a condition on this variable comes out one way only."""
+    cuts = set()
+    for node in walk(*nodes):
+        if isinstance(node, When) and (stride := node.index.stride(variable)):
+            for rest in (node.index - variable.index * stride).bounds:
+                cuts.add(-(rest // stride) if stride > 0 else rest // -stride + 1)
+    inside = sorted(cut for cut in cuts if variable.start < cut < variable.stop)
+    return inside if len(inside) <= _MOST_CUTS else []
+
+
+def _split(code: Code, variables: list[Variable], nodes: Nodes) -> tuple[list[Variable], Nodes]:
+    """Two loops in place of one whose counter would be divided."""
+    for node in walk(*nodes):
+        if not isinstance(node, Division) or node.operator == "wrap":
+            continue
+        for atom, factor in node.dividend.terms:
+            if not isinstance(atom, Variable) or atom not in variables or atom.start:
+                continue
+            size, rest = divmod(node.divisor, factor)
+            if not rest and 1 < size < atom.extent and not atom.extent % size:
+                outer, inner = code.variable(0, atom.extent // size), code.variable(0, size)
+                at = variables.index(atom)
+                nodes = _substituted(nodes, {atom: outer.index * size + inner.index})
+                return _split(code, [*variables[:at], outer, inner, *variables[at + 1 :]], nodes)
+    return variables, nodes
+
+
+def _merged(code: Code, variables: list[Variable], nodes: Nodes) -> tuple[list[Variable], Nodes]:
+    """One loop in place of two that walk through every tensor as one would."""
+    factors = [dict(node.terms) for node in walk(*nodes) if isinstance(node, Index)]
+    for at, (outer, inner) in enumerate(pairwise(variables)):
+        if all(each.get(outer, 0) == each.get(inner, 0) * inner.extent for each in factors):
+            both = code.variable(0, outer.extent * inner.extent)
+            nodes = _substituted(nodes, {outer: ZERO, inner: both.index})
+            return _merged(code, [*variables[:at], both, *variables[at + 2 :]], nodes)
+    return variables, nodes

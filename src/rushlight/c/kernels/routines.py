@@ -1,0 +1,69 @@
+"""Kernels that are loops around a routine from a header: attention and sorting."""
+
+from contextlib import ExitStack
+
+from rushlight.c.expression import (
+    ZERO,
+    Expression,
+    Index,
+    Literal,
+    Load,
+    flatten,
+    literal,
+    substitute,
+)
+from rushlight.c.kernels.code import C_TYPES, Code
+from rushlight.c.kernels.elements import address, scalar
+from rushlight.c.kernels.loops import nest
+from rushlight.c.operands import View
+from rushlight.c.steps import Attend, Sort
+from rushlight.ir.types import BOOL, FLOAT32
+
+
+def write_attention(code: Code, work: Attend) -> None:
+    code.headers.add("rushlight_attention.h")
+    shape, keys, values = work.target.shape, work.keys, work.values
+    batch, head, query = (code.variable(0, size) for size in shape[:3])
+    shared = head.index // (shape[1] // keys.variables[1].extent)
+    slots, depth = (variable.extent for variable in keys.variables[2:])
+
+    def row(view: View, *at: Index) -> Expression:
+        return substitute(view.element, dict(zip(view.variables, (*at, ZERO), strict=True)))
+
+    at = (batch.index, head.index, query.index)
+    mask = row(work.mask, *at)
+    loops = [variable for variable in (batch, head, query) if variable.extent > 1]
+    outer = max(
+        (n + 1 for n, variable in enumerate(loops) if variable in mask.variables), default=0
+    )
+    with ExitStack() as stack:
+        for variable in loops[:outer]:
+            stack.enter_context(code.loop(variable))
+        if isinstance(mask, Literal):
+            pointer = "&" + code.define(C_TYPES[mask.dtype], scalar(code, mask))
+        else:
+            pointer = address(code, mask)
+        pointers = f"{pointer}, NULL" if mask.dtype == BOOL else f"NULL, {pointer}"
+        seen = code.define(
+            "mask_row", f"mask_of({pointers}, {work.mask.stride(3)}, {slots})", "mask"
+        )
+        for variable in loops[outer:]:
+            stack.enter_context(code.loop(variable))
+        arguments = [
+            address(code, Load(FLOAT32, work.target, flatten((*at, ZERO), shape))),
+            address(code, row(work.query, *at)),
+            f"{address(code, row(keys, batch.index, shared, ZERO))}, {keys.stride(2)}, {depth}",
+            f"{address(code, row(values, batch.index, shared, ZERO))}, {values.stride(2)}, {shape[3]}",
+            f"&{seen}, {scalar(code, literal(work.scale, FLOAT32))}",
+        ]
+        code.line(f"attend({', '.join(arguments)});")
+
+
+def write_sort(code: Code, work: Sort) -> None:
+    code.headers.add("rushlight_sort.h")
+    run = work.length * work.stride
+    outer, inner = code.variable(0, work.target.size // run), code.variable(0, work.stride)
+    for (start,), _ in nest(code, [outer, inner], (outer.index * run + inner.index,)):
+        rows = (address(code, Load(v.dtype, v, start)) for v in (work.target, work.source))
+        settings = f"{work.length}, {work.stride}, {-1 if work.descending else 1}"
+        code.line(f"{C_TYPES[work.source.dtype]}_sort({', '.join(rows)}, {settings});")

@@ -1,0 +1,270 @@
+"""From the IR to steps, with a move wherever a copy could be needed.
+
+%2 = scatter %cache, %1, %row     ->     %2 <- %cache          (a move)
+                                         %2[%1] = %row         (a kernel)
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from rushlight.c import steps
+from rushlight.c.expression import (
+    Apply,
+    Expression,
+    Index,
+    Load,
+    as_index,
+    flatten,
+    when,
+)
+from rushlight.c.fusion import PRODUCTS, same_bytes, stored_values
+from rushlight.c.indexing import Constants, Indexer, Indices, indices_of, moved, reindex
+from rushlight.c.operands import attention_operands, geometry_of, image_of, matrix_of
+from rushlight.c.packing import Panels, pack
+from rushlight.c.scheduling import Task, schedule
+from rushlight.c.steps import Kernel, Move, Moves, Step, Store
+from rushlight.c.targets import Target
+from rushlight.errors import Origin
+from rushlight.ir import kinds
+from rushlight.ir.program import Operation, Region, Value
+from rushlight.ir.types import Shape
+
+Placing = Callable[[Indexer, Indices], tuple[Index, Expression]]
+"""Gives the position and the element that a kernel stores at some indices."""
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The variable to which a result of a region goes."""
+
+    variable: Value
+    purpose: str
+
+
+class Library:
+    """What all functions of a program share: its constants, in the forms that kernels read."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.constants = Constants()
+        self._panels: dict[tuple[Value, Shape], Panels] = {}
+
+    @property
+    def size(self) -> int:
+        """About how many bytes the weights take."""
+        return self.constants.size + sum(p.weight.data.nbytes for p in self._panels.values())
+
+    def panels(self, weights: Value, batch: int, groups: int) -> Panels:
+        key = weights, (batch, groups)
+        if key not in self._panels:
+            assert weights.data is not None
+            split = weights.data.reshape(batch, -1, groups, weights.shape[-1] // groups)
+            matrices = split.swapaxes(1, 2).reshape(batch * groups, *split.shape[1::2])
+            self._panels[key] = pack(matrices, self.target)
+        return self._panels[key]
+
+
+def lower(body: Region, destinations: Sequence[Destination], library: Library) -> list[Step]:
+    """The steps of a function. A parameter that is a destination too is state."""
+    changing = set(body.parameters).intersection(d.variable for d in destinations)
+    state = tuple(value for value in body.parameters if value in changing and value.size)
+    return _Lowering(body, library).region(body, destinations, Origin(), state)
+
+
+class _Lowering:
+    def __init__(self, body: Region, library: Library) -> None:
+        self.library = library
+        self.stored = stored_values(body)
+        self.used = body.users().keys()
+        self.carries: dict[Value, Value] = {}
+        """A loop's results are also the variables for the parameters of both its regions."""
+
+    def holder(self, value: Value) -> Value | None:
+        if value.operation is None:
+            return self.carries.get(value, value)
+        return value if value in self.stored else None
+
+    def indexer(self) -> Indexer:
+        return Indexer(self.holder, self.library.constants)
+
+    def region(
+        self,
+        region: Region,
+        destinations: Sequence[Destination],
+        origin: Origin,
+        state: tuple[Value, ...] = (),
+    ) -> list[Step]:
+        tasks = [
+            Task.of(list(self.operation(operation)))
+            for operation in region.operations
+            if operation.regions or any(result in self.stored for result in operation.results)
+        ]
+        ending = self.assign(destinations, region.results, origin)
+        return schedule(tasks, ending, state)
+
+    def assign(
+        self, destinations: Sequence[Destination], values: Sequence[Value], origin: Origin
+    ) -> list[Step]:
+        made: list[Step] = []
+        moves = []
+        for destination, value in zip(destinations, values, strict=True):
+            if value.size:
+                source = self.variable(value, made, origin)
+                if source is not destination.variable:
+                    moves.append(Move(destination.variable, source, destination.purpose))
+        return [*made, Moves(tuple(moves), origin)]
+
+    def variable(self, value: Value, made: list[Step], origin: Origin) -> Value:
+        """Where the value's bytes are. A constant first takes a step, which goes into `made`."""
+        if value.data is None:
+            holder = self.holder(same_bytes(value))
+            assert holder is not None
+            return holder
+        filled = Value(value.type)
+        if value.size:
+            made.append(self.whole(filled, value, origin))
+        return filled
+
+    # ---- Operations ----
+
+    def operation(self, operation: Operation) -> Iterator[Step]:
+        kind, operands, origin = operation.kind, operation.operands, operation.origin
+        made: list[Step] = []
+        match kind:
+            case kinds.If():
+                test = steps.Test(self.variable(operands[0], made, origin), origin)
+                results = [Destination(v, "a branch's result") for v in operation.results]
+                arms = (self.region(arm, results, origin) for arm in operation.regions)
+                made.append(steps.Branch(test, *arms))
+            case kinds.While():
+                made += self.loop(operation)
+            case kinds.Call():
+                made += self.call(operation, kind)
+            case kinds.Guard():
+                indexer = self.indexer()
+                variables = indexer.variables(operands[1].shape)
+                ok = indexer.element(operands[1], indices_of(variables))
+                made.append(Kernel(steps.Check(variables, ok, kind), origin))
+                if operation.result in self.used and operation.result.size:
+                    made.append(self.whole(operation.result, operation.result, origin))
+            case kinds.Attention(scale):
+                query, keys, values, mask = attention_operands(operation, self.indexer())
+                attend = steps.Attend(operation.result, query, keys, values, mask, scale)
+                made.append(Kernel(attend, origin))
+            case kinds.ArgSort(axis, descending):
+                source, shape = self.variable(operands[0], made, origin), operands[0].shape
+                lengths = shape[axis], prod(shape[axis + 1 :])
+                sort = steps.Sort(operation.result, source, *lengths, descending)
+                made.append(Kernel(sort, origin))
+            case kinds.Concat(axis):
+                start = 0
+                for part in operands:
+                    kernel = self.window(operation, part, kinds.UpdateSlice(axis, start))
+                    made.append(kernel if start else replace(kernel, keeps=()))
+                    start += part.shape[axis]
+            case kinds.UpdateSlice() | kinds.Scatter():
+                updated = Destination(operation.result, "the tensor that an update changes")
+                made += self.assign([updated], operands[:1], origin)
+                made.append(self.window(operation, operands[-1], kind))
+            case kinds.Cumulate():
+                made.append(self.cumulate(operation, kind))
+            case _:
+                made.append(self.whole(operation.result, operation.result, origin))
+        yield from made
+
+    def loop(self, operation: Operation) -> list[Step]:
+        (test, body), origin = operation.regions, operation.origin
+        for region in operation.regions:
+            self.carries.update(zip(region.parameters, operation.results, strict=True))
+        starts = [Destination(value, "a loop's first carry") for value in operation.results]
+        carries = [Destination(value, "a loop's carry") for value in operation.results]
+        more = Value(test.results[0].type)
+        head = self.region(test, [Destination(more, "a loop's test")], origin)
+        loop = steps.Loop(head, steps.Test(more, origin), self.region(body, carries, origin))
+        return [*self.assign(starts, operation.operands, origin), loop]
+
+    def call(self, operation: Operation, kind: kinds.Call) -> list[Step]:
+        origin, mutated = operation.origin, operation.results[: len(kind.mutated)]
+        copies = [
+            Destination(value, f"an argument that {kind.symbol} changes") for value in mutated
+        ]
+        made = self.assign(copies, [operation.operands[n] for n in kind.mutated], origin)
+        given = dict(zip(kind.mutated, mutated, strict=True))
+        for number, operand in enumerate(operation.operands):
+            if number not in given:
+                constant = operand.data is not None
+                given[number] = operand if constant else self.variable(operand, made, origin)
+        arguments = [given[a.number] if isinstance(a, kinds.Operand) else a for a in kind.arguments]
+        written = tuple(value for value in operation.results if value.size)
+        work = steps.External(
+            kind.symbol, (*arguments, *operation.results[len(mutated) :]), written
+        )
+        return [*made, Kernel(work, origin, keeps=tuple(value for value in mutated if value.size))]
+
+    # ---- Kernels that store ----
+
+    def whole(self, target: Value, value: Value, origin: Origin) -> Kernel:
+        def place(indexer: Indexer, at: Indices) -> tuple[Index, Expression]:
+            return flatten(at, value.shape), indexer.compute(value, at)
+
+        return self.store(target, value.shape, place, origin)
+
+    def window(
+        self, operation: Operation, update: Value, kind: kinds.UpdateSlice | kinds.Scatter
+    ) -> Kernel:
+        """Writes `update` into part of the operation's result."""
+        target, axis = operation.result, kind.axis
+
+        def place(indexer: Indexer, at: Indices) -> tuple[Index, Expression]:
+            element = indexer.element(update, at)
+            if isinstance(kind, kinds.UpdateSlice):
+                at = moved(at, axis, at[axis] * kind.step + kind.start)
+                return flatten(at, target.shape), element
+            indices = operation.operands[1]
+            chosen = as_index(indexer.element(indices, at[axis : axis + indices.rank]))
+            position = flatten((*at[:axis], chosen, *at[axis + indices.rank :]), target.shape)
+            if kind.combine:
+                there = Load(target.dtype, target, position)
+                element = Apply(target.dtype, kind.combine, (there, element))
+            return position, element
+
+        return replace(self.store(target, update.shape, place, operation.origin), keeps=(target,))
+
+    def cumulate(self, operation: Operation, kind: kinds.Cumulate) -> Kernel:
+        target, axis = operation.result, kind.axis
+
+        def place(indexer: Indexer, at: Indices) -> tuple[Index, Expression]:
+            element = indexer.element(operation.operands[0], at)
+            before = Load(
+                target.dtype, target, flatten(moved(at, axis, at[axis] - 1), target.shape)
+            )
+            running = Apply(target.dtype, kind.function, (before, element))
+            return flatten(at, target.shape), when(at[axis] - 1, lambda: element, lambda: running)
+
+        return self.store(target, target.shape, place, operation.origin)
+
+    def store(self, target: Value, shape: Shape, place: Placing, origin: Origin) -> Kernel:
+        indexer = self.indexer()
+        variables = indexer.variables(shape)
+        position, element = place(indexer, indices_of(variables))
+        if not indexer.products:
+            return Kernel(Store(target, variables, position, element), origin)
+        # The products decide the loops. They hold their elements in the order in which we store.
+        first = indexer.products[0]
+        assert first.operation is not None
+        geometry = geometry_of(first)
+        variables = indexer.variables(geometry.shape)
+        position, element = place(indexer, reindex(indices_of(variables), geometry.shape, shape))
+        products = tuple(self.product(value, indexer) for value in list(indexer.products))
+        store = Store(target, variables, position, element, geometry, products)
+        return Kernel(store, first.operation.origin)
+
+    def product(self, value: Value, indexer: Indexer) -> steps.Product:
+        assert isinstance(value.kind, PRODUCTS)
+        weights, image = value.operands[1], image_of(value, indexer)
+        if weights.data is None:
+            return steps.Product(image, matrix_of(value, indexer), weights.shape[-2])
+        batch = prod(weights.shape[:-2]) if isinstance(value.kind, kinds.MatMul) else 1
+        panels = self.library.panels(weights, batch, geometry_of(value).groups)
+        return steps.Product(image, panels, weights.shape[-2])

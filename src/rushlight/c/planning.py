@@ -1,0 +1,69 @@
+"""Gives every variable a fixed place: in an argument, in the state, or in the scratch arena."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rushlight.c.bufferization import Buffered, records
+from rushlight.c.steps import Leaf, Moves, Step, reads_of, writes_of
+from rushlight.ir.program import Value
+from rushlight.ir.types import TensorType
+from rushlight.storage.liveness import Access, Span, lifetimes
+from rushlight.storage.packing import Block, pack
+
+STATE = "state"
+SCRATCH = "scratch"
+
+
+@dataclass(frozen=True)
+class Place:
+    area: str
+    """`STATE`, `SCRATCH` or the C name of an argument."""
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: Sequence[Step]
+    places: Mapping[Value, Place]
+    scratch_bytes: int
+    bound_bytes: int
+    spans: Mapping[Value, Sequence[Span]]
+    """When each block of the arena is in use."""
+
+
+def plan(buffered: Buffered, homes: Mapping[Value, Place], vector_bytes: int) -> Plan:
+    """`homes` holds the variables that the caller provides."""
+    owners = buffered.owners
+
+    def describe(leaf: Leaf) -> list[Access]:
+        # Sharing is settled, so whatever else a step reads must lie apart from what it writes.
+        if isinstance(leaf, Moves):
+            return [Access((source,), (destination,)) for destination, source in leaf.copies]
+        reads = tuple(owners[value] for value in reads_of(leaf))
+        return [Access(reads, tuple(owners[value] for value in writes_of(leaf)))]
+
+    live = lifetimes(records(buffered.steps, describe))
+    spans = {v: live.get(v, []) for v in dict.fromkeys(owners.values()) if v not in homes}
+    blocks = [Block(v.type.nbytes, _alignment(v.type, vector_bytes), spans[v]) for v in spans]
+    packing = pack(blocks)
+    offsets = zip(spans, packing.offsets, strict=True)
+    places = {value: Place(SCRATCH, offset) for value, offset in offsets} | dict(homes)
+    places |= {value: places[owner] for value, owner in owners.items()}
+    return Plan(buffered.steps, places, packing.size, packing.bound, spans)
+
+
+def lay_out_state(types: Sequence[TensorType]) -> tuple[list[int], int]:
+    """Offsets and the total size. The roundest sizes go first, which aligns all without padding."""
+    offsets, end = [0] * len(types), 0
+    for number in sorted(range(len(types)), key=lambda n: -min(_roundness(types[n].nbytes), 64)):
+        offsets[number], end = end, end + types[number].nbytes
+    return offsets, end
+
+
+def _roundness(size: int) -> int:
+    return size & -size
+
+
+def _alignment(type_: TensorType, vector_bytes: int) -> int:
+    """A block may hold any type of its size in turn, so the size alone decides."""
+    return min(_roundness(type_.nbytes), max(vector_bytes, 8))

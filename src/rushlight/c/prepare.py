@@ -1,0 +1,89 @@
+"""Rewrites the operations that have no kernel of their own into those that do.
+
+%1 = softmax %x axis=1     ->     %1 = exp (subtract %x, (reduce %x function=maximum))
+                                  %2 = divide %1, (reduce %1 function=add)
+"""
+
+from dataclasses import replace
+
+from rushlight.ir import kinds
+from rushlight.ir.builder import Builder
+from rushlight.ir.passes.channels_last import reorders
+from rushlight.ir.program import Operation, Program, Value
+from rushlight.ir.rewrite import rewrite
+from rushlight.ir.types import FLOAT32, resized
+
+_MOST_PADDED_TAPS = 7
+"""Each way in which a window overhangs the border costs code, so wider ones get real padding."""
+_FEW_ROWS = 4
+_LONGEST_SUM = 4096
+"""Longer sums go in two stages, which keeps the rounding error small."""
+
+
+def prepare(program: Program) -> Program:
+    return rewrite(program, _rule)
+
+
+def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
+    match operation.kind, operands:
+        case kinds.Softmax(axis), [x]:
+            powers = b.apply("exp", b.apply("subtract", x, b.reduce("maximum", x, [axis])))
+            return b.apply("divide", powers, b.reduce("add", powers, [axis]))
+        case kinds.Transpose(permutation), [x] if not reorders(permutation, x.shape):
+            return b.reshape(x, operation.result.shape)
+        case kinds.Reduce("add", axes), [x] if x.dtype == FLOAT32:
+            return _sum(b, x, axes)
+        case kinds.Convolution() as kind, [x, weights]:
+            return _convolution(b, kind, x, weights)
+        case kinds.MatMul(), [rows, columns] if _weights_come_first(rows, columns):
+            swapped = b.matmul(_transposed(b, columns), _transposed(b, rows))
+            return _transposed(b, swapped)
+        case kinds.MatMul(), [rows, columns] if rows.shape[-2] <= _FEW_ROWS:
+            return _dot_products(b, rows, columns)
+    return None
+
+
+def _sum(b: Builder, x: Value, axes: tuple[int, ...]) -> Value:
+    count = x.size // b.reduce("add", x, axes).size
+    if count <= _LONGEST_SUM:
+        return b.reduce("add", x, axes)
+    if len(axes) > 1:
+        return _sum(b, _sum(b, x, axes[1:]), axes[:1])
+    (axis,) = axes
+    blocks, rest = divmod(count, _LONGEST_SUM // 8)
+    shape = resized(x.shape, axis, blocks, _LONGEST_SUM // 8)
+    sums = b.reduce("add", b.reshape(b.slice(x, axis, 0, count - rest), shape), [axis + 1])
+    total = _sum(b, b.reshape(sums, resized(x.shape, axis, blocks)), axes)
+    if not rest:
+        return total
+    return b.apply("add", total, b.reduce("add", b.slice(x, axis, count - rest, rest), axes))
+
+
+def _convolution(b: Builder, kind: kinds.Convolution, x: Value, weights: Value) -> Value | None:
+    *outer, last = kind.windows
+    if last.size <= _MOST_PADDED_TAPS:
+        return None
+    padded = b.pad(x, -2, last.before, last.after)
+    return b.emit(
+        replace(kind, windows=(*outer, replace(last, before=0, after=0))), padded, weights
+    )
+
+
+def _weights_come_first(rows: Value, columns: Value) -> bool:
+    return rows.data is not None and rows.rank == 2 and columns.shape[-1] <= _FEW_ROWS
+
+
+def _transposed(b: Builder, matrix: Value) -> Value:
+    return b.reshape(matrix, matrix.shape[::-1]) if 1 in matrix.shape else b.move_axis(matrix, 0, 1)
+
+
+def _dot_products(b: Builder, rows: Value, columns: Value) -> Value | None:
+    """A few rows by a transposed matrix: dot products read it as it lies, with no copy."""
+    kind = columns.kind
+    if not isinstance(kind, kinds.Transpose) or kind.permutation[-2] != columns.rank - 1:
+        return None
+    *batch, count, depth = rows.shape
+    stored = b.move_axis(columns, -1, -2)
+    stored = b.reshape(stored, (*stored.shape[:-2], 1, *stored.shape[-2:]))
+    terms = b.apply("multiply", b.reshape(rows, (*batch, count, 1, depth)), stored)
+    return b.reshape(b.reduce("add", terms, [-1]), terms.shape[:-1])

@@ -1,0 +1,196 @@
+"""A function as a list of steps over variables: kernels, moves, branches and loops.
+
+A variable is a `Value` of the IR that has memory. Unlike a value it may be assigned again: by an
+update in place, by each arm of a branch, or by each trip of a loop.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rushlight.c.expression import Expression, Index, Load, Node, Variable, walk
+from rushlight.c.operands import Geometry, View
+from rushlight.c.packing import Panels
+from rushlight.errors import Origin
+from rushlight.ir import kinds
+from rushlight.ir.program import Value
+from rushlight.ir.types import Scalar
+
+
+@dataclass(frozen=True)
+class Product:
+    image: View
+    matrix: Panels | View
+    depth: int
+    """The channels that one column reads at each tap."""
+
+
+@dataclass(frozen=True)
+class Store:
+    """Sets `target[position] = element` for every value of the variables, in order.
+
+    With products the variables are those of `geometry.shape`, and `element` is their epilogue.
+    """
+
+    target: Value
+    variables: tuple[Variable, ...]
+    position: Index
+    element: Expression
+    geometry: Geometry | None = None
+    products: tuple[Product, ...] = ()
+
+
+@dataclass(frozen=True)
+class Check:
+    """Ends the call unless `element` is true for every value of the variables."""
+
+    variables: tuple[Variable, ...]
+    element: Expression
+    guard: kinds.Guard
+
+
+@dataclass(frozen=True)
+class Attend:
+    target: Value
+    query: View
+    keys: View
+    values: View
+    mask: View
+    scale: float
+
+
+@dataclass(frozen=True)
+class Sort:
+    target: Value
+    source: Value
+    length: int
+    stride: int
+    descending: bool
+
+
+@dataclass(frozen=True)
+class External:
+    """A call of the user's function, which writes the arguments among `written`."""
+
+    symbol: str
+    arguments: tuple[Value | Scalar | tuple[int, ...] | None, ...]
+    written: tuple[Value, ...]
+
+
+Work = Store | Check | Attend | Sort | External
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    work: Work
+    origin: Origin
+    keeps: tuple[Value, ...] = ()
+    """Variables whose contents must be there when it runs: one that it updates, or the state."""
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        if isinstance(self.work, External):
+            return self.work.written
+        return () if isinstance(self.work, Check) else (self.work.target,)
+
+    @property
+    def streamed(self) -> list[Load]:
+        """The loads from variables that a `Store` makes for each element just before storing it."""
+        if not isinstance(self.work, Store):
+            return []
+        loads = _loads(self.work.element, self.work.position)
+        return [load for load in loads if load.source is not self.work.target]
+
+    @property
+    def gathered(self) -> list[Value]:
+        """The variables that it may read anywhere, at any moment."""
+        match work := self.work:
+            case Sort():
+                return [work.source]
+            case External():
+                given = (value for value in work.arguments if isinstance(value, Value))
+                return [v for v in given if v.size and v.data is None and v not in work.written]
+            case Check():
+                roots = [work.element]
+            case Attend():
+                roots = [view.element for view in (work.query, work.keys, work.values, work.mask)]
+            case Store():
+                operands = (each for p in work.products for each in (p.image, p.matrix))
+                roots = [view.element for view in operands if isinstance(view, View)]
+        return [source_of(load) for load in _loads(*roots)]
+
+
+@dataclass(frozen=True)
+class Move:
+    destination: Value
+    source: Value
+    purpose: str
+
+
+@dataclass(frozen=True, eq=False)
+class Moves:
+    """Assigns all at once. `copies` are the `(destination, source)` pairs that really run."""
+
+    moves: tuple[Move, ...]
+    origin: Origin
+    copies: tuple[tuple[Value, Value], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Test:
+    """Reads a bool. It starts a branch, and ends the test of a loop."""
+
+    predicate: Value
+    origin: Origin
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    test: Test
+    then: Sequence["Step"]
+    otherwise: Sequence["Step"]
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Each trip runs `head`, leaves unless `test` is true, and runs `body`."""
+
+    head: Sequence["Step"]
+    test: Test
+    body: Sequence["Step"]
+
+
+Step = Kernel | Moves | Branch | Loop
+Leaf = Kernel | Moves | Test
+
+
+def leaves(steps: Sequence[Step]) -> Iterator[Leaf]:
+    """Every step that touches memory, in the order in which it is written down."""
+    for step in steps:
+        match step:
+            case Branch(test, then, otherwise):
+                yield from (test, *leaves(then), *leaves(otherwise))
+            case Loop(head, test, body):
+                yield from (*leaves(head), test, *leaves(body))
+            case _:
+                yield step
+
+
+def reads_of(leaf: Leaf) -> list[Value]:
+    if isinstance(leaf, Kernel):
+        return [*leaf.gathered, *map(source_of, leaf.streamed), *leaf.keeps]
+    return [leaf.predicate] if isinstance(leaf, Test) else [move.source for move in leaf.moves]
+
+
+def writes_of(leaf: Leaf) -> Sequence[Value]:
+    if isinstance(leaf, Moves):
+        return [move.destination for move in leaf.moves]
+    return leaf.writes if isinstance(leaf, Kernel) else ()
+
+
+def source_of(load: Load) -> Value:
+    assert isinstance(load.source, Value)
+    return load.source
+
+
+def _loads(*roots: Node) -> list[Load]:
+    return [n for n in walk(*roots) if isinstance(n, Load) and isinstance(n.source, Value)]

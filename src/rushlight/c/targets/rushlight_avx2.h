@@ -1,0 +1,110 @@
+/* Vectors of eight floats, for x86-64 with AVX2 and FMA. rushlight_scalar.h explains each. */
+#ifndef RUSHLIGHT_VECTOR_H
+#define RUSHLIGHT_VECTOR_H
+
+#include <immintrin.h>
+
+#include "rushlight_base.h"
+
+#define LANES 8
+#if defined(__GNUC__) && !(defined(__AVX2__) && defined(__FMA__) && defined(__F16C__))
+#define RL_TARGET __attribute__((target("avx2,fma,f16c"))) /* so that it builds without flags */
+#else
+#define RL_TARGET
+#endif
+#define RL_VECTOR RL_INLINE RL_TARGET
+#define RL_MATH RL_VECTOR
+
+typedef __m256 vf;
+typedef __m256 vm;
+
+RL_VECTOR vf v_splat(float x) { return _mm256_set1_ps(x); }
+RL_VECTOR float v_first(vf x) { return _mm256_cvtss_f32(x); }
+RL_VECTOR vf v_load(const f32 *p) { return _mm256_loadu_ps(p); }
+RL_VECTOR void v_store(f32 *p, vf x) { _mm256_storeu_ps(p, x); }
+
+/* Parts go in pieces of four, two and one: masked stores are slow, and stall the next load. */
+RL_VECTOR __m128 half_load(const f32 *p, int count) {
+    if (count >= 4) return _mm_loadu_ps(p);
+    if (count < 2) return count == 1 ? _mm_set_ss(*p) : _mm_setzero_ps();
+    const __m128 pair = _mm_castsi128_ps(_mm_loadu_si64(p));
+    return count == 2 ? pair : _mm_movelh_ps(pair, _mm_set_ss(p[2]));
+}
+
+RL_VECTOR void half_store(f32 *p, __m128 x, int count) {
+    if (count >= 4) {
+        _mm_storeu_ps(p, x);
+        return;
+    }
+    if (count >= 2) _mm_storeu_si64(p, _mm_castps_si128(x));
+    if (count & 1) p[count - 1] = _mm_cvtss_f32(count == 3 ? _mm_movehl_ps(x, x) : x);
+}
+
+RL_VECTOR vf v_load_part(const f32 *p, int count) {
+    const __m128 high = count > 4 ? half_load(p + 4, count - 4) : _mm_setzero_ps();
+    return _mm256_set_m128(high, half_load(p, count));
+}
+
+RL_VECTOR void v_store_part(f32 *p, vf x, int count) {
+    half_store(p, _mm256_castps256_ps128(x), count);
+    if (count > 4) half_store(p + 4, _mm256_extractf128_ps(x, 1), count - 4);
+}
+
+RL_VECTOR vf v_load_i8(const i8 *p) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(p)));
+}
+RL_VECTOR vf v_load_f16(const f16 *p) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(const void *)p));
+}
+
+RL_VECTOR vf v_add(vf a, vf b) { return _mm256_add_ps(a, b); }
+RL_VECTOR vf v_subtract(vf a, vf b) { return _mm256_sub_ps(a, b); }
+RL_VECTOR vf v_multiply(vf a, vf b) { return _mm256_mul_ps(a, b); }
+RL_VECTOR vf v_divide(vf a, vf b) { return _mm256_div_ps(a, b); }
+RL_VECTOR vf v_negate(vf x) { return _mm256_xor_ps(x, v_splat(-0.0f)); }
+RL_VECTOR vf v_abs(vf x) { return _mm256_andnot_ps(v_splat(-0.0f), x); }
+RL_VECTOR vf v_sqrt(vf x) { return _mm256_sqrt_ps(x); }
+RL_VECTOR vf v_floor(vf x) { return _mm256_floor_ps(x); }
+RL_VECTOR vf v_ceil(vf x) { return _mm256_ceil_ps(x); }
+RL_VECTOR vf v_trunc(vf x) { return _mm256_round_ps(x, _MM_FROUND_TO_ZERO); }
+RL_VECTOR vf v_rint(vf x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT); }
+RL_VECTOR vf v_fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+
+RL_VECTOR vm v_equal(vf a, vf b) { return _mm256_cmp_ps(a, b, _CMP_EQ_OQ); }
+RL_VECTOR vm v_less(vf a, vf b) { return _mm256_cmp_ps(a, b, _CMP_LT_OQ); }
+RL_VECTOR vm v_less_equal(vf a, vf b) { return _mm256_cmp_ps(a, b, _CMP_LE_OQ); }
+RL_VECTOR vf v_select(vm mask, vf a, vf b) { return _mm256_blendv_ps(b, a, mask); }
+RL_VECTOR vm m_not(vm a) { return _mm256_xor_ps(a, _mm256_castsi256_ps(_mm256_set1_epi32(-1))); }
+RL_VECTOR vm m_and(vm a, vm b) { return _mm256_and_ps(a, b); }
+RL_VECTOR vm m_or(vm a, vm b) { return _mm256_or_ps(a, b); }
+RL_VECTOR vm m_xor(vm a, vm b) { return _mm256_xor_ps(a, b); }
+
+/* The instructions give their second operand if either is a NaN. */
+RL_VECTOR vf v_at_least(vf x, vf bound) { return _mm256_max_ps(bound, x); }
+RL_VECTOR vf v_at_most(vf x, vf bound) { return _mm256_min_ps(bound, x); }
+RL_VECTOR vf v_maximum(vf a, vf b) { return v_select(v_equal(b, b), v_at_least(a, b), b); }
+RL_VECTOR vf v_minimum(vf a, vf b) { return v_select(v_equal(b, b), v_at_most(a, b), b); }
+
+RL_VECTOR float v_sum(vf x) {
+    const __m128 four = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+}
+
+RL_VECTOR vf v_sums(const vf *x) {
+    const vf low = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
+    const vf high = _mm256_hadd_ps(_mm256_hadd_ps(x[4], x[5]), _mm256_hadd_ps(x[6], x[7]));
+    return v_add(_mm256_permute2f128_ps(low, high, 0x21), _mm256_blend_ps(low, high, 0xf0));
+}
+
+RL_VECTOR vf v_into_exponent(vf x) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(x), 23));
+}
+RL_VECTOR vf v_exponent_field(vf x) {
+    return _mm256_cvtepi32_ps(_mm256_srli_epi32(_mm256_castps_si256(x), 23));
+}
+RL_VECTOR vf v_significand(vf x) {
+    return _mm256_or_ps(_mm256_and_ps(x, v_splat(f_from_bits(0x7fffff))), v_splat(1.0f));
+}
+
+#endif

@@ -1,0 +1,78 @@
+"""Weights, and the one blob that holds them.
+
+The blob starts with a header of `ALIGNMENT` bytes: the magic `RLWB`, the format's version (32
+bits), the blob's size and the hash of its layout (64 bits each), all little-endian. Every weight
+follows at an aligned offset.
+"""
+
+import hashlib
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rushlight.ir.types import Array
+
+MAGIC = b"RLWB"
+VERSION = 1
+ALIGNMENT = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A contiguous array that never changes."""
+
+    data: Array
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.bytes).digest()
+
+    @property
+    def bytes(self) -> memoryview:
+        return self.data.reshape(-1).view(np.uint8).data
+
+
+def weight(data: Array) -> Weight:
+    return Weight(np.ascontiguousarray(data))
+
+
+class Blob:
+    """Lays weights out in order of first use. Equal ones are kept once."""
+
+    def __init__(self) -> None:
+        self._placed: dict[bytes, tuple[int, Weight]] = {}
+        self.size = ALIGNMENT
+        self.header = b""
+
+    def __bool__(self) -> bool:
+        return bool(self._placed)
+
+    def offset(self, placed: Weight) -> int:
+        if placed.digest not in self._placed:
+            alignment = ALIGNMENT if placed.data.nbytes >= ALIGNMENT else 8
+            offset = -(-self.size // alignment) * alignment
+            self._placed[placed.digest] = offset, placed
+            self.size = offset + placed.data.nbytes
+        return self._placed[placed.digest][0]
+
+    def seal(self, code: str) -> None:
+        """Ends the layout. The code that reads the blob is its hash: it holds every offset and
+        shape, and the single numbers that never became weights."""
+        layout = hashlib.sha256(code.encode()).digest()[:8]
+        self.header = MAGIC + struct.pack("<IQ", VERSION, self.size) + layout
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.header + b"".join(self._placed)).hexdigest()
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """The blob's bytes, in pieces so that no second copy of the weights is made."""
+        yield self.header
+        end = len(self.header)
+        for offset, each in self._placed.values():
+            yield bytes(offset - end)
+            yield each.bytes
+            end = offset + each.data.nbytes

@@ -1,0 +1,200 @@
+"""Between the module's own Python structures and the flat arrays that a runner takes."""
+
+import dataclasses
+import sys
+from collections import namedtuple
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from rushlight.errors import RushlightError
+from rushlight.ir.interface import Port, Signature, Structure
+from rushlight.ir.types import Array
+
+_NUMBER_KINDS = {bool: "bif", int: "iuf", float: "f"}
+
+
+def is_tensor(value: object) -> bool:
+    """Without importing torch, which a caller who has a tensor has already done."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def as_array(value: Any) -> Array:
+    """Shares the memory of a tensor or array, unless NumPy lacks its type."""
+    if not is_tensor(value):
+        return np.asarray(value)
+    if value.device.type != "cpu" or value.layout != sys.modules["torch"].strided:
+        raise RushlightError(f"Expected a dense tensor on the CPU, and got one on {value.device}.")
+    tensor = value.detach().resolve_conj().resolve_neg()
+    array: Array = (tensor.float() if "bfloat16" in str(value.dtype) else tensor).numpy()
+    return array
+
+
+def type_name(value: Any) -> str:
+    return str(value.dtype).removeprefix("torch.") if is_tensor(value) else str(value.dtype.name)
+
+
+class BoundCall:
+    """One call's arguments, checked and laid out for a runner, with room for its outputs."""
+
+    def __init__(
+        self, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self.signature = signature
+        self.given = list(_leaves(signature.arguments, _named(signature, args, kwargs), ""))
+        self.inputs = [
+            _input(port, v) for port, v in zip(signature.inputs, self.given, strict=True)
+        ]
+        self.outputs = [np.empty(port.shape, port.dtype) for port in signature.outputs]
+        self._refuse_overlaps()
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [*self.inputs, *self.outputs]
+
+    def mutated(self) -> Iterator[tuple[int, Port]]:
+        return ((n, port) for n, port in enumerate(self.signature.inputs) if port.mutated)
+
+    def _refuse_overlaps(self) -> None:
+        for number, port in self.mutated():
+            own = as_array(self.given[number])
+            for other, value in zip(self.signature.inputs, self.given, strict=True):
+                if other is not port and np.shares_memory(own, as_array(value)):
+                    raise RushlightError(
+                        f"The model changes its input `{port.name}`, which shares memory with "
+                        f"`{other.name}`. Pass a copy of one of them."
+                    )
+
+    def write_back(self) -> None:
+        for number, _ in self.mutated():
+            given, array = self.given[number], self.inputs[number]
+            if np.may_share_memory(array, as_array(given)):
+                continue
+            if is_tensor(given):
+                given.detach().copy_(sys.modules["torch"].from_numpy(array))
+            else:
+                given[...] = array
+
+    def results(self) -> Any:
+        """Tensors if any argument was one, or if there are no arguments and torch is in use."""
+        torch = sys.modules.get("torch")
+        arrays = any(isinstance(value, np.ndarray | np.generic) for value in self.given)
+        if torch is None or (arrays and not any(map(is_tensor, self.given))):
+            return assemble(self.signature.results, iter(self.outputs))
+        tensors = (
+            torch.from_numpy(array).to(getattr(torch, port.torch_dtype or port.dtype))
+            for port, array in zip(self.signature.outputs, self.outputs, strict=True)
+        )
+        return assemble(self.signature.results, tensors)
+
+
+def _named(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Any, Any]:
+    names = signature.arguments.keys
+    named = {**dict(zip(names, args, strict=False)), **kwargs}
+    if len(args) + len(kwargs) != len(names) or named.keys() != set(names):
+        expected = f"{len(names)} argument{'s' * (len(names) != 1)} ({', '.join(map(str, names))})"
+        got = ", ".join([f"{len(args)} positional", *(f"`{name}`" for name in kwargs)])
+        raise RushlightError(f"{signature.name} takes {expected}, and got {got}.")
+    return named
+
+
+def _leaves(structure: Structure, value: Any, path: str) -> Iterator[Any]:
+    kind, children = structure.kind, structure.children
+    if kind in ("tensor", "number"):
+        yield value
+        return
+    if kind == "constant":
+        fixed, found = structure.value, value.item() if isinstance(value, np.generic) else value
+        if not isinstance(found, bool | int | float | str | None) or repr(found) != repr(fixed):
+            raise RushlightError(
+                f"`{path}` was fixed at {fixed!r} when the model was compiled, and got {value!r}. "
+                "To vary it, make it a tensor."
+            )
+        return
+    keys = structure.keys if kind in ("dict", "record") else tuple(range(len(children)))
+    if isinstance(value, tuple | list) and kind != "dict" and len(value) == len(children):
+        items = list(value)
+    elif isinstance(value, Mapping) and kind in ("dict", "record") and value.keys() == set(keys):
+        items = [value[key] for key in keys]
+    elif kind == "record" and all(hasattr(value, str(key)) for key in keys):
+        items = [getattr(value, str(key)) for key in keys]
+    else:
+        holds = f"the keys {list(keys)}" if structure.keys else f"{len(children)} items"
+        raise RushlightError(f"`{path}` must be a {kind} with {holds}, and got {_brief(value)}.")
+    for key, child, item in zip(keys, children, items, strict=True):
+        yield from _leaves(child, item, f"{path}[{key!r}]" if path else str(key))
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"the keys {list(value)}"
+    size = f" of {len(value)} items" if isinstance(value, tuple | list) else ""
+    return f"a {type(value).__name__}{size}"
+
+
+def _input(port: Port, value: Any) -> Array:
+    dtype = np.dtype(port.dtype)
+    if dtype.kind in _NUMBER_KINDS.get(type(value), "") and not port.shape and not port.mutated:
+        try:
+            return np.array(value, dtype)
+        except OverflowError:
+            raise RushlightError(f"`{port.name}` is {value}, which is no {port.dtype}.") from None
+    if not is_tensor(value) and not isinstance(value, np.ndarray | np.generic):
+        raise RushlightError(
+            f"`{port.name}` must be a tensor or an array, and got {_brief(value)}."
+        )
+    if tuple(value.shape) != port.shape:
+        raise RushlightError(
+            f"`{port.name}` must have shape {list(port.shape)}, and got {list(value.shape)}. "
+            "Shapes are fixed when a model is compiled."
+        )
+    if type_name(value) not in (port.dtype, port.torch_dtype):
+        wanted = port.torch_dtype or port.dtype
+        raise RushlightError(f"`{port.name}` must have type {wanted}, and got {type_name(value)}.")
+    array = as_array(value)
+    repeats = any(step == 0 and n > 1 for step, n in zip(array.strides, array.shape, strict=True))
+    if (
+        port.mutated
+        and array.size
+        and (isinstance(value, np.generic) or repeats or not array.flags.writeable)
+    ):
+        raise RushlightError(
+            f"The model changes its input `{port.name}`, which is read-only or repeats its elements. "
+            "Pass a copy."
+        )
+    return np.require(array, dtype, ["C", "A"])
+
+
+def assemble(structure: Structure, outputs: Iterator[Any]) -> Any:
+    kind = structure.kind
+    if kind == "tensor":
+        return next(outputs)
+    if kind == "number":
+        return next(outputs).item()
+    if kind == "constant":
+        return structure.value
+    items = [assemble(child, outputs) for child in structure.children]
+    if kind in ("tuple", "list"):
+        return tuple(items) if kind == "tuple" else items
+    if kind == "dict":
+        return dict(zip(structure.keys, items, strict=True))
+    if structure.rebuild:
+        return structure.rebuild(items)
+    names = tuple(map(str, structure.keys))
+    return _record_class(str(structure.value), names)(**dict(zip(names, items, strict=True)))
+
+
+@cache
+def _record_class(qualified: str, names: tuple[str, ...]) -> Any:
+    """The module's own class if the program has imported it, and otherwise a named tuple."""
+    module, _, name = qualified.rpartition(".")
+    found = getattr(sys.modules.get(module), name, None)
+    if isinstance(found, type) and (dataclasses.is_dataclass(found) or hasattr(found, "_fields")):
+        return found
+    try:
+        return namedtuple(name, names)
+    except ValueError:  # a name is no identifier
+        return dict

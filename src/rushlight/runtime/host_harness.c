@@ -1,0 +1,59 @@
+/* What Python calls in a model's shared library. */
+#define _POSIX_C_SOURCE 200809L
+#include <time.h>
+
+#include "rushlight_entry.h"
+
+#define EXPORTED __attribute__((visibility("default")))
+
+static double microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e6 + (double)now.tv_nsec * 1e-3;
+}
+
+#ifdef RL_PROFILE
+static double *step_times, step_start;
+static int step_running;
+
+/* Charges the time since the last step began to that step. Slot 0 takes what is outside any. */
+void rl_step(int number) {
+    const double now = microseconds();
+    step_times[2 * step_running] += now - step_start;
+    step_times[2 * step_running + 1] += 1;
+    step_running = number + 1, step_start = now;
+}
+
+EXPORTED void rl_profile_into(double *times) {
+    step_times = times, step_running = 0, step_start = microseconds();
+}
+
+EXPORTED double rl_clock_cost(void) {
+    const double start = microseconds();
+    for (int i = 0; i < 999; i++) microseconds();
+    return (microseconds() - start) / 1000;
+}
+#else
+#define rl_step(number)
+#endif
+
+EXPORTED void rl_describe_weights(rl_context *context, const void *weights, uint64_t size) {
+    context->weights = weights;
+    context->weights_size = size;
+}
+
+EXPORTED int rl_reset(void *const *frame) { return rl_reset_frame(frame); }
+
+/* The frame follows the method's number, so that Python passes one argument. */
+EXPORTED int rl_call(void *const *words) { return rl_call_frame((int)(uintptr_t)words[0], words + 1); }
+
+EXPORTED int rl_run(int method, void *const *frames, size_t count, size_t slots, double *elapsed) {
+    const double start = microseconds();
+    for (size_t call = 0; call < count; call++) {
+        const int status = rl_call_frame(method, frames + call * slots);
+        if (status) return status;
+        rl_step(-1);
+    }
+    *elapsed = microseconds() - start;
+    return 0;
+}

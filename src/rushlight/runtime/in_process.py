@@ -1,0 +1,162 @@
+"""Runs a model as a shared library in this process. Calls release the GIL."""
+
+import ctypes
+import mmap
+import time
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import addressof, c_char, c_void_p
+from functools import cached_property
+from importlib.resources import files
+
+import numpy as np
+
+from rushlight.bundle.folder import OpenFile
+from rushlight.bundle.manifest import Bundle, Contents
+from rushlight.c.targets import TARGETS
+from rushlight.errors import RushlightError
+from rushlight.ir.types import Array
+from rushlight.runtime.entry_points import entry_points
+from rushlight.runtime.runner import Call, Runner, Timing
+from rushlight.runtime.toolchain import C_FLAGS, build, host_compiler
+
+_ALIGNMENT = 64
+_CONTEXT_BYTES = 256
+_BENCHMARK_SECONDS = 0.25
+_FEWEST_PASSES = 3
+_PROFILING = ("-DRL_PROFILE", "-DRL_STEP(n)={extern void rl_step(int); rl_step(n);}")
+
+
+def aligned_bytes(size: int) -> Array:
+    room = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    return room[start : start + size]
+
+
+def _address(array: Array) -> int:
+    try:
+        return addressof(c_char.from_buffer(array))  # several times faster than `ctypes.data`
+    except (TypeError, ValueError):  # it is read-only or empty
+        return array.ctypes.data
+
+
+class InProcess(Runner):
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__(bundle)
+        self._library = self._load()
+        self._context = aligned_bytes(_CONTEXT_BYTES)
+        if bundle.manifest.weights_file:
+            file = bundle.files[bundle.manifest.weights_file]
+            assert isinstance(file, OpenFile)
+            self._weights = np.frombuffer(
+                mmap.mmap(file.descriptor, 0, prot=mmap.PROT_READ), np.uint8
+            )
+            addresses = (c_void_p(_address(a)) for a in (self._context, self._weights))
+            self._library.rl_describe_weights(*addresses, ctypes.c_uint64(file.size))
+
+    def _load(self, *extra_flags: str) -> ctypes.CDLL:
+        manifest = self.bundle.manifest
+        needed: dict[str, Contents] = {
+            name: contents
+            for name, contents in self.bundle.files.items()
+            if name != manifest.weights_file
+        }
+        needed["rushlight_entry.h"] = entry_points(manifest)
+        needed["rushlight_harness.c"] = files(__package__).joinpath("host_harness.c").read_bytes()
+        arguments = [*C_FLAGS, *TARGETS[manifest.target].flags, *extra_flags]
+        arguments += ["-shared", "-fPIC", "-fvisibility=hidden", "-I."]
+        arguments += [f"-I./{folder}" for folder in manifest.include_dirs]
+        arguments += [*(f"./{source}" for source in manifest.sources), "rushlight_harness.c", "-lm"]
+        path = build(host_compiler(), arguments, needed, ".so")
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError as error:
+            path.unlink(missing_ok=True)
+            raise RushlightError(f"The compiled model cannot be loaded: {error}") from None
+
+    @cached_property
+    def _profiled(self) -> ctypes.CDLL:
+        return self._load(*_PROFILING)
+
+    def _scratch(self) -> Array:
+        return aligned_bytes(max(self.bundle.manifest.report.scratch_bytes, _ALIGNMENT))
+
+    def _fail(self, status: int, scratch: Array) -> Exception:
+        return self.failure(status, int(scratch[:4].view(np.int32)[0]))
+
+    def reset(self, state: Array) -> None:
+        if status := self._library.rl_reset(
+            (c_void_p * 2)(_address(self._context), _address(state))
+        ):
+            raise self.failure(status, -1)
+
+    def stepper(self, method: int, state: Array) -> Callable[[Call], None]:
+        signature, scratch = self.bundle.manifest.signatures[method], self._scratch()
+        words = (c_void_p * (4 + len(signature.inputs) + len(signature.outputs)))()
+        words[:4] = [method, *map(_address, (self._context, state, scratch))]
+        function = self._library.rl_call
+
+        def step(call: Call) -> None:
+            words[4:] = [*map(_address, call)]
+            if status := function(words):
+                raise self._fail(status, scratch)
+
+        return step
+
+    def run(self, method: int, state: Array, calls: Sequence[Call]) -> None:
+        self._batch(self._library, method, state, calls)()
+
+    def _batch(
+        self, library: ctypes.CDLL, method: int, state: Array, calls: Sequence[Call]
+    ) -> Callable[[], float]:
+        """A function that makes all the calls without leaving C, and gives the time they took."""
+        scratch, elapsed = self._scratch(), ctypes.c_double()
+        fixed = [*map(_address, (self._context, state, scratch))]
+        frames = np.array([[*fixed, *map(_address, call)] for call in calls], np.uintp)
+        sizes = [ctypes.c_size_t(size) for size in (len(frames), frames.shape[-1])]
+
+        def run() -> float:
+            pointer = c_void_p(_address(frames))
+            if status := library.rl_run(method, pointer, *sizes, ctypes.byref(elapsed)):
+                raise self._fail(status, scratch)
+            return elapsed.value
+
+        return run
+
+    def _passes(
+        self, library: ctypes.CDLL, method: int, state: Array, calls: Sequence[Call]
+    ) -> Iterator[Callable[[], float]]:
+        """Yields the batch again and again for a while, each time from the same state and inputs."""
+        inputs, trial = self.bundle.manifest.signatures[method].inputs, aligned_bytes(state.size)
+        outputs = calls[0][len(inputs) :]
+        own = [
+            [
+                *(a.copy() if port.mutated else a for a, port in zip(call, inputs, strict=False)),
+                *outputs,
+            ]
+            for call in calls
+        ]
+        run = self._batch(library, method, trial, own)
+        deadline, passes = time.perf_counter() + _BENCHMARK_SECONDS, 0
+        while passes < _FEWEST_PASSES or time.perf_counter() < deadline:
+            trial[...] = state
+            for slot in (slot for slot, port in enumerate(inputs) if port.mutated):
+                for mine, theirs in zip(own, calls, strict=True):
+                    mine[slot][...] = theirs[slot]
+            yield run
+            passes += 1
+
+    def benchmark(self, method: int, state: Array, calls: Sequence[Call]) -> Timing:
+        fastest = min(run() for run in self._passes(self._library, method, state, calls))
+        return Timing(microseconds=fastest / len(calls))
+
+    def profile(self, method: int, state: Array, calls: Sequence[Call]) -> list[Timing]:
+        best = np.full(len(self.bundle.manifest.report.kernels), np.inf)
+        self._profiled.rl_clock_cost.restype = ctypes.c_double
+        clock = min(self._profiled.rl_clock_cost() for _ in range(10))
+        for run in self._passes(self._profiled, method, state, calls):
+            slots = np.zeros((len(best) + 1, 2))  # the time and the count of each step
+            self._profiled.rl_profile_into(c_void_p(_address(slots)))
+            run()
+            best = np.minimum(best, slots[1:, 0])
+        net = np.maximum(best - clock * slots[1:, 1], 0) / len(calls)
+        return [Timing(microseconds=float(each)) for each in net]

@@ -1,0 +1,82 @@
+"""What every way of running a bundle provides. State is always one array of bytes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rushlight.bundle.manifest import STATUS_MEANINGS, Bundle, Status
+from rushlight.errors import RushlightError, describe
+from rushlight.ir.types import Array
+
+Call = Sequence[Array]
+"""A method's inputs, then room for its outputs. All are aligned and in row-major order."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The mean cost of a call."""
+
+    microseconds: float | None = None
+    instructions: float | None = None
+
+    def __str__(self) -> str:
+        if self.instructions is not None:
+            return f"{self.instructions:,.0f} instructions a call (emulated, not cycles)"
+        return f"{self.microseconds:,.2f} us a call"
+
+
+class CallFailed(RushlightError):
+    """A call returned a status other than success."""
+
+    def __init__(self, message: str, status: Status) -> None:
+        super().__init__(message)
+        self.status = status
+
+    def __reduce__(self) -> tuple[type["CallFailed"], tuple[str, Status]]:
+        return type(self), (str(self), self.status)
+
+
+class Runner(ABC):
+    """Holds no state of its own, so the clones of a model share one."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+
+    @abstractmethod
+    def reset(self, state: Array) -> None:
+        """Gives the state its initial value."""
+
+    @abstractmethod
+    def run(self, method: int, state: Array, calls: Sequence[Call]) -> None:
+        """Fills in outputs, mutated inputs and state. Raises `failure` at the first that fails."""
+
+    def stepper(self, method: int, state: Array) -> Callable[[Call], None]:
+        """Runs one call at a time on this state, as cheaply as the runner can."""
+        return lambda call: self.run(method, state, [call])
+
+    def benchmark(self, method: int, state: Array, calls: Sequence[Call]) -> Timing:
+        """Changes neither the state nor the inputs."""
+        raise self._untimed()
+
+    def profile(self, method: int, state: Array, calls: Sequence[Call]) -> list[Timing]:
+        """As `benchmark`, for each of the report's kernels."""
+        raise self._untimed()
+
+    def _untimed(self) -> RushlightError:
+        return RushlightError(
+            f"The target {self.bundle.manifest.target} is only simulated on this machine, so its "
+            "time would mean nothing. Benchmark the saved folder on the device."
+        )
+
+    def failure(self, code: int, site: int) -> CallFailed:
+        """The error for a status. `site` is the number that the call left at the start of scratch."""
+        status, sites = Status(code), self.bundle.manifest.sites
+        at_a_site = status <= Status.ERROR_NEEDS_RESET and 0 <= site < len(sites)
+        if not at_a_site:
+            return CallFailed(f"The call failed: {STATUS_MEANINGS[status]}.", status)
+        advice = "The state is as it was before this call."
+        if status is Status.ERROR_NEEDS_RESET:
+            advice = (
+                "The state was partly written: call reset() or load_state_dict() before going on."
+            )
+        return CallFailed(describe(sites[site].origin, sites[site].message, advice), status)

@@ -1,0 +1,113 @@
+"""Finds a C compiler, and builds with it through a cache that processes can share."""
+
+import hashlib
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from rushlight.bundle.folder import write_files
+from rushlight.bundle.manifest import Contents
+from rushlight.errors import RushlightError
+
+C_FLAGS = ("-std=c99", "-O2", "-fno-math-errno")
+_SHOWN_LINES = 20
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+
+    @property
+    def identity(self) -> str:
+        """Changes when the compiler does."""
+        return _identity(self.command)
+
+
+def zig_compiler() -> Compiler | None:
+    """Clang for every target, from PyPI's ziglang."""
+    found = importlib.util.find_spec("ziglang")
+    return Compiler((sys.executable, "-m", "ziglang", "cc")) if found else None
+
+
+def host_compiler() -> Compiler:
+    if named := shlex.split(os.environ.get("CC", "")):
+        path = shutil.which(named[0])
+        if not path:
+            raise RushlightError(
+                f"CC names {named[0]}, which is not a program. Correct or unset CC."
+            )
+        return Compiler((os.path.abspath(path), *named[1:]))
+    for name in ("cc", "gcc", "clang"):
+        if path := shutil.which(name):
+            return Compiler((os.path.abspath(path),))
+    if zig := zig_compiler():
+        return zig
+    raise RushlightError(
+        "No C compiler was found. Install gcc or clang, set CC, or get one from PyPI with: "
+        "pip install 'rushlight[zig]' (the package ziglang)."
+    )
+
+
+def cache_folder() -> Path:
+    """`RUSHLIGHT_CACHE`, or else the user's cache folder. Anything in it may be deleted."""
+    if chosen := os.environ.get("RUSHLIGHT_CACHE"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rushlight").absolute()
+
+
+def build(
+    compiler: Compiler, arguments: Sequence[str], files: Mapping[str, Contents], suffix: str
+) -> Path:
+    """Compiles in a folder that holds the files, and gives the path of the one output.
+
+    The output is renamed into the cache only when whole, so two processes can build it at once.
+    """
+    key = hashlib.sha256(repr((compiler.identity, list(arguments), platform.machine())).encode())
+    for name, contents in sorted(files.items()):
+        digest = (
+            hashlib.sha256(contents).hexdigest() if isinstance(contents, bytes) else contents.digest
+        )
+        key.update(f"{name}\0{digest}".encode())
+    output = _writable_cache() / f"{key.hexdigest()[:32]}{suffix}"
+    if not output.exists():
+        with tempfile.TemporaryDirectory(prefix="building-", dir=output.parent) as folder:
+            write_files(files, Path(folder))
+            _compile([*compiler.command, *arguments, "-o", output.name], folder)
+            Path(folder, output.name).replace(output)
+    return output
+
+
+def _writable_cache() -> Path:
+    folder = cache_folder()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError:
+        return Path(_fallback_cache().name)
+    return folder if os.access(folder, os.W_OK) else Path(_fallback_cache().name)
+
+
+@cache
+def _fallback_cache() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="rushlight-")
+
+
+def _compile(command: Sequence[str], folder: str) -> None:
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        said = "\n".join((done.stderr + done.stdout).strip().splitlines()[:_SHOWN_LINES])
+        raise RushlightError(f"The C compiler failed: {shlex.join(command)}\n{said}")
+
+
+@cache
+def _identity(command: tuple[str, ...]) -> str:
+    done = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace")
+    return f"{command}\n{done.stdout}"
