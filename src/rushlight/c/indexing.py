@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from itertools import count
 
+import numpy as np
+
 from rushlight.c.expression import (
     ZERO,
     Accumulated,
@@ -96,6 +98,9 @@ class Indexer:
                 return Apply(dtype, function, tuple(self.element(v, at) for v in operands))
             case kinds.Cast() | kinds.Bitcast():
                 return Apply(dtype, type(kind).__name__.lower(), (self.element(x, at),))
+            case kinds.Table(entries):
+                table = weight(np.frombuffer(entries, dtype))
+                return Load(dtype, table, as_index(self.element(x, at)) + 128)
             case kinds.Guard():
                 return self.element(x, at)
             case kinds.Reshape():

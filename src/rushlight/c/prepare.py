@@ -35,6 +35,8 @@ def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
             return _sum(b, x, axes)
         case kinds.Convolution() as kind, [x, weights]:
             return _convolution(b, kind, x, weights)
+        case kinds.MatMul(), [_, columns] if columns.dtype != FLOAT32:
+            return None
         case kinds.MatMul(), [rows, columns] if _weights_come_first(rows, columns):
             swapped = b.matmul(_transposed(b, columns), _transposed(b, rows))
             return _transposed(b, swapped)
@@ -63,7 +65,7 @@ def _convolution(b: Builder, kind: kinds.Convolution, x: Value, weights: Value) 
     *outer, last = kind.windows
     if last.size <= _MOST_PADDED_TAPS:
         return None
-    padded = b.pad(x, -2, last.before, last.after)
+    padded = b.pad(x, -2, last.before, last.after, kind.zero_point)
     return b.emit(
         replace(kind, windows=(*outer, replace(last, before=0, after=0))), padded, weights
     )

@@ -72,6 +72,9 @@ FUNCTIONS: dict[str, Function] = {
     # A count outside the type's width shifts every bit out.
     "shift_left": Function(2, "iu", _shift(np.left_shift)),
     "shift_right": Function(2, "iu", _shift(np.right_shift)),
+    # `(x * multiplier + 2 ** (shift - 1)) >> shift` on int32, through 64 bits, as TOSA's RESCALE.
+    # The multiplier is not negative, and the shift is from 2 to 62.
+    "rescale": Function(3, "i", lambda x, m, s: ((x * m.astype(np.int64) >> (s - 1)) + 1) >> 1),
     "floor": Function(1, "f", np.floor),
     "ceil": Function(1, "f", np.ceil),
     "trunc": Function(1, "f", np.trunc),

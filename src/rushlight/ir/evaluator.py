@@ -66,7 +66,11 @@ def evaluate(kind: Kind, operands: Sequence[Array], result: TensorType) -> Array
         return np.asarray(_tensor(kind, result, *operands), result.dtype)
 
 
-def _pointwise(kind: kinds.Elementwise | kinds.Cast | kinds.Bitcast, operands: list[Array]) -> Any:
+def _pointwise(
+    kind: kinds.Elementwise | kinds.Cast | kinds.Bitcast | kinds.Table, operands: list[Array]
+) -> Any:
+    if isinstance(kind, kinds.Table):
+        return np.frombuffer(kind.entries, kind.dtype)[operands[0].astype(np.intp) + 128]
     if isinstance(kind, kinds.Elementwise):
         return FUNCTIONS[kind.function].evaluate(*operands)
     if isinstance(kind, kinds.Bitcast):
@@ -77,7 +81,7 @@ def _pointwise(kind: kinds.Elementwise | kinds.Cast | kinds.Bitcast, operands: l
 def _cast(x: Array, dtype: DType) -> Array:
     if x.dtype.kind == "f" and dtype.kind in "iu":
         x = np.where(np.abs(x) < 2.0**63, x, -(2.0**63)).astype(np.int64)
-    return x.astype(dtype)
+    return x.astype(dtype, copy=False)
 
 
 def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
@@ -125,16 +129,20 @@ def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
         case kinds.Softmax(axis):
             powers = np.exp(x - x.max(axis, keepdims=True))
             return powers / powers.sum(axis, keepdims=True)
-        case kinds.MatMul():
-            return x @ others[0]
+        case kinds.MatMul((first, second)):
+            return _centred(x, first) @ _centred(others[0], second).astype(result.dtype, copy=False)
         case kinds.Convolution():
-            return _convolution(kind, x, others[0], result)
+            return _convolution(kind, _centred(x, kind.zero_point), others[0], result)
         case kinds.Pool(function, windows):
             taps = _taps(x, windows, identity_of(function, x.dtype))
             return _ufunc(function).reduce([tap for _, tap in taps], 0, x.dtype)
         case kinds.Attention(scale):
             return _attention(scale, x, *others)
     raise InvalidProgram(f"{kind} cannot be evaluated")
+
+
+def _centred(x: Array, zero_point: int) -> Array:
+    return x if x.dtype.kind == "f" else x.astype(np.int32) - zero_point
 
 
 def _ufunc(function: str) -> Any:

@@ -6,9 +6,25 @@ from rushlight.ir import kinds
 from rushlight.ir.elementwise import FUNCTIONS
 from rushlight.ir.kinds import Kind, Window
 from rushlight.ir.program import Region, types_of
-from rushlight.ir.types import BOOL, FLOAT32, INDEX, SHORT_NAMES, Shape, TensorType, resized
+from rushlight.ir.types import (
+    BOOL,
+    FLOAT32,
+    INDEX,
+    INT8,
+    INT32,
+    SHORT_NAMES,
+    Shape,
+    TensorType,
+    resized,
+)
 
 PREDICATE = TensorType(BOOL, ())
+_PRODUCT_TYPES = {
+    (FLOAT32, FLOAT32, FLOAT32): FLOAT32,
+    (FLOAT32, FLOAT32): FLOAT32,
+    (FLOAT32, INT8): FLOAT32,
+    (INT8, INT8): INT32,
+}
 
 
 class InvalidProgram(Exception):
@@ -80,6 +96,9 @@ def _tensor(kind: Kind, x: TensorType, *others: TensorType) -> TensorType:
         case kinds.Bitcast():
             require(kind.dtype.itemsize == dtype.itemsize, "the width stays the same")
             dtype = kind.dtype
+        case kinds.Table():
+            require(dtype == INT8 and len(kind.entries) == 256 * kind.dtype.itemsize, "it is whole")
+            dtype = kind.dtype
         case kinds.Reshape():
             require(TensorType(dtype, kind.shape).size == x.size, "the size stays the same")
             shape = kind.shape
@@ -129,13 +148,15 @@ def _tensor(kind: Kind, x: TensorType, *others: TensorType) -> TensorType:
 
 
 def _product(kind: Kind, operands: Sequence[TensorType]) -> TensorType:
-    require(all(x.dtype == FLOAT32 for x in operands[:3]), "the operands are float")
+    dtypes = tuple(operand.dtype for operand in operands[:3])
+    require(dtypes in _PRODUCT_TYPES, "the operands are float or int8")
+    dtype = _PRODUCT_TYPES[dtypes]
     x, w = operands[0].shape, operands[1].shape
     if isinstance(kind, kinds.Convolution):
         require(len(kind.windows) in (1, 2), "there are one or two spatial axes")
         require(w[:-2] == tuple(window.size for window in kind.windows), "the window fits")
         require(w[-2] * kind.groups == x[-1] and w[-1] % kind.groups == 0, "the channels fit")
-        return TensorType(FLOAT32, (*_positions(x, kind.windows), w[-1]))
+        return TensorType(dtype, (*_positions(x, kind.windows), w[-1]))
     if isinstance(kind, kinds.Attention):
         values, mask = operands[2].shape, operands[3]
         require(len(x) == len(w) == len(values) == 4, "the operands have rank 4")
@@ -145,7 +166,7 @@ def _product(kind: Kind, operands: Sequence[TensorType]) -> TensorType:
         return TensorType(FLOAT32, (*x[:3], values[3]))
     require(min(len(x), len(w)) >= 2 and x[-1] == w[-2], "the inner lengths agree")
     require(w[:-2] in ((), x[:-2]), "the leading axes agree")
-    return TensorType(FLOAT32, (*x[:-1], w[-1]))
+    return TensorType(dtype, (*x[:-1], w[-1]))
 
 
 def _positions(shape: Shape, windows: Sequence[Window]) -> Shape:

@@ -43,6 +43,14 @@ class Bitcast:
     dtype: DType
 
 
+@dataclass(frozen=True)
+class Table:
+    """Looks each int8 up among 256 entries of `dtype`, of which the first is for -128."""
+
+    entries: bytes
+    dtype: DType
+
+
 # ---- Movement ----
 
 
@@ -175,18 +183,26 @@ class Window:
 
 @dataclass(frozen=True)
 class MatMul:
-    """`[..., M, K]` by `[K, N]`, or by `[..., K, N]` with the same leading axes. Float only."""
+    """`[..., M, K]` by `[K, N]`, or by `[..., K, N]` with the same leading axes.
+
+    Float by float, or by int8, gives float. int8 by int8 gives int32, with each operand's zero
+    point subtracted first; whoever makes it must prove that the sums fit.
+    """
+
+    zero_points: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """Channels last, over one or two spatial axes, padded with zeros. Float only.
+    """Channels last, over one or two spatial axes, with the element types of `MatMul`.
 
     `[batch, *space, C]` by `[*window, C / groups, O]` gives `[batch, *positions, O]`.
+    Padding adds nothing to a sum, so it stands for the input's zero point. The weights have none.
     """
 
     windows: tuple[Window, ...]
     groups: int = 1
+    zero_point: int = 0
 
 
 @dataclass(frozen=True)
@@ -255,6 +271,7 @@ Kind = (
     | Elementwise
     | Cast
     | Bitcast
+    | Table
     | Reshape
     | Transpose
     | Broadcast
@@ -279,5 +296,5 @@ Kind = (
     | Call
 )
 
-POINTWISE = (Elementwise, Cast, Bitcast)
+POINTWISE = (Elementwise, Cast, Bitcast, Table)
 """Each result element comes from the operands' elements at the same index."""

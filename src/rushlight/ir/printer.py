@@ -8,6 +8,8 @@ from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Program, Region, Value
 from rushlight.ir.simplify import uniform
 
+_UNSHOWN = ("shape", "dtype", "message", "entries")
+
 
 def format_program(program: Program) -> str:
     lines = []
@@ -54,7 +56,7 @@ class _Printer:
         words = [kind_name(kind), self.names(operation.operands)]
         for attribute in () if isinstance(kind, kinds.Elementwise) else fields(kind):
             value = getattr(kind, attribute.name)
-            if value != attribute.default and attribute.name not in ("shape", "dtype", "message"):
+            if value != attribute.default and attribute.name not in _UNSHOWN:
                 words.append(f"{attribute.name}={value}")
         yield f"{indent}{self.declare(operation.results)} = {' '.join(words)}"
         titles = ("then", "else") if isinstance(kind, kinds.If) else ("test", "body")

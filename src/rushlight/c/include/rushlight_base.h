@@ -77,6 +77,11 @@ RL_INLINE int64_t f_to_integer(float x) {
     return x > -0x1p63f && x < 0x1p63f ? (int64_t)x : INT64_MIN;
 }
 
+/* x * multiplier / 2^shift, rounded half up. */
+RL_INLINE int32_t rescale(int32_t x, int32_t multiplier, int32_t shift) {
+    return (int32_t)((((int64_t)x * multiplier >> (shift - 1)) + 1) >> 1);
+}
+
 /* Integer operations that are defined for every operand. They wrap around, as PyTorch's do. */
 #define RL_INTEGER_OPERATIONS(T, U)                                                            \
     RL_INLINE T T##_quotient(T a, T b) { return b == -1 ? (T)(0 - (U)a) : b ? a / b : 0; }     \

@@ -30,6 +30,7 @@ _INTEGER = {
     "subtract": "({unsigned}){0} - ({unsigned}){1}",
     "multiply": "({unsigned}){0} * ({unsigned}){1}",
     "wrap": "wrap({0}, {1})",
+    "rescale": "rescale({0}, {1}, {2})",
     "not": "~{0}",
     "and": "{0} & {1}",
     "or": "{0} | {1}",

@@ -39,7 +39,9 @@ def fold_scales(program: Program) -> Program:
         x, weights = product.operands
         if operation.kind == _ADD:
             return None if bias is None else b.apply("add", product, b.constant(bias + factor))
-        if weights.data is None or factor.size == 1:  # one factor is not worth a copy of weights
+        if weights.data is None or weights.dtype != FLOAT32:
+            return None
+        if factor.size == 1:  # one factor is not worth a copy of the weights
             return None
         scaled = b.emit(product.kind, x, b.constant(weights.data * factor))
         return scaled if bias is None else b.apply("add", scaled, b.constant(bias * factor))

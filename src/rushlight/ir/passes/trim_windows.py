@@ -27,7 +27,7 @@ def _trim(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
         first = max(0, -(last_start // window.dilation))
         last = min(window.size - 1, (length - 1 + window.before) // window.dilation)
         if first > last:
-            return b.full(operation.result.shape, 0, x.dtype)
+            return b.full(operation.result.shape, 0, operation.result.dtype)
         weights = b.slice(weights, axis, first, last - first + 1)
         before = window.before - first * window.dilation
         after = max(0, last_start + last * window.dilation - (length - 1))
