@@ -39,7 +39,7 @@ def as_array(item):
     if not isinstance(item, torch.Tensor):
         return np.asarray(item, np.float32 if isinstance(item, float) else None)
     half = item.dtype in (torch.float16, torch.bfloat16)
-    return (item.float() if half else item).detach().numpy().copy()
+    return (item.float() if half else item).numpy(force=True).copy()
 
 
 def leaves_of(structure):
@@ -56,7 +56,7 @@ def port_leaves(structure, item):
 
 def assert_same(actual, expected, rtol=1e-4, atol=1e-5):
     for found, wanted in zip(actual, map(as_array, expected), strict=True):
-        np.testing.assert_allclose(found, wanted, rtol=rtol, atol=atol, strict=True)
+        np.testing.assert_allclose(as_array(found), wanted, rtol=rtol, atol=atol, strict=True)
 
 
 def assert_evaluates_like_eager(module, calls, program=None, **tolerances):

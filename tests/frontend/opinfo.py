@@ -28,6 +28,7 @@ RANDOM = re.compile(
     r"(\.|$)"
 )
 UNINITIALISED = re.compile(r"^(new_)?empty")
+NEEDS_A_GPU = re.compile(r"^jiterator")
 BATCH = 16
 """How many samples share one model."""
 RTOL = ATOL = 1e-4
@@ -43,6 +44,7 @@ def deterministic_operators():
         for op in op_db
         if torch.float32 in op.supported_dtypes("cpu")
         and not RANDOM.search(name_of(op))
+        and not NEEDS_A_GPU.search(name_of(op))
         and not UNINITIALISED.search(name_of(op))
     }
 

@@ -114,23 +114,7 @@ def _map(
     return _scan(walker, body, [], sequences, captured)
 
 
-def _associative_scan(
-    walker: "Interpreter", body: GraphModule, sequences: Sequence[Any], captured: Sequence[Any] = ()
-) -> list[Any]:
-    b, rows = walker.b, _flatten(walker, sequences)
-
-    def step(trip: Value, *stacks: Value) -> list[Value]:
-        following = b.apply("add", trip, 1)
-        totals = _unflatten(walker, [b.gather(x, 0, trip) for x in stacks], sequences)
-        row = _unflatten(walker, [b.gather(x, 0, following) for x in rows], sequences)
-        values = _flatten(walker, walker.run(body, [*totals, *row, *captured]))
-        return [b.scatter(x, 0, following, y) for x, y in zip(stacks, values, strict=True)]
-
-    return _unflatten(walker, b.repeat(max(rows[0].shape[0] - 1, 0), rows, step), sequences)
-
-
 CONTROL_FLOW: dict[str, Callable[..., list[Any]]] = {
-    "associative_scan": _associative_scan,
     "cond": _cond,
     "map_impl": _map,
     "scan": _scan,

@@ -6,8 +6,8 @@ import torch
 from torch.fx import Node
 
 from rushlight.frontend.rules.strides import put_strided, take_strided
-from rushlight.frontend.schemas import named_arguments, plain_operator
 from rushlight.frontend.tensors import HALVES, Complex, Unsupported, dtype_name, element_type
+from rushlight.graph.operators import overload_of
 from rushlight.graph.torch_internals import HigherOrderOperator, OpOverload, pytree
 from rushlight.ir import kinds
 from rushlight.ir.program import Value
@@ -33,14 +33,14 @@ def missing_kernel(name: str = "") -> Unsupported:
 
 
 def lower_call(walker: "Interpreter", node: Node, args: Any, kwargs: Any) -> Any:
-    target, traced = plain_operator(node.target), node.meta.get("val")
-    if not is_wrapper(target):
-        returned, _ = _call(walker, node, target, named_arguments(target, args, kwargs), traced)
+    traced: Any = node.meta.get("val")
+    if operator := overload_of(node):
+        returned, _ = _call(walker, node, operator, _by_name(operator, args, kwargs), traced)
         return returned if isinstance(traced, list | tuple) else next(iter(returned), None)
-    operator = plain_operator(args[0])
+    operator = args[0]
     if operator not in walker.kernels:
         raise missing_kernel(operator.name().replace("::", "."))
-    named = named_arguments(operator, (), dict(kwargs))
+    named = _by_name(operator, (), kwargs)
     results = max(len(operator._schema.returns), 1)
     if "_all_bases" not in kwargs:
         returned, written = _call(walker, node, operator, named, traced[:results])
@@ -62,9 +62,15 @@ def lower_call(walker: "Interpreter", node: Node, args: Any, kwargs: Any) -> Any
     return [*(returned or [None]), *bases]
 
 
+def _by_name(operator: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
+    defaults = {parameter.name: parameter.default_value for parameter in operator._schema.arguments}
+    given = {**dict(zip(defaults, args, strict=False)), **kwargs}
+    return {name: given.get(name, default) for name, default in defaults.items()}
+
+
 def _written(operator: OpOverload) -> list[str]:
     parameters = operator._schema.arguments
-    return [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
+    return [p.name for p in parameters if p.is_write]
 
 
 def _view(base: torch.Tensor, kwargs: Any, name: str) -> tuple[Any, Any, Any]:
@@ -83,7 +89,7 @@ def _view(base: torch.Tensor, kwargs: Any, name: str) -> tuple[Any, Any, Any]:
 
 def _call(
     walker: "Interpreter", node: Node, operator: OpOverload, named: dict[str, Any], traced: Any
-) -> tuple[list[Value], dict[str, Value]]:
+) -> tuple[list[Any], dict[str, Value]]:
     """What the function returns, and the new values of the arguments that it writes."""
     seen = pytree.tree_leaves(
         [traced, *(source.meta.get("val") for source in node.all_input_nodes)]

@@ -6,12 +6,18 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rushlight.frontend.tensors import Unsupported
-from rushlight.graph.torch_internals import FakeTensorMode, OpOverload, pytree
+from rushlight.graph.operators import written_operands
+from rushlight.graph.torch_internals import (
+    FakeTensorMode,
+    OpOverload,
+    decomposition_table,
+    is_composite,
+    pytree,
+)
 from rushlight.ir.types import Shape
 
 
@@ -26,7 +32,7 @@ class Slot:
 def decomposition_of(operator: OpOverload) -> Callable[..., Any] | None:
     if operator.namespace not in ("aten", "prims"):
         return None
-    return operator.decompose if operator._can_decompose() else decomposition_table.get(operator)
+    return operator.decompose if is_composite(operator) else decomposition_table.get(operator)
 
 
 def decompose(operator: OpOverload, args: Any, kwargs: Any) -> GraphModule:
@@ -66,5 +72,4 @@ def _trace(operator: OpOverload, leaves: tuple[Any, ...], nesting: Any, _: Hasha
 
 
 def _writes(traced: GraphModule) -> bool:
-    targets = (node.target for node in traced.graph.nodes)
-    return any(isinstance(t, OpOverload) and t._schema.is_mutable for t in targets)
+    return any(written_operands(node) for node in traced.graph.nodes)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from rushlight.errors import Origin, refusals
@@ -14,19 +14,21 @@ from rushlight.frontend import custom_operators
 from rushlight.frontend.control_flow import CONTROL_FLOW
 from rushlight.frontend.decompose import Slot, decompose
 from rushlight.frontend.rules import Expected, find_rule
-from rushlight.frontend.schemas import bind, is_foldable, plain_operator
-from rushlight.frontend.sizes import Sizes
+from rushlight.frontend.schemas import bind, is_foldable, is_random
+from rushlight.frontend.sizes import Sizes, shape_depends_on_data
 from rushlight.frontend.tensors import (
     Complex,
     Unsupported,
     Weights,
     element_type,
     is_known,
+    refuse_randomness,
     to_torch,
     torch_dtype_of,
 )
+from rushlight.graph.operators import overload_of
 from rushlight.graph.origins import origin_of
-from rushlight.graph.torch_internals import HigherOrderOperator, OpOverload, pytree
+from rushlight.graph.torch_internals import HigherOrderOperator, OpOverload, higher_order, pytree
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 from rushlight.ir.types import TensorType
@@ -37,7 +39,7 @@ Items = dict[Node, Any]
 _REFUSED = object()
 """In place of a result that the IR cannot even hold."""
 _LEFT_OUT = object()
-"""In place of a trailing result that a rule does not give."""
+"""In place of a result that a rule does not give."""
 
 
 class AlreadyRefused(Exception):
@@ -74,7 +76,10 @@ class Interpreter:
             self.b.origin = origin
             try:
                 if not _any_refused([items[source] for source in node.all_input_nodes]):
-                    return self._call(node, items)
+                    result = self._call(node, items)
+                    if result is _LEFT_OUT and node.users:
+                        raise Unsupported("reads a result that serves only training")
+                    return result
             except Unsupported as problem:
                 self.refuse(origin, f"`{origin.operator}`", problem)
             except AlreadyRefused:
@@ -92,15 +97,18 @@ class Interpreter:
         return pytree.tree_map_only(torch.Tensor, self.weights.value, items)
 
     def _call(self, node: Node, items: Items) -> Any:
-        target = plain_operator(node.target)
-        args, kwargs = map_arg((node.args, node.kwargs), items.__getitem__)
+        target: Any = overload_of(node) or node.target
+        args: Any = map_arg(node.args, items.__getitem__)
+        kwargs = map_arg(node.kwargs, items.__getitem__)
         traced = node.meta.get("val")
         if target is operator.getitem:
-            if args[0][args[1]] is _LEFT_OUT and node.users:
-                raise Unsupported("reads a result that serves only training")
             return args[0][args[1]]
+        if any(items[source] is _LEFT_OUT for source in node.all_input_nodes):
+            raise Unsupported
         if target in self.kernels or custom_operators.is_wrapper(target):
             return custom_operators.lower_call(self, node, self.tensors(args), self.tensors(kwargs))
+        if target is higher_order.with_effects:
+            return self._call_in_order(node, items)
         if isinstance(target, HigherOrderOperator):
             if target.name() not in CONTROL_FLOW:
                 raise Unsupported
@@ -113,6 +121,19 @@ class Interpreter:
         for example in pytree.tree_leaves(traced):
             element_type(torch_dtype_of(example))
         return self._conform(self._lower(target, node, items), traced)
+
+    def _call_in_order(self, node: Node, items: Items) -> list[Any]:
+        """Export threads a token through calls with side effects. The IR has no need of it."""
+        graph = Graph()
+        twins = {source: graph.placeholder(source.name) for source in node.all_input_nodes}
+        for source, twin in twins.items():
+            twin.meta = source.meta
+        args: Any = map_arg(node.args, twins.__getitem__)
+        call = graph.call_function(args[1], args[2:], map_arg(node.kwargs, twins.__getitem__))
+        _, *traced = node.meta["val"]
+        call.meta["val"] = traced if len(traced) > 1 else next(iter(traced), None)
+        result = self._call(call, {twin: items[source] for source, twin in twins.items()})
+        return [None, *result] if len(traced) > 1 else [None, result]
 
     def _fold(self, target: Callable[..., Any], node: Node, items: Items) -> Any:
         def constant(source: Node) -> Any:
@@ -141,7 +162,14 @@ class Interpreter:
             raise Unsupported
         if target.namespace not in ("aten", "prims"):
             raise custom_operators.missing_kernel()
-        return self._decompose(target, node, items)
+        try:
+            return self._decompose(target, node, items)
+        except Unsupported:
+            if is_random(target):
+                raise refuse_randomness() from None
+            if not all(map(self.sizes.is_static, traced)):
+                raise shape_depends_on_data() from None
+            raise
 
     def _decompose(self, target: OpOverload, node: Node, items: Items) -> Any:
         tensors = []
@@ -173,7 +201,7 @@ class Interpreter:
         dtype = torch_dtype_of(traced)
         if self._is_empty(traced):
             return torch.empty(self.sizes.shape(traced), dtype=dtype)
-        if result is None:
+        if result is None or result is _LEFT_OUT:
             return _LEFT_OUT
         self.sizes.learn(traced, result)
         shape = self.sizes.shape(traced)

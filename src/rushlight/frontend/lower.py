@@ -70,7 +70,7 @@ class _MethodLowering:
             if has_port(example):
                 self.inputs[node.name] = self._port("input", label, example, Origin())
 
-        types = [holder.type for holder in (*self.inputs.values(), *self.states)]
+        types = [port.type for port in self.inputs.values()] + [state.type for state in self.states]
         body = self.walker.b.region(types, self._body)
         ports = tuple(self.inputs.values()), tuple(self.outputs)
         return Method(Signature(name, *ports, arguments, self.results), body)

@@ -8,6 +8,7 @@ from torch.fx.node import map_arg
 
 from rushlight.frontend.sizes import Sizes
 from rushlight.frontend.tensors import Unsupported, is_known, to_torch
+from rushlight.graph.operators import arguments_of
 from rushlight.graph.torch_internals import OpOverload, pytree
 
 _PLACEMENT = {"device", "dim_order", "layout", "memory_format", "non_blocking", "pin_memory"}
@@ -23,10 +24,8 @@ _RUN_TIME_INTEGERS = {
 """The integer arguments whose rules take a number that is known only at run time."""
 
 
-def plain_operator(target: Any) -> Any:
-    """The target, with the wrapper of an ExecuTorch edge operator taken off."""
-    inner = getattr(target, "_op", None)
-    return inner if isinstance(inner, OpOverload) else target
+def is_random(operator: OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags
 
 
 def is_foldable(target: Any) -> bool:
@@ -34,15 +33,7 @@ def is_foldable(target: Any) -> bool:
     if not isinstance(target, OpOverload):
         return callable(target)
     uninitialised = any(word in target.name() for word in ("empty", "resize"))
-    random = torch.Tag.nondeterministic_seeded in target.tags
-    return not (uninitialised or random or target._schema.is_mutable)
-
-
-def named_arguments(operator: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Every argument of the schema in its order, with defaults filled in."""
-    parameters = operator._schema.arguments
-    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
-    return {p.name: given.get(p.name, p.default_value) for p in parameters}
+    return not (uninitialised or is_random(target) or target._schema.is_mutable)
 
 
 def bind(
@@ -59,7 +50,7 @@ def bind(
         return item if (fixed := sizes.integer(traced)) is None else fixed
 
     args, kwargs = [], {}
-    named = named_arguments(target, node.args, dict(node.kwargs))
+    named = arguments_of(node)
     free = _RUN_TIME_INTEGERS.get(target.overloadpacket.__name__.removesuffix("_copy"), set())
     for parameter in target._schema.arguments:
         name, kind = parameter.name, str(parameter.type)

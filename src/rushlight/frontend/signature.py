@@ -43,6 +43,8 @@ def has_port(traced: Any) -> bool:
 
 def make_port(name: str, traced: Any, shape: Shape, taken: set[str]) -> Port:
     """Adds its name, which it makes unique, to `taken`."""
+    if getattr(traced, "layout", torch.strided) != torch.strided:
+        raise Unsupported("is sparse", "Convert it with to_dense().")
     dtype = torch_dtype_of(traced)
     unique = next(n for k in count(1) if (n := name if k == 1 else f"{name}_{k}") not in taken)
     taken.add(unique)
@@ -74,7 +76,7 @@ def _structure(nesting: Any, name: str, leaves: Iterator[Any], names: list[str])
     for number, child in enumerate(nesting.children()):
         key = keys[number] if keys else number
         prefix = name or ("" if isinstance(key, str) else "output")
-        children.append(_structure(child, f"{prefix}_{key}" if prefix else key, leaves, names))
+        children.append(_structure(child, f"{prefix}_{key}" if prefix else str(key), leaves, names))
     if nesting.type in (tuple, list, dict):
         return Structure(nesting.type.__name__, tuple(children), keys)
     made = nesting.context if _is_named_tuple(nesting) else nesting.type

@@ -19,9 +19,12 @@ class Sizes:
         if isinstance(traced, torch.Tensor):
             for length, found in zip(traced.shape, actual.shape, strict=False):
                 self.learn(length, found)
-        elif isinstance(traced, torch.SymInt) and isinstance(actual, int):
-            if traced.node.expr.is_Symbol:
-                self._learnt[traced.node.expr] = actual
+        elif (
+            isinstance(traced, torch.SymInt)
+            and isinstance(actual, int)
+            and traced.node.expr.is_Symbol
+        ):
+            self._learnt[traced.node.expr] = actual
 
     def integer(self, traced: Any) -> int | None:
         if not isinstance(traced, torch.SymInt):

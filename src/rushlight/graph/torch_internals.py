@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from traceback import FrameSummary, StackSummary
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.verifier import TrainingIRVerifier, Verifier
 from torch._higher_order_ops.effects import has_effects
@@ -17,6 +19,7 @@ from torch.fx import Graph, GraphModule
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.shape_prop import _extract_tensor_metadata as tensor_metadata
+from torch.fx.proxy import TracerBase
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper_subclass
 
@@ -27,6 +30,7 @@ __all__ = [
     "OpOverload",
     "TrainingIRVerifier",
     "Verifier",
+    "decomposition_table",
     "has_effects",
     "higher_order",
     "is_wrapper_subclass",
@@ -84,6 +88,31 @@ def tracing_buffers_ourselves() -> Iterator[None]:
         mock.patch.dict(torch.nn.modules.module._global_buffer_registration_hooks, clear=True),
         mock.patch.object(FakeTensor, "data", property(lambda self: self.detach(), data.__set__)),
     ):
+        yield
+
+
+@contextmanager
+def keeping_regions() -> Iterator[None]:
+    """Stops export from deleting a nested branch or loop that is there only for what it writes."""
+    effectful = torch.fx.node._side_effectful_functions
+    added = {higher_order.cond, higher_order.while_loop} - effectful
+    effectful |= added
+    try:
+        yield
+    finally:
+        effectful -= added
+
+
+@contextmanager
+def extending_stack_traces(inner_frames: Callable[[], list[FrameSummary]]) -> Iterator[None]:
+    """Adds to the stack trace of each traced node, in which export keeps only `forward` frames."""
+    original = TracerBase._filter_traceback_frames
+
+    def extended(tracer: TracerBase, frames: StackSummary) -> StackSummary:
+        kept = list(original(tracer, frames))
+        return StackSummary.from_list(kept + [each for each in inner_frames() if each not in kept])
+
+    with mock.patch.object(TracerBase, "_filter_traceback_frames", extended):
         yield
 
 

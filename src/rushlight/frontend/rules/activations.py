@@ -5,13 +5,9 @@ from typing import Any
 
 from rushlight.frontend.rules.arithmetic import clamp, square
 from rushlight.frontend.rules.table import Expected, Operand, along, pointwise, rule
-from rushlight.frontend.tensors import Unsupported
+from rushlight.frontend.tensors import refuse_randomness
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
-
-
-def refuse_randomness() -> Unsupported:
-    return Unsupported("is random", "Call eval() on the model, or pass random numbers as an input.")
 
 
 @pointwise("relu")

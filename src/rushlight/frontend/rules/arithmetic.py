@@ -1,6 +1,7 @@
 """Arithmetic, comparisons and logic, with PyTorch's type promotion."""
 
 import math
+import re
 from functools import partial, reduce
 from typing import Any
 
@@ -18,7 +19,7 @@ _SAME_NAME = (
     "log log10 log1p log2 maximum minimum nextafter sigmoid sin sinh sqrt tan tanh"
 )
 _RENAMED = {
-    "negate": ["neg"],
+    "negate": ["neg", "_neg_view"],
     "maximum": ["max.other", "clamp_min"],
     "minimum": ["min.other", "clamp_max"],
     "not": ["bitwise_not"],
@@ -75,6 +76,16 @@ def sign(b: Builder, x: Value) -> Value:
         return x
     above, below = (b.cast(b.apply("less", *pair), x.dtype) for pair in ((0, x), (x, 0)))
     return b.apply("subtract", above, below)
+
+
+@pointwise("angle")
+def _angle(b: Builder, x: Value) -> Value:
+    return b.apply(
+        "select",
+        is_nan(b, x),
+        x,
+        b.apply("multiply", b.cast(b.apply("less", x, 0), x.dtype), math.pi),
+    )
 
 
 # ---- Division ----
@@ -272,6 +283,8 @@ def _masked_fill(b: Builder, out: Expected, x: Value, mask: Value, value: Operan
 @rule("_assert_scalar", "_assert_async", "_functional_assert_async", "_functional_assert_scalar")
 def _assert(b: Builder, out: Expected, holds: Operand, message: str = "", *token: Any) -> Any:
     ok = as_value(b, holds, BOOL)
+    generated = re.fullmatch(r"Runtime assertion failed for expression (.*) on node .*", message)
+    message = f"a number from item() breaks the condition {generated[1]}" if generated else message
     b.guard(ok, ok, "assertion", message or "an assertion failed")
     return next(iter(token), None)
 

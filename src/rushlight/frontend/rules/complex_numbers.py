@@ -19,11 +19,11 @@ complex_rule = partial(rule, table=COMPLEX_RULES)
 _PARTWISE = {
     (0,): (
         "_reshape_alias _unsafe_view alias as_strided broadcast_to cat chunk clone concat "
-        "concatenate contiguous cumsum detach diagonal empty empty_like expand expand_as flatten flip "
-        "gather index.Tensor index_select lift_fresh lift_fresh_copy mean narrow.default neg "
-        "new_empty new_zeros permute prims.broadcast_in_dim reflection_pad1d reflection_pad2d repeat "
-        "replication_pad1d replication_pad2d reshape resolve_conj resolve_neg roll select slice "
-        "split split_with_sizes squeeze stack sum t transpose unbind unflatten unfold "
+        "concatenate contiguous cumsum detach diagonal empty empty_like expand expand_as flatten "
+        "flip gather index.Tensor index_select lift_fresh lift_fresh_copy mean narrow.default neg "
+        "new_empty new_zeros permute prims.broadcast_in_dim reflection_pad1d reflection_pad2d "
+        "repeat replication_pad1d replication_pad2d reshape resolve_conj resolve_neg roll "
+        "select slice split split_with_sizes squeeze stack sum t transpose unbind unflatten unfold "
         "unfold_backward unsqueeze view view_as zero zeros_like"
     ),
     (0, 1): "as_strided_scatter copy diagonal_scatter fill full_like select_scatter slice_scatter",

@@ -1,16 +1,19 @@
 """Tensors made from a shape or a number, and changes of type."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
+from rushlight.frontend.rules.arithmetic import clamp
 from rushlight.frontend.rules.table import Expected, Operand, as_value, rule
 from rushlight.frontend.tensors import HALVES, Unsupported
+from rushlight.graph.torch_internals import pytree
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
-from rushlight.ir.types import BOOL, INT64, UINT8, DType
+from rushlight.ir.types import BOOL, FLOAT32, INT32, INT64, UINT8, DType
 
 
 @rule("scalar_tensor")
@@ -51,10 +54,27 @@ def _arange(b: Builder, out: Expected, start: Operand, end: Operand, step: Opera
 
 @rule("alias", "clone", "contiguous", "detach", "lift_fresh", "lift_fresh_copy", "positive")
 @rule("item", "_local_scalar_dense", "resolve_conj", "resolve_neg", "conj_physical")
-@rule("to", "_to_copy", "type_as", "prims.convert_element_type", "prims.view_of")
-@rule("dim_order_ops._to_dim_order_copy", "dim_order_ops._clone_dim_order")
+@rule("prims.view_of", "dim_order_ops._clone_dim_order")
 def _same(b: Builder, out: Expected, x: Value, *_: Any) -> Value:
     return x
+
+
+@rule("to", "_to_copy", "type_as", "prims.convert_element_type", "dim_order_ops._to_dim_order_copy")
+def _convert(b: Builder, out: Expected, x: Value, *_: Any) -> Value:
+    """A cast to 16 bits rounds, unless it only feeds more 16-bit work, which runs in float32."""
+    dtype = out.traced.dtype
+    following = pytree.tree_leaves([user.meta.get("val") for user in out.node.users])
+    returned = any(user.op == "output" for user in out.node.users)
+    leaves = returned or any(getattr(result, "dtype", dtype) != dtype for result in following)
+    if dtype not in HALVES or dtype == out.source.dtype or not leaves:
+        return x
+    limits, x = torch.finfo(dtype), b.cast(x, FLOAT32)
+    exponent = b.apply("and", b.emit(kinds.Bitcast(INT32), x), 0x7F800000)
+    binade = clamp(b, b.emit(kinds.Bitcast(FLOAT32), exponent), limits.tiny, 2.0**127)
+    spacing = b.apply("multiply", binade, limits.eps)
+    rounded = b.apply("multiply", b.apply("rint", b.apply("divide", x, spacing)), spacing)
+    overflows = b.apply("less", limits.max, b.apply("abs", rounded))
+    return b.apply("select", overflows, b.apply("multiply", x, math.inf), rounded)
 
 
 @rule("_assert_tensor_metadata")

@@ -30,7 +30,7 @@ def _constant(b: Builder, table: Array) -> Complex:
 
 def _roots(rows: int, columns: int, length: int, sign: int) -> Array:
     turns = np.outer(np.arange(rows), np.arange(columns)) % length / length
-    return np.exp(sign * 2j * np.pi * turns).round(15)
+    return np.asarray(np.exp(sign * 2j * np.pi * turns))
 
 
 def _radix(length: int) -> int | None:

@@ -108,7 +108,7 @@ def _embedding(b: Builder, out: Expected, table: Value, index: Value, *_: Any) -
 
 @rule("index_copy", "index_reduce")
 def _index_copy(
-    b: Builder, out: Expected, x: Value, axis: int, index: Value, *how: Any, **options: bool
+    b: Builder, out: Expected, x: Value, axis: int, index: Value, *how: Any, **options: Any
 ) -> Value:
     x = ranked(b, x)
     return scatter_with(

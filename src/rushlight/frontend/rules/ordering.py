@@ -4,14 +4,17 @@ from functools import partial
 from math import nan, prod
 from typing import Any
 
+import numpy as np
+
 from rushlight.frontend.rules.arithmetic import common_type, is_nan
 from rushlight.frontend.rules.indexing import checked_index, flat, take_along
 from rushlight.frontend.rules.reductions import Extreme, cumulate
 from rushlight.frontend.rules.table import Expected, Operand, along, as_value, ranked, rule
+from rushlight.frontend.sizes import shape_depends_on_data
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
-from rushlight.ir.types import FLOAT32, INDEX
+from rushlight.ir.types import BOOL, FLOAT32, INDEX, INT64, strides_of
 
 
 def _order(b: Builder, x: Value, axis: int, descending: bool = False) -> Value:
@@ -138,3 +141,39 @@ def _one_hot(b: Builder, out: Expected, x: Value, classes: int) -> Value:
     count = out.shape[-1]
     places = along(b, checked_index(b, x, count, "a class"), 0, 2)
     return b.apply("equal", places, b.arange(count))
+
+
+def _owners(b: Builder, counts: Value, size: int) -> Value:
+    """For each of `size` places, which of the counts it falls in when they are laid end to end."""
+    ends = along(b, cumulate(b, "add", b.cast(counts, INT64), 0), 1, 2)
+    passed = b.apply("less_equal", ends, along(b, b.cast(b.arange(size), INT64), 0, 2))
+    return flat(b, b.reduce("add", b.cast(passed, INDEX), [1]))
+
+
+@rule("repeat_interleave.Tensor")
+def _repeated_places(b: Builder, out: Expected, counts: Value, output_size: int | None) -> Value:
+    if counts.data is not None and output_size in (None, counts.data.sum()):
+        return b.constant(np.arange(counts.size).repeat(counts.data), INDEX)
+    if output_size is None:
+        raise shape_depends_on_data()
+    total = b.reduce("add", b.cast(counts, INT64), [0])
+    ok = b.apply("and", b.apply("equal", total, output_size), b.apply("less_equal", 0, counts))
+    message = f"the repeats must not be negative, and must add up to {output_size}"
+    return b.guard(_owners(b, counts, output_size), ok, "index", message)
+
+
+@rule("repeat_interleave.self_Tensor")
+def _repeat_each(
+    b: Builder, out: Expected, x: Value, counts: Value, axis: int | None, output_size: int | None
+) -> Value:
+    x, axis = (flat(b, x), 0) if axis is None else (x, axis)
+    counts = b.broadcast(flat(b, counts), (x.shape[axis],))
+    return b.gather(x, axis, _repeated_places(b, out, counts, output_size))
+
+
+@rule("nonzero_static")
+def _first_nonzero(b: Builder, out: Expected, x: Value, size: int, fill_value: int) -> Value:
+    places = along(b, _owners(b, flat(b, b.cast(x, BOOL)), size), 0, 2)
+    strides, lengths = (b.constant(np.maximum(n, 1), INDEX) for n in (strides_of(x.shape), x.shape))
+    coordinates = b.cast(b.apply("fmod", b.apply("quotient", places, strides), lengths), INT64)
+    return b.apply("select", b.apply("less", places, x.size), coordinates, fill_value)

@@ -46,7 +46,7 @@ def _pool(
 def _taps(window: Window, length: int) -> Array:
     """The place that each position reads for each tap. It may lie in the padding."""
     starts = np.arange(window.positions(length)) * window.stride - window.before
-    return starts[:, None] + np.arange(window.size) * window.dilation
+    return np.add.outer(starts, np.arange(window.size) * window.dilation)
 
 
 def _average(

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rushlight.frontend.rules.activations import refuse_randomness
 from rushlight.frontend.rules.arithmetic import add, multiply
 from rushlight.frontend.rules.movement import stretch
 from rushlight.frontend.rules.table import Expected, Operand, as_value, rule
+from rushlight.frontend.tensors import refuse_randomness
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
@@ -53,6 +53,16 @@ def _add_product(
         product = b.reduce("add", product, [0])
     product = multiply(b, b.reshape(product, out.shape), as_value(b, alpha, out.dtype))
     return product if beta == 0 else add(b, product, b.cast(bias, out.dtype), beta)
+
+
+@rule("_trilinear")
+def _trilinear(b: Builder, out: Expected, *arguments: Any) -> Value:
+    """The core of `nn.Bilinear`: three tensors, the new axes of each, and the axes to sum."""
+    product = b.constant(1, out.dtype)
+    for x, added in zip(arguments[:3], arguments[3:6], strict=True):
+        shape = np.expand_dims(np.broadcast_to(0, x.shape), tuple(added)).shape
+        product = multiply(b, product, b.reshape(x, shape))
+    return b.reduce("add", product, arguments[6])
 
 
 @rule("scaled_dot_product_attention")

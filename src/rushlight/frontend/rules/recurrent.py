@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rushlight.frontend.rules.activations import refuse_randomness, relu
+from rushlight.frontend.rules.activations import relu
 from rushlight.frontend.rules.table import Expected, rule
+from rushlight.frontend.tensors import refuse_randomness
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 

@@ -14,8 +14,8 @@ import torch
 
 from rushlight.frontend.rules.movement import stretch
 from rushlight.frontend.rules.table import Expected, along, rule
-from rushlight.frontend.schemas import named_arguments, plain_operator
 from rushlight.frontend.tensors import Unsupported
+from rushlight.graph.operators import arguments_of, overload_of
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 from rushlight.ir.types import FLOAT32, INDEX, Array
@@ -30,10 +30,10 @@ _UNROLLED_TAPS = 6
 @rule("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d")
 @rule("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa")
 def _interpolate(b: Builder, out: Expected, x: Value, *args: Any) -> Value:
-    operator = plain_operator(out.node.target)
-    if x.dtype != FLOAT32 and "nearest" not in operator.name():
+    operator = overload_of(out.node)
+    if x.dtype != FLOAT32 and "nearest" not in str(operator):
         raise Unsupported("is not supported on integers", "Convert its argument with float().")
-    options = named_arguments(operator, (None, *args), {})
+    options = dict(zip(list(arguments_of(out.node))[1:], args, strict=True))
     for axis in range(2, x.rank):
         kernel = _along_one_axis(operator, options, axis - 2, out.shape[2:])
         x = _resample(b, x, axis, *_measure(kernel, x.shape[axis], out.shape[axis]))
@@ -59,7 +59,7 @@ def _along_one_axis(
     def kernel(rows: Array) -> Array:
         shape = (1, len(rows), *only([rows.shape[1]] * len(sizes), 1))
         x = torch.from_numpy(rows).reshape(shape).expand(1, -1, *only([-1] * len(sizes), 2))
-        y = operator(x.contiguous(), *list(arguments.values())[1:])
+        y = operator(x.contiguous(), *arguments.values())
         return np.asarray(y[(0, slice(None), *only([slice(None)] * len(sizes), 0))])
 
     return kernel

@@ -8,6 +8,7 @@ returns is cast and reshaped to what is expected, so it can ignore `keepdim`. It
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any, TypeVar
 
 import numpy as np
@@ -68,6 +69,7 @@ def pointwise(*names: str) -> Callable[[AnyRule], AnyRule]:
     """Registers `function(b, *arguments)`, whose tensors and numbers all take the result's type."""
 
     def register(function: AnyRule) -> AnyRule:
+        @wraps(function)
         def promoted(b: Builder, out: Expected, *args: Any, **kwargs: Any) -> Any:
             values = (None if x is None else as_value(b, x, out.dtype) for x in args)
             return function(b, *values, **kwargs)
