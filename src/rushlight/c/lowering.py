@@ -263,8 +263,11 @@ class _Lowering:
     def product(self, value: Value, indexer: Indexer) -> steps.Product:
         assert isinstance(value.kind, PRODUCTS)
         weights, image = value.operands[1], image_of(value, indexer)
+        kind = value.kind
+        zeros = kind.zero_points if isinstance(kind, kinds.MatMul) else (kind.zero_point, 0)
+        rest = weights.shape[-2], zeros if value.dtype.kind == "i" else None
         if weights.data is None:
-            return steps.Product(image, matrix_of(value, indexer), weights.shape[-2])
+            return steps.Product(image, matrix_of(value, indexer), *rest)
         batch = prod(weights.shape[:-2]) if isinstance(value.kind, kinds.MatMul) else 1
         panels = self.library.panels(weights, batch, geometry_of(value).groups)
-        return steps.Product(image, panels, weights.shape[-2])
+        return steps.Product(image, panels, *rest)

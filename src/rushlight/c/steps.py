@@ -22,6 +22,8 @@ class Product:
     matrix: Panels | View
     depth: int
     """The channels that one column reads at each tap."""
+    zero_points: tuple[int, int] | None = None
+    """Of the two operands, if both are int8."""
 
 
 @dataclass(frozen=True)

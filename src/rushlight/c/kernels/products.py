@@ -21,10 +21,11 @@ from rushlight.c.expression import (
 from rushlight.c.kernels.code import Code
 from rushlight.c.kernels.elements import index_text
 from rushlight.c.kernels.float_tile import FloatTile, Span
+from rushlight.c.kernels.integer_tile import IntegerTile
 from rushlight.c.kernels.pointwise import write_stores
 from rushlight.c.kernels.tiling import CACHED_INPUT_BYTES, Run, Taps, tile
 from rushlight.c.steps import Product, Store
-from rushlight.ir.types import FLOAT32
+from rushlight.ir.types import FLOAT32, INT32
 
 _MOST_UNROLLED_TAPS = 3
 
@@ -50,8 +51,10 @@ class _Nest:
 
     def write(self) -> None:
         code, geometry, tiling = self.code, self.geometry, self.tiling
-        for number in range(len(self.store.products)):
-            code.line(f"f32 sums{number}[{tiling.pixels * tiling.columns}];")
+        for number, product in enumerate(self.store.products):
+            code.line(
+                f"{'i32' if product.zero_points else 'f32'} sums{number}[{tiling.pixels * tiling.columns}];"
+            )
         with self.each(geometry.batch) as batch, self.each(geometry.groups) as group:
             for limits in self.cache_blocks():
                 whole, rest = divmod(geometry.columns, tiling.columns)
@@ -118,7 +121,9 @@ class _Nest:
         with ExitStack() as stack:
             if len(self.store.products) > 1:
                 stack.enter_context(code.block())
-            sums = FloatTile(code, geometry, product, run.pixels, columns.count)
+            sums = (IntegerTile if product.zero_points else FloatTile)(
+                code, geometry, product, run.pixels, columns.count
+            )
             with (
                 self.each(down.size) as tap,
                 self.inside(y * down.stride + tap * down.dilation - down.before) as row,
@@ -183,10 +188,11 @@ class _Nest:
             )
             at = (columns.batch, y, x.index, columns.group, columns.first + column.index)
             replacements: dict[Node, Node] = dict(zip(store.variables, at, strict=True))
-            for number in range(len(store.products)):
+            for number, product in enumerate(store.products):
+                dtype = INT32 if product.zero_points else FLOAT32
                 place = pixel.index * tiling.columns + column.index
-                replacements[Accumulated(FLOAT32, number)] = Load(
-                    FLOAT32, Local(f"sums{number}"), place
+                replacements[Accumulated(dtype, number)] = Load(
+                    dtype, Local(f"sums{number}"), place
                 )
             position = substitute(store.position, replacements)
             write_stores(
