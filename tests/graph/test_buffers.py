@@ -46,9 +46,9 @@ def shape_of(signature):
 
 def test_added_buffer_has_the_signature_and_behaviour_of_a_registered_one():
     module, program = twins()
-    torch_own = export(module, (torch.ones(2, 4),)).run_decompositions({})
+    registered = functionalize(export(module, (torch.ones(2, 4),)))
     for added in (program, reloaded(program)):
-        assert shape_of(added.graph_signature) == shape_of(torch_own.graph_signature)
+        assert shape_of(added.graph_signature) == shape_of(registered.graph_signature)
         assert_matches(added, module, noise(2, 4))
     modes = {node.meta["val"].fake_mode for node in program.graph.find_nodes(op="placeholder")}
     assert len(modes) == 1
@@ -59,7 +59,7 @@ def test_added_cache_gives_the_same_executorch_program(in_place):
     from executorch import exir
 
     def registered(self, index, row):
-        self.cache[index] = row
+        self.cache.index_put_((index,), row)
         return row * 2
 
     def emitted(program):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from rushlight import RushlightError
+from rushlight.frontend.capture import capture
 from rushlight.graph import buffer_aliases, fold_noops, functionalize
 from tests.corpus import awkward
 from tests.corpus.cases import indexed, noise, signed
@@ -59,7 +60,7 @@ def test_source_program_is_untouched_and_weights_are_shared():
     assert "gru" in operators(program)
 
 
-def test_writes_in_a_branch_inside_a_loop():
+def branch_inside_a_loop():
     def forward(self, trips, x):
         def body(i):
             torch.cond(
@@ -74,11 +75,31 @@ def test_writes_in_a_branch_inside_a_loop():
         torch.while_loop(lambda i: i < trips, body, (torch.tensor(0),))
         return first + self.total
 
-    module = module_of(forward, rows=torch.zeros(2, 4), total=torch.ones(4))
-    calls = indexed([3, 0, 2], 4)
-    program = fold_noops(functionalize(export(module, calls[0])))
+    return module_of(forward, rows=torch.zeros(2, 4), total=torch.ones(4)), indexed([3, 0, 2], 4)
+
+
+def test_writes_in_a_branch_inside_a_loop():
+    module, calls = branch_inside_a_loop()
+    program = capture(module, calls[0])
     assert_matches(program, module, calls)
     assert_matches(program.run_decompositions({}), module, calls)
+
+
+def test_writing_branch_that_export_deleted_is_refused():
+    module, calls = branch_inside_a_loop()
+    with pytest.raises(RushlightError, match="export deleted it"):
+        functionalize(export(module, calls[0]))
+
+
+def test_writing_branch_under_a_change_of_grad_mode():
+    def forward(self, x):
+        with torch.enable_grad(), torch.no_grad():
+            y = torch.cond(x.sum() > 0, lambda v: self.s.add_(v) * 1, lambda v: -v, (x,))
+        with torch.enable_grad():
+            return y + self.s
+
+    module, calls = module_of(forward, s=torch.ones(4)), signed(1, -1, 1)
+    assert_matches(functionalize(export(module, calls[0])), module, calls)
 
 
 def test_a_branch_may_hand_state_back_to_itself():

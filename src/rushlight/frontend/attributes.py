@@ -36,8 +36,8 @@ class Change:
 
     label: str
     """As the model's code would write it, such as `self.encoder.count`."""
-    holder: Any
-    """The module or object that it belongs to."""
+    holders: tuple[Any, ...]
+    """The object that it belongs to, and then those that lead to it."""
     before: Any
     after: Any
     put: Callable[[Any], None]
@@ -56,12 +56,15 @@ class Change:
         assignment = r"(?:\[.*\])?(?:,[\w., ]*)?\)? *[-+*/%&|^]*=(?!=)"
         call = r"\.(?:append|extend|insert|add|update|pop|setdefault)"
         write = re.compile(rf"\b{re.escape(self.name)}(?:{assignment}|{call})")
-        for function in _methods(type(self.holder)):
+        methods = (
+            (type(holder), each) for holder in self.holders for each in _methods(type(holder))
+        )
+        for kind, function in methods:
             with suppress(OSError):
                 lines, start = inspect.getsourcelines(function)
                 for number, line in enumerate(lines, start):
                     if write.search(line):
-                        where = f"{type(self.holder).__name__}.{function.__name__}"
+                        where = f"{kind.__name__}.{function.__name__}"
                         return Origin(function.__code__.co_filename, number, where, line.strip())
         return Origin()
 
@@ -74,7 +77,7 @@ class Snapshot:
         """Every tensor, under each of its labels."""
         self._seen: set[int] = set()
         self._checks: list[Callable[[], Iterator[Change]]] = []
-        self._visit(module, "self", module)
+        self._visit(module, "self", ())
 
     def changes(self) -> list[Change]:
         return [change for check in self._checks for change in check()]
@@ -83,7 +86,7 @@ class Snapshot:
         for change in self.changes():
             change.put(change.before)
 
-    def _visit(self, value: Any, label: str, holder: Any) -> None:
+    def _visit(self, value: Any, label: str, holders: tuple[Any, ...]) -> None:
         if isinstance(value, torch.Tensor):
             self.tensors[label] = value
             return
@@ -91,37 +94,47 @@ class Snapshot:
             return
         self._seen.add(id(value))
         if isinstance(value, dict):
-            self._add_table(value, lambda key: f"{label}[{key!r}]", holder)
+            self._add_table(value, lambda key: f"{label}[{key!r}]", holders)
         elif isinstance(value, list | tuple | deque | set | np.ndarray):
-            self._add_collection(value, label, holder)
+            self._add_collection(value, label, holders)
         elif isinstance(value, torch.nn.Module):
-            self._add_table(vars(value), partial("{}.{}".format, label), value, _TORCH_OWN)
+            self._add_table(
+                vars(value), partial("{}.{}".format, label), (value, *holders), _TORCH_OWN
+            )
             for table in _TORCH_TABLES:
-                self._add_table(getattr(value, table), partial("{}.{}".format, label), value)
+                self._add_table(
+                    getattr(value, table), partial("{}.{}".format, label), (value, *holders)
+                )
             self._add_variables(value)
         elif hasattr(value, "__dict__") and not (
             inspect.isroutine(value) or isinstance(value, type | ModuleType | logging.Logger)
         ):
-            self._add_table(vars(value), partial("{}.{}".format, label), value)
+            self._add_table(vars(value), partial("{}.{}".format, label), (value, *holders))
 
     def _add_table(
-        self, table: dict[Any, Any], label: Callable[[Any], str], holder: Any, ignored: Any = ()
+        self,
+        table: dict[Any, Any],
+        label: Callable[[Any], str],
+        holders: tuple[Any, ...],
+        ignored: Any = (),
     ) -> None:
         before = dict(table)
-        is_buffer = isinstance(holder, torch.nn.Module) and table is holder._buffers
+        is_buffer = table is getattr(holders[0], "_buffers", None)
 
         def check() -> Iterator[Change]:
             for key in {**before, **table}:
                 old, new = before.get(key, MISSING), table.get(key, MISSING)
                 if key not in ignored and not _same(old, new):
-                    yield Change(label(key), holder, old, new, partial(_put, table, key), is_buffer)
+                    yield Change(
+                        label(key), holders, old, new, partial(_put, table, key), is_buffer
+                    )
 
         self._checks.append(check)
         for key, value in before.items():
             if key not in ignored:
-                self._visit(value, label(key), holder)
+                self._visit(value, label(key), holders)
 
-    def _add_collection(self, items: Any, label: str, holder: Any) -> None:
+    def _add_collection(self, items: Any, label: str, holders: tuple[Any, ...]) -> None:
         is_array = isinstance(items, np.ndarray)
         before = items.copy() if is_array else list(items)
 
@@ -138,11 +151,11 @@ class Snapshot:
                 if is_array
                 else len(before) != len(items) or not all(map(_same, before, items))
             ):
-                yield Change(label, holder, before, items, put, is_assignment=False)
+                yield Change(label, holders, before, items, put, is_assignment=False)
 
         self._checks.append(check)
         for position, item in enumerate(() if is_array else before):
-            self._visit(item, f"{label}[{position}]", holder)
+            self._visit(item, f"{label}[{position}]", holders)
 
     def _add_variables(self, module: torch.nn.Module) -> None:
         """The class attributes, globals and enclosing variables that its methods could assign."""
@@ -153,25 +166,29 @@ class Snapshot:
         for name, value in vars(kind).items():
             if value is None or isinstance(value, (*_PLAIN, torch.Tensor)):
                 get, put = partial(getattr, kind, name), partial(setattr, kind, name)
-                self._add_variable(f"{kind.__name__}.{name}", module, get, put)
+                self._add_variable(f"{kind.__name__}.{name}", (module,), get, put)
         for function in _methods(kind):
             code, scope = function.__code__, function.__globals__
             for name in filter(scope.__contains__, code.co_names):
                 self._add_variable(
-                    name, module, partial(scope.get, name), partial(_put, scope, name)
+                    name, (module,), partial(scope.get, name), partial(_put, scope, name)
                 )
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 put = partial(setattr, cell, "cell_contents")
-                self._add_variable(name, module, partial(_contents, cell), put)
+                self._add_variable(name, (module,), partial(_contents, cell), put)
 
     def _add_variable(
-        self, label: str, holder: Any, get: Callable[[], Any], put: Callable[[Any], None]
+        self,
+        label: str,
+        holders: tuple[Any, ...],
+        get: Callable[[], Any],
+        put: Callable[[Any], None],
     ) -> None:
         before = get()
 
         def check() -> Iterator[Change]:
             if not _same(before, get()) and not callable(get()):
-                yield Change(label, holder, before, get(), put)
+                yield Change(label, holders, before, get(), put)
 
         self._checks.append(check)
 

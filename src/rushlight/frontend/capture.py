@@ -87,6 +87,8 @@ def _binding_problem(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dic
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     """Export would trace two arguments that are one tensor as a single input."""
+    if tensor.layout is not torch.strided:
+        raise RushlightError("an example argument is sparse. Convert it with to_dense().")
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 

@@ -13,12 +13,14 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from rushlight.errors import RushlightError, describe, refusal
 from rushlight.frontend.attributes import MISSING, Change, Snapshot
-from rushlight.graph.functionalization import changing_state, lazy_state
+from rushlight.graph.export_faults import changing_state, lazy_state
 from rushlight.graph.operators import modules_in
-from rushlight.graph.origins import innermost, is_library, parse_frames
+from rushlight.graph.origins import innermost, is_library, parse_frames, running_model_frames
 from rushlight.graph.quiet import first_line
 from rushlight.graph.torch_internals import (
     FakeTensor,
+    extending_stack_traces,
+    keeping_regions,
     pytree,
     tracing_buffers_ourselves,
     write_count,
@@ -103,6 +105,8 @@ def _export(
             module.register_forward_pre_hook(watcher.enter, prepend=True),
             module.register_forward_hook(watcher.leave),
             watcher.patches,
+            keeping_regions(),
+            extending_stack_traces(running_model_frames),
             torch.inference_mode(False),
             torch.no_grad(),
         ):

@@ -5,15 +5,19 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from rushlight.errors import Origin, RushlightError, refusal
+from rushlight.errors import refusal
 from rushlight.graph.dead_code import remove_dead_code
 from rushlight.graph.dialects import functional_verifiers
+from rushlight.graph.export_faults import (
+    buffer_assignments,
+    refuse_data_assignment,
+    refuse_deleted_regions,
+)
 from rushlight.graph.functional_graph import FunctionalGraph, Value
 from rushlight.graph.functional_regions import call_regions
 from rushlight.graph.operators import modules_in, name_of, outputs_of
@@ -30,11 +34,9 @@ from rushlight.graph.signature import (
 from rushlight.graph.ties import identity, shared_inputs
 from rushlight.graph.torch_internals import higher_order, is_wrapper_subclass, update_program
 from rushlight.graph.values import (
-    describe_value,
     fake_mode_of,
     infer_missing_values,
     same_layout,
-    same_type,
 )
 
 _INPUT_ORDER = (
@@ -59,7 +61,8 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
     check_counts(program)
     for module in modules_in(program.graph_module):
         infer_missing_values(module.graph)
-    _refuse_data_assignment(program)
+    refuse_data_assignment(program)
+    refuse_deleted_regions(program)
     if _needs_retracing(program):
         program = program.run_decompositions({})
 
@@ -114,7 +117,7 @@ def _rewrite(
 ) -> tuple[dict[Node, Node], list[tuple[OutputSpec, Any]]]:
     """Builds the new body. Returns each written input's next value, and the other outputs."""
     values: dict[Node, Any] = {node: inputs[owners[node]] for node in inputs}
-    assignments = _assignments(program)
+    assignments = buffer_assignments(program)
     for node in program.graph.nodes:
         if node.op not in ("placeholder", "output") and node not in assignments:
             builder.step(node, values)
@@ -170,52 +173,6 @@ def _specs_and_data(
     return specs, {"state_dict": state_dict, "constants": constants}
 
 
-def _assignments(program: ExportedProgram) -> dict[Node, tuple[Node, Node]]:
-    """The buffer and the value of each `self.buffer = value`.
-
-    Export records these as copies at the end of the graph, which share the value's metadata. Run
-    in order, they would change tensors that the assignments left alone.
-    """
-    found = {}
-    node = program.graph.output_node().prev
-    while node.target is torch.ops.aten.copy_.default and node.name.startswith("copy__default"):
-        buffer, value = node.args[:2]
-        if not (isinstance(buffer, Node) and isinstance(value, Node)):
-            break
-        if any(node.meta.get(key, 0) != value.meta.get(key) for key in ("torch_fn", "stack_trace")):
-            break
-        name = program.graph_signature.inputs_to_buffers.get(buffer.name)
-        if name is None:
-            raise lazy_state(origin_of(node), "a buffer")
-        if not same_type(buffer.meta["val"], value.meta["val"]):
-            raise changing_state(
-                origin_of(node), f"`self.{name}`", buffer.meta["val"], value.meta["val"]
-            )
-        found[node] = buffer, value
-        node = node.prev
-    return found
-
-
-def lazy_state(origin: Origin, what: str) -> RushlightError:
-    """The error for a buffer that has no value until the first call."""
-    return refusal(
-        origin,
-        f"{what} starts as None and is created by a call, so no memory is set aside for it.",
-        "Register it with its full shape, such as torch.zeros(...), and update it with copy_().",
-    )
-
-
-def changing_state(origin: Origin, what: str, old: torch.Tensor, new: Any) -> RushlightError:
-    """The error for a buffer that is assigned a value of another shape or type."""
-    return refusal(
-        origin,
-        f"{what} changes from {describe_value(old)} to {describe_value(new)}, "
-        "but state keeps one shape and type.",
-        "Register it at its largest size, keep the position in a second buffer, "
-        "and write with index_copy_().",
-    )
-
-
 def _skip_final_copies(values: list[Node]) -> None:
     """Writing back is itself a copy, so state that was copied into needs no other."""
     for node in dict.fromkeys(values):
@@ -238,19 +195,6 @@ def _refuse_overlaps(
                     f"with `self.{inputs[other].target}`.",
                     "Keep one buffer, and take the slice or view of it inside forward.",
                 )
-
-
-def _refuse_data_assignment(program: ExportedProgram) -> None:
-    """`tensor.data = value` leaves only a check behind, and the write is lost."""
-    for node in program.graph.nodes:
-        if name_of(node) == "aten::_has_compatible_shallow_copy_type":
-            spec = inputs_of(program).get(node.all_input_nodes[0])
-            name = f"self.{spec.target}" if spec and spec.target else node.all_input_nodes[0].name
-            raise refusal(
-                origin_of(node),
-                f"`{name}.data` is assigned, which export does not record.",
-                f"Write in place instead: {name}.copy_(value)",
-            )
 
 
 def _needs_retracing(program: ExportedProgram) -> bool:

@@ -1,12 +1,14 @@
 """Finds the line of the user's model that an FX node came from."""
 
 import contextlib
+import inspect
+import linecache
 import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
-from traceback import FrameSummary
+from traceback import FrameSummary, walk_stack
 
 import torch
 from torch.fx import Node
@@ -20,6 +22,7 @@ _LIBRARIES = (
     "torch/",
     contextlib.__file__,
 )
+_EXPORT = torch.export.__file__
 _INSTALLED_TORCH = re.compile(r"-packages[/\\]torch[/\\]")
 """A saved program names the files of the machine that exported it."""
 
@@ -40,6 +43,25 @@ def innermost(frames: Iterable[FrameSummary]) -> Origin:
         return Origin()
     frame = (own or written)[-1]
     return Origin(frame.filename, frame.lineno or 0, frame.name, (frame.line or "").strip())
+
+
+def running_model_frames() -> list[FrameSummary]:
+    """While a model is being traced, the innermost line of its code that is running."""
+    for frame, line in walk_stack(inspect.currentframe()):
+        file = frame.f_code.co_filename
+        if file.startswith(_EXPORT):
+            break
+        if file.startswith("<eval"):
+            # The body of a branch or loop runs as generated code, whose nodes know the real line.
+            name = linecache.getline(file, line).strip().partition(" ")[0]
+            nodes = getattr(getattr(frame.f_locals.get("self"), "graph", None), "nodes", ())
+            traces = (node.stack_trace or "" for node in nodes if node.name == name)
+            frames = parse_frames(next(traces, ""))
+        else:
+            frames = [FrameSummary(file, line, frame.f_code.co_name, lookup_line=False)]
+        if own := [each for each in frames if not is_library(each.filename)]:
+            return own[-1:]
+    return []
 
 
 def is_library(file: str) -> bool:

@@ -1,0 +1,90 @@
+"""The traces that export leaves in a graph when it has mistranslated or dropped a write."""
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from rushlight.errors import Origin, RushlightError, refusal
+from rushlight.graph.aliases import Aliases
+from rushlight.graph.operators import modules_in, name_of
+from rushlight.graph.origins import origin_of
+from rushlight.graph.signature import inputs_of
+from rushlight.graph.values import describe_value, same_type
+
+
+def buffer_assignments(program: ExportedProgram) -> dict[Node, tuple[Node, Node]]:
+    """The buffer and the value of each `self.buffer = value`.
+
+    Export records these as copies at the end of the graph, which share the value's metadata. Run
+    in order, they would change tensors that the assignments left alone.
+    """
+    found = {}
+    node = program.graph.output_node().prev
+    while node.target is torch.ops.aten.copy_.default and node.name.startswith("copy__default"):
+        buffer, value = node.args[:2]
+        if not (isinstance(buffer, Node) and isinstance(value, Node)):
+            break
+        if any(node.meta.get(key, 0) != value.meta.get(key) for key in ("torch_fn", "stack_trace")):
+            break
+        name = program.graph_signature.inputs_to_buffers.get(buffer.name)
+        if name is None:
+            raise lazy_state(origin_of(node), "a buffer")
+        if not same_type(buffer.meta["val"], value.meta["val"]):
+            raise changing_state(
+                origin_of(node), f"`self.{name}`", buffer.meta["val"], value.meta["val"]
+            )
+        found[node] = buffer, value
+        node = node.prev
+    return found
+
+
+def lazy_state(origin: Origin, what: str) -> RushlightError:
+    """The error for a buffer that has no value until the first call."""
+    return refusal(
+        origin,
+        f"{what} starts as None and is created by a call, so no memory is set aside for it.",
+        "Register it with its full shape, such as torch.zeros(...), and update it with copy_().",
+    )
+
+
+def changing_state(origin: Origin, what: str, old: torch.Tensor, new: Any) -> RushlightError:
+    """The error for a buffer that is assigned a value of another shape or type."""
+    return refusal(
+        origin,
+        f"{what} changes from {describe_value(old)} to {describe_value(new)}, "
+        "but state keeps one shape and type.",
+        "Register it at its largest size, keep the position in a second buffer, "
+        "and write with index_copy_().",
+    )
+
+
+def refuse_data_assignment(program: ExportedProgram) -> None:
+    """`tensor.data = value` leaves only a check behind, and the write is lost."""
+    for node in program.graph.nodes:
+        if name_of(node) == "aten::_has_compatible_shallow_copy_type":
+            spec = inputs_of(program).get(node.all_input_nodes[0])
+            name = f"self.{spec.target}" if spec and spec.target else node.all_input_nodes[0].name
+            raise refusal(
+                origin_of(node),
+                f"`{name}.data` is assigned, which export does not record.",
+                f"Write in place instead: {name}.copy_(value)",
+            )
+
+
+def refuse_deleted_regions(program: ExportedProgram) -> None:
+    """Export may delete a branch or loop whose results are unused, even though it writes."""
+    for module in modules_in(program.graph_module):
+        used = {node.target for node in module.graph.find_nodes(op="get_attr")}
+        for name, region in module.named_children():
+            if name in used or not name.startswith(("true_graph", "false_graph", "while_loop")):
+                continue
+            aliases = Aliases(region.graph)
+            if aliases.written & aliases.external:
+                raise refusal(
+                    origin_of(region.graph.output_node().prev),
+                    "a branch or loop here writes to a tensor, but export deleted it "
+                    "because its result is unused.",
+                    "Use its result, or give rushlight.compile the module itself.",
+                )
