@@ -35,7 +35,7 @@ A custom operator needs a C function: pass `kernels=[rushlight.CKernel(...)]`.
 | --- | --- |
 | `float32`, `bool`, `uint8`, `int8`, `int16`, `int32`, `int64` | The same |
 | `float16`, `bfloat16` | Computed in `float32` |
-| `complex64` | Pairs of `float32`. Pass it in and out through `torch.view_as_real` |
+| `complex64` | Pairs of `float32`, in C too. Store state through `torch.view_as_real` |
 | `float64` and the rest | Refused by name, unless the value is constant |
 | The result of `item()` | `int64`, `bool` or `float32` |
 

@@ -11,6 +11,7 @@ from rushlight.frontend.capture import capture
 from rushlight.frontend.lower import lower
 from rushlight.ir.evaluator import evaluate_method
 from rushlight.ir.verifier import verify_program
+from rushlight.runtime.arguments import BoundCall, assemble
 
 
 class Function(torch.nn.Module):
@@ -43,7 +44,7 @@ def as_array(item):
 
 
 def leaves_of(structure):
-    if structure.kind in ("tensor", "number", "constant"):
+    if structure.kind in ("tensor", "number", "complex", "constant"):
         return [structure]
     return [leaf for child in structure.children for leaf in leaves_of(child)]
 
@@ -79,9 +80,9 @@ def run_evaluated(module, args):
     program = lowered(module, *args)
     (method,) = program.methods
     states = [state.initial for state in program.states]
-    outputs = iter(evaluate_method(method, [as_array(x) for x in args], states)[0])
-    leaves = leaves_of(method.signature.results)
-    return [leaf.value if leaf.kind == "constant" else next(outputs) for leaf in leaves]
+    call = BoundCall(method.signature, args, {})
+    outputs, _, _ = evaluate_method(method, call.inputs, states)
+    return pytree.tree_leaves(assemble(method.signature.results, map(np.array, outputs)))
 
 
 def run_compiled(module, args):

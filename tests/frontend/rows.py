@@ -335,6 +335,7 @@ ROWS["resampling"] = [
 ]
 
 ROWS["complex"] = [
+    (lambda x, y: (x * y, x.real, x[0]), z(f(3, 2)), z(f(2))),
     (
         lambda x, y: (z(x) * z(y), z(x) / z(y), z(x) + 2j, 1 - z(x), z(x) * y[:, 0]),
         f(4, 2),

@@ -8,18 +8,10 @@ from tests.frontend.harness import Function, assert_same, run_compiled, run_eval
 from tests.frontend.rows import ROWS
 
 
-def real_results(function, *tensors):
-    results = pytree.tree_leaves(function(*tensors))
-    return [
-        torch.view_as_real(y.resolve_conj()) if torch.is_tensor(y) and y.is_complex() else y
-        for y in results
-    ]
-
-
 def assert_rows_match_eager(rows, run, prepare=lambda module, inputs: module):
     def model(*tensors):
         rest = iter(tensors)
-        return [real_results(function, *(next(rest) for _ in own)) for function, *own in rows]
+        return [pytree.tree_leaves(row[0](*(next(rest) for _ in row[1:]))) for row in rows]
 
     inputs = [tensor.clone() for _, *own in rows for tensor in own]
     found = iter(run(prepare(Function(model), tuple(inputs)), inputs))

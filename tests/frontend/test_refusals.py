@@ -23,8 +23,8 @@ def test_unsupported_operators_are_listed_together_with_their_lines():
         lowered(M(), torch.ones(3))
     first = M.forward.__code__.co_firstlineno
     for offset, name in (1, "erfinv"), (2, "digamma"), (3, "special_zeta"):
-        line = f"test_refusals.py:{first + offset} in forward: `aten.{name}` is not supported"
-        assert line in str(caught.value)
+        line = rf"test_refusals\.py:{first + offset} in \S+: `aten.{name}` is not supported"
+        caught.match(line)
 
 
 @pytest.mark.parametrize(

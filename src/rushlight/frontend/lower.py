@@ -14,7 +14,7 @@ from rushlight.frontend.interpreter import AlreadyRefused, Interpreter
 from rushlight.frontend.signature import describe_arguments, describe_results, has_port, make_port
 from rushlight.frontend.sizes import Sizes
 from rushlight.frontend.state import HOLDS_STATE, WRITES_STATE, find_states, stored_tensors
-from rushlight.frontend.tensors import Unsupported
+from rushlight.frontend.tensors import Complex, Unsupported, from_pairs, to_pairs, torch_dtype_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import OpOverload
 from rushlight.ir.builder import Builder
@@ -109,8 +109,11 @@ class _MethodLowering:
     def _arguments(self, inputs: Mapping[str, Value], states: Mapping[str, Value]) -> list[Any]:
         stored = stored_tensors(self.program)
         arguments: list[Any] = []
-        for spec in self.program.graph_signature.input_specs:
-            if spec.kind not in HOLDS_STATE or spec.target is None:
+        placeholders = self.program.graph.find_nodes(op="placeholder")
+        for spec, node in zip(self.program.graph_signature.input_specs, placeholders, strict=True):
+            if node.name in inputs and torch_dtype_of(node.meta["val"]).is_complex:
+                arguments.append(from_pairs(self.walker.b, inputs[node.name]))
+            elif spec.kind not in HOLDS_STATE or spec.target is None:
                 arguments.append(inputs.get(spec.arg.name, getattr(spec.arg, "value", None)))
             elif spec.target in states:
                 arguments.append(states[spec.target])
@@ -131,6 +134,8 @@ class _MethodLowering:
 
     def _fit(self, item: Any, wanted: TensorType) -> Value:
         b, value = self.walker.b, self.walker.tensors(item)
+        if isinstance(value, Complex):
+            return to_pairs(b, value)
         if not isinstance(value, Value):
             return b.constant(value, wanted.dtype)
         if value.rank > len(wanted.shape):

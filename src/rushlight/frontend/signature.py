@@ -48,16 +48,8 @@ def make_port(name: str, traced: Any, shape: Shape, taken: set[str]) -> Port:
     dtype = torch_dtype_of(traced)
     unique = next(n for k in count(1) if (n := name if k == 1 else f"{name}_{k}") not in taken)
     taken.add(unique)
-    return Port(unique, stored_type(dtype), shape, torch_dtype=own_type(dtype))
-
-
-def stored_type(dtype: torch.dtype) -> str:
-    if dtype.is_complex:
-        raise Unsupported(
-            "is complex, which only a tensor inside the model may be",
-            "Pass complex tensors in and out through torch.view_as_real and torch.view_as_complex.",
-        )
-    return element_type(dtype).name
+    shape = (*shape, 2) if dtype.is_complex else shape
+    return Port(unique, element_type(dtype).name, shape, torch_dtype=own_type(dtype))
 
 
 def own_type(dtype: torch.dtype) -> str | None:
@@ -68,9 +60,9 @@ def _structure(nesting: Any, name: str, leaves: Iterator[Any], names: list[str])
     if nesting.is_leaf():
         leaf = next(leaves)
         names.append(name or "output")
-        if has_port(leaf):
-            return Structure("tensor" if isinstance(leaf, torch.Tensor) else "number")
-        return Structure("constant", value=leaf)
+        if isinstance(leaf, torch.Tensor):
+            return Structure("complex" if leaf.is_complex() else "tensor")
+        return Structure("number") if has_port(leaf) else Structure("constant", value=leaf)
     keys = _keys(nesting)
     children = []
     for number, child in enumerate(nesting.children()):

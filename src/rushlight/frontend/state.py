@@ -8,8 +8,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from rushlight.errors import RushlightError
-from rushlight.frontend.signature import own_type, stored_type
-from rushlight.frontend.tensors import Unsupported, dtype_name, same_contents
+from rushlight.frontend.signature import own_type
+from rushlight.frontend.tensors import Unsupported, dtype_name, element_type, same_contents
 from rushlight.graph import buffer_aliases
 from rushlight.ir.interface import StateFormat
 from rushlight.ir.program import State
@@ -58,7 +58,9 @@ def _state(names: tuple[str, ...], stored: Mapping[str, Mapping[str, torch.Tenso
             "from modules in the same state, or give the buffers different names."
         )
     try:
-        dtype = stored_type(first.dtype)
+        dtype = element_type(first.dtype)
+        if first.is_complex():
+            raise Unsupported("is complex state", "Store it through torch.view_as_real.")
     except Unsupported as problem:
         raise RushlightError(f"The buffer `{names[0]}` {problem}.\n{problem.fix}") from None
     initial = np.array(

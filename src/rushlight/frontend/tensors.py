@@ -53,6 +53,14 @@ class Complex:
         return self.real.shape
 
 
+def from_pairs(b: Builder, x: Value) -> Complex:
+    return Complex(*(b.reshape(b.slice(x, -1, part, 1), x.shape[:-1]) for part in (0, 1)))
+
+
+def to_pairs(b: Builder, z: Complex) -> Value:
+    return b.concat([b.reshape(part, (*z.shape, 1)) for part in (z.real, z.imag)], -1)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

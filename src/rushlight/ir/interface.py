@@ -30,11 +30,12 @@ class Structure:
     """How ports nest in Python arguments or results. Its leaves take the ports in order.
 
     A `tensor` is one port, and so is a `number`, which Python sees as an int, float or bool.
+    A `complex` tensor is one float port, with a last axis for the real and imaginary parts.
     A `constant` is a `value` fixed at compile time. A `record` is a named tuple, a dataclass or
     another class that is made from its `keys`, with the class's qualified name as its `value`.
     """
 
-    kind: Literal["tensor", "number", "constant", "tuple", "list", "dict", "record"]
+    kind: Literal["tensor", "number", "complex", "constant", "tuple", "list", "dict", "record"]
     children: tuple["Structure", ...] = ()
     keys: tuple[str | int, ...] = ()
     value: bool | int | float | str | None = None

@@ -106,6 +106,9 @@ def _leaves(structure: Structure, value: Any, path: str) -> Iterator[Any]:
     if kind in ("tensor", "number"):
         yield value
         return
+    if kind == "complex":
+        yield _as_pairs(value, path)
+        return
     if kind == "constant":
         fixed, found = structure.value, value.item() if isinstance(value, np.generic) else value
         if not isinstance(found, bool | int | float | str | None) or repr(found) != repr(fixed):
@@ -126,6 +129,15 @@ def _leaves(structure: Structure, value: Any, path: str) -> Iterator[Any]:
         raise RushlightError(f"`{path}` must be a {kind} with {holds}, and got {_brief(value)}.")
     for key, child, item in zip(keys, children, items, strict=True):
         yield from _leaves(child, item, f"{path}[{key!r}]" if path else str(key))
+
+
+def _as_pairs(value: Any, path: str) -> Any:
+    if not hasattr(value, "dtype") or type_name(value) != "complex64":
+        found = type_name(value) if hasattr(value, "dtype") else _brief(value)
+        raise RushlightError(f"`{path}` must have type complex64, and got {found}.")
+    if is_tensor(value):
+        return sys.modules["torch"].view_as_real(value.resolve_conj())
+    return np.asarray(value)[..., None].view(np.float32)
 
 
 def _brief(value: Any) -> str:
@@ -172,6 +184,10 @@ def assemble(structure: Structure, outputs: Iterator[Any]) -> Any:
     kind = structure.kind
     if kind == "tensor":
         return next(outputs)
+    if kind == "complex":
+        if is_tensor(pairs := next(outputs)):
+            return sys.modules["torch"].view_as_complex(pairs)
+        return pairs.view(np.complex64)[..., 0]
     if kind == "number":
         return next(outputs).item()
     if kind == "constant":

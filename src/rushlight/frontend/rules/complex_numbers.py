@@ -8,7 +8,7 @@ from rushlight.frontend.rules import creation, indexing, movement, reductions, s
 from rushlight.frontend.rules.arithmetic import square
 from rushlight.frontend.rules.products import matmul
 from rushlight.frontend.rules.table import COMPLEX_RULES, RULES, Expected, Rule, as_value, rule
-from rushlight.frontend.tensors import Complex
+from rushlight.frontend.tensors import Complex, from_pairs, to_pairs
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 from rushlight.ir.simplify import uniform
@@ -78,16 +78,6 @@ def _polar(b: Builder, out: Expected, radius: Value, angle: Value) -> Complex:
     return scale(b, "multiply", Complex(b.apply("cos", angle), b.apply("sin", angle)), radius)
 
 
-@complex_rule("view_as_complex")
-def _from_pairs(b: Builder, out: Expected, x: Value) -> Complex:
-    return Complex(b.slice(x, -1, 0, 1), b.slice(x, -1, 1, 1))
-
-
-@complex_rule("view_as_real")
-def _to_pairs(b: Builder, out: Expected, z: Complex) -> Value:
-    return b.concat([b.reshape(part, (*z.shape, 1)) for part in (z.real, z.imag)], -1)
-
-
 @complex_rule("to", "_to_copy", "type_as", "prims.convert_element_type")
 @complex_rule("dim_order_ops._to_dim_order_copy", "dim_order_ops._clone_dim_order")
 def _convert(b: Builder, out: Expected, x: Value | Complex, *_: Any) -> Value | Complex:
@@ -98,7 +88,8 @@ def _convert(b: Builder, out: Expected, x: Value | Complex, *_: Any) -> Value | 
 
 
 complex_rule("_assert_tensor_metadata")(RULES["_assert_tensor_metadata"])
-complex_rule("view.dtype")(lambda *_: NotImplemented)
+complex_rule("view_as_complex")(lambda b, out, x: from_pairs(b, x))
+complex_rule("view_as_real")(lambda b, out, z: to_pairs(b, z))
 complex_rule("ones_like", "new_ones")(lambda b, out, *_: lift(b, b.full(out.shape, 1, FLOAT32)))
 complex_rule("real", "prims.real")(lambda b, out, z: z.real)
 complex_rule("imag", "prims.imag")(lambda b, out, z: z.imag)
