@@ -16,6 +16,7 @@ from rushlight.errors import RushlightError
 from rushlight.frontend.capture import capture
 from rushlight.frontend.lower import lower
 from rushlight.ir.passes.pipeline import optimise
+from rushlight.progress import progress
 from rushlight.runtime.loading import host_target, start
 from rushlight.runtime.model import Model
 
@@ -49,9 +50,15 @@ def compile(
     methods = source if isinstance(source, Mapping) else {"forward": source}
     if not methods or not all(isinstance(key, str) and key for key in methods):
         raise RushlightError("A dict of methods needs at least one, and each needs a name.")
-    programs = {key: capture(each, args, kwargs, trust=trust) for key, each in methods.items()}
-    program = optimise(lower(programs, {_overload(k.op): k.symbol for k in kernels}))
-    return start(compile_to_c(program, options))
+    with progress() as stage:
+        stage("capturing the model")
+        programs = {key: capture(each, args, kwargs, trust=trust) for key, each in methods.items()}
+        stage("lowering and optimising")
+        program = optimise(lower(programs, {_overload(k.op): k.symbol for k in kernels}))
+        stage("planning memory and generating code")
+        bundle = compile_to_c(program, options)
+        stage("building")
+        return start(bundle)
 
 
 def _target(name: str) -> Target:

@@ -125,7 +125,7 @@ class InProcess(Runner):
     def _passes(
         self, library: ctypes.CDLL, method: int, state: Array, calls: Sequence[Call]
     ) -> Iterator[Callable[[], float]]:
-        """Yields the batch again and again for a while, each time from the same state and inputs."""
+        """Yields the batch again and again, each time from the same state and inputs."""
         inputs, trial = self.bundle.manifest.signatures[method].inputs, aligned_bytes(state.size)
         outputs = calls[0][len(inputs) :]
         own = [
@@ -159,4 +159,5 @@ class InProcess(Runner):
             run()
             best = np.minimum(best, slots[1:, 0])
         net = np.maximum(best - clock * slots[1:, 1], 0) / len(calls)
-        return [Timing(microseconds=float(each)) for each in net]
+        runs = slots[1:, 1] / len(calls)
+        return [Timing(float(time), runs=float(n)) for time, n in zip(net, runs, strict=True)]

@@ -65,10 +65,13 @@ class Method:
                 outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
                 self._make([*args, *outputs])
                 return assemble(self.signature.results, iter(outputs))
+        return self._call(args, kwargs).results()
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BoundCall:
         call = BoundCall(self.signature, args, kwargs)
         self._make(call.arrays)
         call.write_back()
-        return call.results()
+        return call
 
     def _make(self, arrays: Sequence[Array]) -> None:
         instance = self._instance
@@ -81,11 +84,15 @@ class Method:
                 raise
 
     def run(self, calls: Calls) -> list[Any]:
-        """Makes successive calls, and gives their results. All are checked before the first runs."""
+        """Makes successive calls and gives their results. All are checked before any runs."""
+        return [call.results() for call in self.run_flat(calls)]
+
+    def run_flat(self, calls: Calls) -> list[BoundCall]:
+        """As `run`, with each call's tensors in the order of the signature's ports."""
         calls = list(calls)
         bound = self._bind(calls)
         if any(port.mutated for port in self.signature.inputs):  # one call may feed the next
-            return [self(*_as_arguments(call)) for call in calls]
+            return [self._call(as_arguments(call), {}) for call in calls]
         with self._instance.lock:
             self._instance.refuse_if_damaged()
             try:
@@ -93,7 +100,7 @@ class Method:
             except CallFailed as failure:
                 self._instance.note(failure)
                 raise
-        return [call.results() for call in bound]
+        return bound
 
     def benchmark(self, calls: Calls) -> Timing:
         """The mean cost of these calls, from the present state, which stays as it is."""
@@ -115,13 +122,13 @@ class Method:
         bound = []
         for number, call in enumerate(calls):
             try:
-                bound.append(BoundCall(self.signature, _as_arguments(call), {}))
+                bound.append(BoundCall(self.signature, as_arguments(call), {}))
             except RushlightError as error:
                 raise RushlightError(f"Call {number}: {error}") from None
         return bound
 
 
-def _as_arguments(call: Any) -> Sequence[Any]:
+def as_arguments(call: Any) -> Sequence[Any]:
     return call if isinstance(call, tuple | list) else (call,)
 
 

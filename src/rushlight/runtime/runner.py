@@ -18,6 +18,8 @@ class Timing:
 
     microseconds: float | None = None
     instructions: float | None = None
+    runs: float = 1.0
+    """In a profile, how often the kernel runs in a call."""
 
     def __str__(self) -> str:
         if self.instructions is not None:
@@ -69,7 +71,7 @@ class Runner(ABC):
         )
 
     def failure(self, code: int, site: int) -> CallFailed:
-        """The error for a status. `site` is the number that the call left at the start of scratch."""
+        """The error for a status. The call left `site` at the start of its scratch."""
         status, sites = Status(code), self.bundle.manifest.sites
         at_a_site = status <= Status.ERROR_NEEDS_RESET and 0 <= site < len(sites)
         if not at_a_site:

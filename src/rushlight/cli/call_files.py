@@ -1,0 +1,138 @@
+"""Calls and results as NumPy files: an array for each tensor, with the calls along a first axis."""
+
+import os
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Mapping
+from math import prod
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from rushlight.errors import RushlightError
+from rushlight.ir.interface import Port, Signature
+from rushlight.ir.types import Array
+from rushlight.runtime.arguments import assemble
+
+LARGEST_ARRAY_BYTES = 4 << 30
+MOST_CALLS = 10_000_000
+
+
+def read_calls(path: Path, signature: Signature) -> list[tuple[Any, ...]]:
+    """Never unpickles. Any numeric type, order and byte order will do if the values fit."""
+    ports = signature.inputs
+    try:
+        arrays = _read_arrays(path, [port.name for port in ports])
+    except OSError as error:
+        raise RushlightError(
+            f"Cannot read {error.filename or path}: {error.strerror or error}."
+        ) from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+        raise RushlightError(f"{path} is truncated or damaged.") from None
+    columns = [_converted(path, port, arrays[port.name]) for port in ports]
+    counts = {port.name: len(column) for port, column in zip(ports, columns, strict=True)}
+    if len(set(counts.values())) > 1:
+        raise RushlightError(f"{path}: the inputs hold different numbers of calls: {counts}.")
+    count = max(counts.values(), default=0)
+    if not 0 < count <= MOST_CALLS:
+        raise RushlightError(
+            f"{path} holds {count:,} calls, and from 1 to {MOST_CALLS:,} are needed."
+        )
+    rows = ((column[number, ...] for column in columns) for number in range(count))
+    return [tuple(assemble(signature.arguments, row).values()) for row in rows]
+
+
+def _read_arrays(path: Path, names: list[str]) -> dict[str, Array]:
+    def chosen(found: Mapping[str, Any]) -> dict[str, Any]:
+        if len(names) == 1 and list(found) == ["arr_0"]:  # as `numpy.savez(path, x)` names it
+            return {names[0]: found["arr_0"]}
+        if not found.keys() >= set(names):
+            held = ", ".join(list(found)[:20]) or "nothing"
+            raise RushlightError(f"{path} holds {held}, and the inputs are: {', '.join(names)}.")
+        return {name: found[name] for name in names}
+
+    arrays = {}
+    if path.is_dir():
+        found = {
+            file.stem: file for file in sorted(path.iterdir()) if file.suffix.lower() == ".npy"
+        }
+        for name, file in chosen(found).items():
+            with file.open("rb") as stream:
+                arrays[name] = _read_array(stream, str(file), file.stat().st_size)
+        return arrays
+    with path.open("rb") as stream:
+        is_archive = stream.read(2) == b"PK"
+        stream.seek(0)
+        if not is_archive:
+            array = _read_array(stream, str(path), path.stat().st_size)
+            if len(names) != 1:
+                raise RushlightError(
+                    f"{path} is one array, and the inputs are: {', '.join(names)}."
+                )
+            return {names[0]: array}
+        with zipfile.ZipFile(stream) as archive:
+            members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
+            for name, member in chosen(members).items():
+                with archive.open(member) as inner:
+                    arrays[name] = _read_array(inner, f"{path}: {name}", member.file_size)
+    return arrays
+
+
+def _read_array(stream: IO[bytes], label: str, size: int) -> Array:
+    """Looks at the header first, so that a bad one costs no memory."""
+    try:
+        version = npy.read_magic(stream)  # type: ignore[no-untyped-call]
+        if version > (3, 0):
+            raise RushlightError(
+                f"{label} has .npy format {version[0]}, which is newer than NumPy."
+            )
+        header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = header(stream)  # type: ignore[no-untyped-call]
+    except (ValueError, SyntaxError, TypeError):
+        problem = "is truncated, or not a NumPy .npy or .npz file" if size else "is empty"
+        raise RushlightError(f"{label} {problem}.") from None
+    if dtype.kind not in "biuf":
+        raise RushlightError(f"{label} holds {dtype} values, and only numbers are read.")
+    if prod(shape) * dtype.itemsize > LARGEST_ARRAY_BYTES:
+        raise RushlightError(
+            f"{label} is over the limit of {LARGEST_ARRAY_BYTES >> 30} GiB an array."
+        )
+    if min(shape, default=0) < 0 or prod(shape) * dtype.itemsize > size - stream.tell():
+        raise RushlightError(f"{label} is truncated.")
+    stream.seek(0)
+    array: Array = npy.read_array(stream, allow_pickle=False)  # type: ignore[no-untyped-call]
+    return array
+
+
+def _converted(path: Path, port: Port, array: Array) -> Array:
+    if array.shape[1:] != port.shape or not array.ndim:
+        wanted = ", ".join(["calls", *map(str, port.shape)])
+        raise RushlightError(
+            f"{path}: {port.name} must have shape [{wanted}], and has {list(array.shape)}."
+        )
+    with np.errstate(all="ignore"):
+        converted = array.astype(port.dtype, order="C")
+    if converted.dtype.kind == "f":
+        fits = np.array_equal(np.isinf(converted), np.isinf(array))
+    else:
+        fits = np.array_equal(converted, array)
+    if not fits:
+        raise RushlightError(f"{path}: {port.name} holds values that are no {port.dtype}.")
+    return converted
+
+
+def write_results(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Under exactly this name, and whole or not at all."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".rushlight-", dir=path.parent) as aside:
+            with zipfile.ZipFile(Path(aside, "results"), "w") as archive:
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
+            os.replace(Path(aside, "results"), path)
+    except OSError as error:
+        raise RushlightError(f"Cannot write {path}: {error.strerror}.") from None

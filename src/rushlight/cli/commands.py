@@ -1,0 +1,118 @@
+"""What each command does. It gives text for people, and the same facts as data for `--json`."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import rushlight
+from rushlight.bundle.report import table
+from rushlight.cli.call_files import read_calls, write_results
+from rushlight.cli.page import write_page
+from rushlight.cli.profile import profile
+from rushlight.errors import RushlightError
+
+if TYPE_CHECKING:
+    from rushlight.cli.models import Compiled
+
+Outcome = tuple[str, dict[str, Any]]
+
+
+def execute(options: Namespace) -> None:
+    with redirect_stdout(sys.stderr if options.json else sys.stdout):  # the model may print
+        text, data = _COMMANDS[options.command](options)
+    print(json.dumps(data, indent=1) if options.json else text)
+
+
+def _compiled(options: Namespace) -> "Compiled":
+    from rushlight.cli.models import compile_model  # imports torch, which `run` must not
+
+    return compile_model(options)
+
+
+def _compile(options: Namespace) -> Outcome:
+    model = _compiled(options).model
+    model.save(options.output)
+    name, target = model.manifest.name, model.manifest.target
+    facts = {"folder": str(options.output), "name": name, "target": target, **asdict(model.report)}
+    return f"Wrote {name} for {target} to {options.output}\n\n{model.report}", facts
+
+
+def _verify(options: Namespace) -> Outcome:
+    compiled = _compiled(options)
+    calls, source = compiled.calls(options.inputs), compiled.subject.source
+    errors = rushlight.verify(compiled.model, source, calls, rtol=options.rtol, atol=options.atol)
+    rows = [(name, f"{error:.3g}") for name, error in errors.items()]
+    listed = table(("tensor", "largest error"), rows, right=[1])
+    return f"Matches PyTorch over {len(calls)} calls.\n\n{listed}", {
+        "calls": len(calls),
+        "errors": errors,
+    }
+
+
+def _run(options: Namespace) -> Outcome:
+    model = rushlight.load(options.folder)
+    if options.method not in (None, *model.methods) or (
+        not options.method and len(model.methods) > 1 and "forward" not in model.methods
+    ):
+        raise RushlightError(f"Choose a --method from: {', '.join(model.methods)}.")
+    method = model.methods[options.method] if options.method else model.default_method
+    if (
+        options.output.exists()
+        and options.inputs.exists()
+        and options.output.samefile(options.inputs)
+    ):
+        raise RushlightError(f"The results would overwrite the inputs in {options.inputs}.")
+    made = method.run_flat(read_calls(options.inputs, method.signature))
+    signature = method.signature
+    written = [*(port.mutated for port in signature.inputs), *[True] * len(signature.outputs)]
+    arrays = {
+        port.name: np.stack([call.arrays[slot] for call in made])
+        for slot, port in enumerate((*signature.inputs, *signature.outputs))
+        if written[slot]
+    }
+    write_results(options.output, arrays)
+    shapes = {name: list(array.shape) for name, array in arrays.items()}
+    listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+    return f"Wrote {listed or 'nothing'} to {options.output}", {
+        "calls": len(made),
+        "arrays": shapes,
+    }
+
+
+def _bench(options: Namespace) -> Outcome:
+    compiled = _compiled(options)
+    calls = compiled.calls(options.inputs)
+    timing = compiled.model.benchmark(calls)
+    text = f"{timing}, over {len(calls)} calls on {compiled.model.manifest.target}"
+    facts = {
+        "calls": len(calls),
+        "microseconds": timing.microseconds,
+        "instructions": timing.instructions,
+    }
+    if not options.profile:
+        return text, facts
+    costs = profile(compiled.model, calls)
+    return f"{text}\n\n{costs}", {**facts, "profile": asdict(costs)}
+
+
+def _report(options: Namespace) -> Outcome:
+    compiled = _compiled(options)
+    report = compiled.model.report
+    if options.html:
+        write_page(options.html, compiled, compiled.calls(options.inputs))
+    return str(report), asdict(report)
+
+
+_COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
+    "compile": _compile,
+    "verify": _verify,
+    "run": _run,
+    "bench": _bench,
+    "report": _report,
+}

@@ -1,0 +1,133 @@
+"""What MODEL and the compile options mean."""
+
+import runpy
+import sys
+import traceback
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+import rushlight
+from rushlight.cli.call_files import read_calls
+from rushlight.errors import RushlightError
+from rushlight.frontend.archive import load_program
+from rushlight.frontend.capture import capture, example_inputs
+from rushlight.frontend.lower import lower
+from rushlight.graph.quiet import first_line, quiet
+from rushlight.graph.torch_internals import pytree
+from rushlight.ir.interface import Signature
+from rushlight.runtime.arguments import assemble
+from rushlight.runtime.model import Model
+
+RANDOM_CALLS = 8
+Calls = list[tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class Subject:
+    source: torch.nn.Module | ExportedProgram
+    examples: Calls
+    """Successive calls. There are none for a .pt2 file that was saved without any."""
+    name: str | None = None
+
+    def signature(self) -> Signature:
+        """For reading calls before the model is compiled."""
+        return lower({"forward": capture(self.source, self.first_call)}).methods[0].signature
+
+    @property
+    def first_call(self) -> tuple[Any, ...]:
+        return self.examples[0] if self.examples else ()
+
+
+@dataclass(frozen=True)
+class Compiled:
+    model: Model
+    subject: Subject
+    """What the model was compiled from, after any pass that the options ask for."""
+
+    def calls(self, path: Path | None) -> Calls:
+        signature = self.model.default_method.signature
+        if path:
+            return read_calls(path, signature)
+        examples = self.subject.examples
+        return examples if len(examples) > 1 else _random_calls(signature, examples)
+
+
+def compile_model(options: Namespace) -> Compiled:
+    subject = open_model(options.model, options.trust)
+    model = rushlight.compile(
+        subject.source,
+        subject.first_call,
+        target=options.target,
+        name=options.name or subject.name,
+        weights=options.weights,
+    )
+    return Compiled(model, subject)
+
+
+def open_model(text: str, trust: bool) -> Subject:
+    file, _, function = text.rpartition(":")
+    if file.endswith(".py"):
+        return _from_function(Path(file), function)
+    if text.endswith(".py"):
+        raise RushlightError(f"Name the function that builds the model, as in {text}:build.")
+    if Path(text).is_dir():
+        raise RushlightError(f"{text} is a folder. MODEL is a .pt2 file, or file.py:function.")
+    with quiet():
+        program = load_program(text, trust=trust)
+    return Subject(program, _examples_of(program), Path(text).stem)
+
+
+def _examples_of(program: ExportedProgram) -> Calls:
+    args, kwargs = program.example_inputs or (None, {})
+    return [] if args is None else [(*args, *kwargs.values())]
+
+
+def _from_function(file: Path, function: str) -> Subject:
+    if not file.is_file():
+        raise RushlightError(f"{file} does not exist.")
+    sys.path.insert(0, str(file.resolve().parent))
+    try:
+        torch.manual_seed(0)  # so that every command sees the same random weights
+        made = runpy.run_path(str(file), run_name=file.stem).get(function)
+        if not callable(made):
+            raise RushlightError(f"{file} has no function named {function!r}.")
+        result = made()
+    except RushlightError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        line = next((f":{f.lineno}" for f in reversed(frames) if f.filename == str(file)), "")
+        raise RushlightError(f"{file}{line}: {type(error).__name__}: {first_line(error)}") from None
+    if isinstance(result, ExportedProgram):
+        return Subject(result, _examples_of(result), file.stem)
+    if not (
+        isinstance(result, tuple | list)
+        and len(result) == 2
+        and isinstance(result[0], torch.nn.Module)
+    ):
+        raise RushlightError(f"{file}:{function} must return a module and its example arguments.")
+    module, examples = result
+    calls = examples if isinstance(examples, list) else [examples]
+    return Subject(module, [example_inputs(module, call, None)[0] for call in calls])
+
+
+def _random_calls(signature: Signature, examples: Calls) -> Calls:
+    """The example, then new floats and bools. Integers may be indices, so they stay as they are."""
+    chance = torch.Generator().manual_seed(0)
+    types = (getattr(torch, port.torch_dtype or port.dtype) for port in signature.inputs)
+    zeros = (torch.zeros(p.shape, dtype=t) for p, t in zip(signature.inputs, types, strict=True))
+    first = examples[0] if examples else tuple(assemble(signature.arguments, zeros).values())
+
+    def varied(x: torch.Tensor) -> torch.Tensor:
+        noise = torch.randn(x.shape, generator=chance)
+        if x.is_floating_point():
+            return noise.to(x.dtype)
+        return noise > 0 if x.dtype is torch.bool else x.clone()
+
+    others = range(RANDOM_CALLS - 1)
+    return [first, *(pytree.tree_map_only(torch.Tensor, varied, first) for _ in others)]

@@ -1,0 +1,86 @@
+"""The commands and their flags."""
+
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from pathlib import Path
+
+from rushlight import __version__
+
+_EPILOGUE = """\
+MODEL is a .pt2 file, or file.py:function. The function returns a module and either one tuple of
+example arguments or a list of them, for successive calls.
+
+CALLS is an .npz file with one array for each input, under the input's name, and the calls along
+an extra first axis. It may also be one .npy file, or a folder of .npy files named so.
+
+examples:
+  rushlight compile model.py:build -o out --target cortex-m4
+  rushlight verify model.pt2 --inputs calls.npz
+  rushlight run out --inputs calls.npz -o results.npz
+"""
+_TARGETS = "host (the default), c, avx2, neon, cortex-m4, cortex-m7, cortex-m55 or tosa"
+
+
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="rushlight",
+        description="Compiles PyTorch models with state and control flow into small, fast C.",
+        epilog=_EPILOGUE,
+        formatter_class=RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"rushlight {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str) -> ArgumentParser:
+        made = commands.add_parser(
+            name,
+            help=purpose,
+            description=purpose,
+            epilog=_EPILOGUE,
+            formatter_class=RawDescriptionHelpFormatter,
+        )
+        made.add_argument("--json", action="store_true", help="print the result as JSON")
+        return made
+
+    compile_ = _taking_a_model(command("compile", "compile a model into a folder"))
+    compile_.add_argument(
+        "-o", "--output", required=True, type=Path, metavar="DIR", help="the folder"
+    )
+
+    verify = _taking_a_model(command("verify", "compare a compiled model with PyTorch"))
+    _taking_calls(verify)
+    verify.add_argument("--rtol", type=float, help="relative tolerance (default: by type)")
+    verify.add_argument("--atol", type=float, help="absolute tolerance (default: by type)")
+
+    run = command("run", "run a saved folder over calls; this builds and runs the C in it")
+    run.add_argument("folder", type=Path, metavar="DIR", help="what `compile` wrote")
+    run.add_argument("--inputs", required=True, type=Path, metavar="CALLS", help="the calls")
+    run.add_argument(
+        "-o", "--output", required=True, type=Path, metavar="RESULTS.npz", help="the results"
+    )
+    run.add_argument("--method", help="which method to call (default: forward, or the only one)")
+
+    bench = _taking_a_model(command("bench", "measure the cost of a call"))
+    _taking_calls(bench)
+    bench.add_argument("--profile", action="store_true", help="give the cost of each kernel")
+
+    report = _taking_a_model(command("report", "show a model's memory, and the copies that remain"))
+    _taking_calls(report)
+    report.add_argument("--html", type=Path, metavar="FILE", help="also write one page of charts")
+    return parser
+
+
+def _taking_calls(parser: ArgumentParser) -> None:
+    default = "the model's own, or seeded random ones"
+    parser.add_argument(
+        "--inputs", type=Path, metavar="CALLS", help=f"the calls (default: {default})"
+    )
+
+
+def _taking_a_model(parser: ArgumentParser) -> ArgumentParser:
+    parser.add_argument("model", metavar="MODEL", help="a .pt2 file, or file.py:function")
+    add = parser.add_argument_group("compile options").add_argument
+    add("--target", default="host", metavar="T", help=_TARGETS)
+    add("--name", help="the prefix of every name in the C (default: the model's)")
+    add("--weights", choices=["embedded", "external"], help="where they go (default: by size)")
+    add("--trust", action="store_true", help="load a .pt2 file even if that can run code from it")
+    return parser

@@ -1,0 +1,65 @@
+"""The cost of each kernel under the model's own layer names, beside the least it could be."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rushlight.bundle.report import table
+from rushlight.c.targets import TARGETS
+from rushlight.runtime.limits import measure_limits
+from rushlight.runtime.model import Model
+
+
+@dataclass(frozen=True)
+class KernelCost:
+    layer: str
+    operator: str
+    place: str
+    kernel: str
+    cost: float
+    """For each call of the model, however often the kernel runs in one."""
+    floor: float | None
+
+
+@dataclass(frozen=True)
+class Profile:
+    unit: str
+    kernels: tuple[KernelCost, ...]
+
+    def __str__(self) -> str:
+        total = sum(kernel.cost for kernel in self.kernels)
+        floor = sum(kernel.floor or 0 for kernel in self.kernels)
+        digits = 2 if self.unit == "us" else 0
+
+        def figures(cost: float, least: float | None) -> list[str]:
+            own = [f"{cost:,.{digits}f}", f"{cost / (total or 1):.0%}"]
+            if not least or not cost:
+                return [*own, "", ""]
+            return [*own, f"{least:,.2f}", f"{least / cost:.0%}"]
+
+        rows = [[k.layer, k.operator, k.kernel, *figures(k.cost, k.floor)] for k in self.kernels]
+        rows.append(["total", "", "", *figures(total, floor)])
+        headings = ("layer", "operator", "kernel", self.unit, "of call", "floor", "floor/time")
+        return table(headings, rows, right=range(3, 7))
+
+
+def profile(model: Model, calls: Sequence[Any]) -> Profile:
+    method, report = model.default_method, model.report
+    timings = method.profile(calls)
+    counted = any(timing.instructions is not None for timing in timings)
+    limits = (
+        None if counted else measure_limits(TARGETS[model.manifest.target], report.weight_bytes)
+    )
+    costs = (
+        KernelCost(
+            kernel.origin.layer,
+            kernel.origin.operator,
+            kernel.origin.place,
+            kernel.function,
+            timing.instructions or timing.microseconds or 0.0,
+            limits.floor(kernel) * timing.runs if limits and kernel.multiply_adds else None,
+        )
+        for kernel, timing in zip(report.kernels, timings, strict=True)
+        if kernel.method == method.signature.name
+    )
+    return Profile("instructions" if counted else "us", tuple(costs))

@@ -1,0 +1,50 @@
+"""The floor under a kernel's time: this core's peak of arithmetic, and its speed of reading."""
+
+import ctypes
+import timeit
+from dataclasses import dataclass
+from importlib.resources import files
+
+import numpy as np
+
+from rushlight.bundle.report import KernelUse
+from rushlight.c.targets import Target
+from rushlight.runtime.in_process import aligned_bytes
+from rushlight.runtime.toolchain import C_FLAGS, build, host_compiler
+
+_CHAINS = 12
+_ROUNDS = 200_000
+_BYTES_PER_TRIAL = 32 << 20
+
+
+@dataclass(frozen=True)
+class Limits:
+    multiply_adds_per_microsecond: float
+    bytes_per_microsecond: float
+
+    def floor(self, kernel: KernelUse) -> float:
+        """Microseconds for the kernel's arithmetic or for one pass over its weights, if longer."""
+        arithmetic = kernel.multiply_adds / self.multiply_adds_per_microsecond
+        return max(arithmetic, kernel.weight_bytes / self.bytes_per_microsecond)
+
+
+def measure_limits(target: Target, working_bytes: int) -> Limits:
+    """`working_bytes` decides which level of cache the reading comes from."""
+    sources = {
+        "limits.c": files(__package__).joinpath("limits.c").read_bytes(),
+        "rushlight_base.h": files("rushlight.c").joinpath("include/rushlight_base.h").read_bytes(),
+        target.header: target.header_text.encode(),
+    }
+    flags = [*C_FLAGS, *target.flags, "-shared", "-fPIC", "-include", target.header, "limits.c"]
+    library = ctypes.CDLL(str(build(host_compiler(), flags, sources, ".so")))
+
+    def microseconds(function: str, *arguments: object) -> float:
+        return 1e6 * min(timeit.repeat(lambda: library[function](*arguments), number=1, repeat=9))
+
+    data = aligned_bytes(max(working_bytes, 4096) // 4096 * 4096).view(np.float32)
+    data[...] = 1.0
+    rounds = max(_BYTES_PER_TRIAL // data.nbytes, 1)
+    sizes = ctypes.c_size_t(data.size), ctypes.c_size_t(rounds)
+    reading = microseconds("rl_read", ctypes.c_void_p(data.ctypes.data), *sizes)
+    arithmetic = microseconds("rl_multiply_add", ctypes.c_size_t(_ROUNDS), ctypes.c_float(0.5))
+    return Limits(_ROUNDS * _CHAINS * target.lanes / arithmetic, rounds * data.nbytes / reading)
