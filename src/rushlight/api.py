@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch.export import ExportedProgram
 
-from rushlight.c.backend import Options, compile_to_c
+from rushlight.c.backend import Options, WeightType, compile_to_c
 from rushlight.c.targets import TARGETS, Target
 from rushlight.custom_kernels import CKernel, gather_user_code
 from rushlight.errors import RushlightError
@@ -32,6 +32,7 @@ def compile(
     name: str | None = None,
     kernels: Sequence[CKernel] = (),
     weights: Literal["embedded", "external"] | None = None,
+    weight_dtype: WeightType = "float32",
     trust: bool = False,
 ) -> Model:
     """Compiles a model. Neither `source` nor the example arguments are changed.
@@ -39,13 +40,17 @@ def compile(
     `source` is a module, an exported program, the path of a `.pt2` file, or a dict from the name of
     each method to one of those. `name` starts every name in the C, and `kernels` gives the C of
     custom operators. `weights` are embedded in the code if they are small, and otherwise external.
+    `weight_dtype` rounds large weights to float16 or int8, while the arithmetic stays float32.
     `trust` allows a `.pt2` file whose loading may run code from it.
     """
     instruction_set = _target(target)
     if weights not in (None, "embedded", "external"):
         raise RushlightError(f"weights must be 'embedded' or 'external', and got {weights!r}.")
+    if weight_dtype not in get_args(WeightType):
+        raise RushlightError(f"weight_dtype must be one of {get_args(WeightType)}.")
+    user_code = gather_user_code(kernels)
     options = Options(
-        name or _default_name(source), instruction_set, weights, gather_user_code(kernels)
+        name or _default_name(source), instruction_set, weights, user_code, weight_dtype
     )
     methods = source if isinstance(source, Mapping) else {"forward": source}
     if not methods or not all(isinstance(key, str) and key for key in methods):

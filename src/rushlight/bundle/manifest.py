@@ -85,6 +85,7 @@ class Manifest:
     include_dirs: tuple[str, ...] = ()
     weights_file: str | None = None
     """The blob that the caller must provide, if the weights are external."""
+    weight_dtype: str = "float32"
 
 
 class LargeFile(Protocol):

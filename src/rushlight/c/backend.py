@@ -13,17 +13,20 @@ from rushlight.c.emission import Emitter
 from rushlight.c.functions import plan_functions
 from rushlight.c.header import NOTICE, header_text
 from rushlight.c.kernels.generation import KernelSet
-from rushlight.c.lowering import Library
+from rushlight.c.library import Library
 from rushlight.c.names import model_prefix
 from rushlight.c.planning import lay_out_state
 from rushlight.c.prepare import prepare
 from rushlight.c.targets import Target
 from rushlight.c.writer import Writer
+from rushlight.ir.passes.fuse_attention import fuse_attention
+from rushlight.ir.passes.int8_weights import int8_weights
 from rushlight.ir.passes.rings import make_rings
 from rushlight.ir.program import Program
 from rushlight.ir.rewrite import run_passes
 
-PASSES = (make_rings, prepare)
+PASSES = (fuse_attention, make_rings, prepare)
+WeightType = Literal["float32", "float16", "int8"]
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,17 @@ class Options:
     weights: Literal["embedded", "external"] | None = None
     """By default, chosen by their size."""
     user_code: UserCode = field(default_factory=UserCode)
+    weight_dtype: WeightType = "float32"
+    """How large float weights are stored. The arithmetic is float32 in any case."""
 
 
 def compile_to_c(program: Program, options: Options) -> Bundle:
-    program = run_passes(program, PASSES)
+    rounding = [int8_weights] if options.weight_dtype == "int8" else []
+    program = run_passes(program, [*PASSES, *rounding])
     prefix, target = model_prefix(options.name), options.target
     offsets, state_bytes = lay_out_state([state.type for state in program.states])
-    library = Library(target)
+    library = Library(target, halves=options.weight_dtype == "float16")
+    library.share_tables(program)
     functions = plan_functions(program, offsets, library)
     methods = [function for function in functions if function.role == "method"]
 
@@ -94,6 +101,7 @@ def compile_to_c(program: Program, options: Options) -> Bundle:
         sources=(*(name for name in contents if name.endswith(".c")), *options.user_code.sources),
         include_dirs=options.user_code.include_dirs,
         weights_file=home.external_file,
+        weight_dtype=options.weight_dtype,
     )
     contents |= {"CMakeLists.txt": _cmake(manifest, target), **options.user_code.files}
     return Bundle(manifest, contents)

@@ -7,7 +7,8 @@ from typing import Literal
 from rushlight.bundle.report import Copy
 from rushlight.c.bufferization import bufferize
 from rushlight.c.checker import check
-from rushlight.c.lowering import Destination, Library, lower
+from rushlight.c.library import Library
+from rushlight.c.lowering import Destination, lower
 from rushlight.c.names import distinct
 from rushlight.c.planning import STATE, Place, Plan, plan
 from rushlight.ir.builder import Builder

@@ -37,6 +37,8 @@ class Constants:
 
     def __init__(self) -> None:
         self._forms: dict[Value, Expression | range | Weight] = {}
+        self.readers: dict[Value, Callable[[Indices], Expression]] = {}
+        """For the constants that are already there in another form."""
 
     @property
     def size(self) -> int:
@@ -44,6 +46,8 @@ class Constants:
 
     def element(self, value: Value, indices: Indices) -> Expression:
         assert value.data is not None
+        if value in self.readers:
+            return self.readers[value](indices)
         small = compact(value.data)
         if value not in self._forms:
             number = uniform(value)

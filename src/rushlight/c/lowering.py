@@ -19,12 +19,11 @@ from rushlight.c.expression import (
     when,
 )
 from rushlight.c.fusion import PRODUCTS, same_bytes, stored_values
-from rushlight.c.indexing import Constants, Indexer, Indices, indices_of, moved, reindex
+from rushlight.c.indexing import Indexer, Indices, indices_of, moved, reindex
+from rushlight.c.library import Library
 from rushlight.c.operands import attention_operands, geometry_of, image_of, matrix_of
-from rushlight.c.packing import Panels, pack
 from rushlight.c.scheduling import Task, schedule
 from rushlight.c.steps import Kernel, Move, Moves, Step, Store
-from rushlight.c.targets import Target
 from rushlight.errors import Origin
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Region, Value
@@ -40,29 +39,6 @@ class Destination:
 
     variable: Value
     purpose: str
-
-
-class Library:
-    """What all functions of a program share: its constants, in the forms that kernels read."""
-
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.constants = Constants()
-        self._panels: dict[tuple[Value, Shape], Panels] = {}
-
-    @property
-    def size(self) -> int:
-        """About how many bytes the weights take."""
-        return self.constants.size + sum(p.weight.data.nbytes for p in self._panels.values())
-
-    def panels(self, weights: Value, batch: int, groups: int) -> Panels:
-        key = weights, (batch, groups)
-        if key not in self._panels:
-            assert weights.data is not None
-            split = weights.data.reshape(batch, -1, groups, weights.shape[-1] // groups)
-            matrices = split.swapaxes(1, 2).reshape(batch * groups, *split.shape[1::2])
-            self._panels[key] = pack(matrices, self.target)
-        return self._panels[key]
 
 
 def lower(body: Region, destinations: Sequence[Destination], library: Library) -> list[Step]:

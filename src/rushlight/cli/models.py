@@ -65,6 +65,7 @@ def compile_model(options: Namespace) -> Compiled:
         target=options.target,
         name=options.name or subject.name,
         weights=options.weights,
+        weight_dtype=options.weight_dtype,
     )
     return Compiled(model, subject)
 

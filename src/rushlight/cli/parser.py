@@ -82,5 +82,11 @@ def _taking_a_model(parser: ArgumentParser) -> ArgumentParser:
     add("--target", default="host", metavar="T", help=_TARGETS)
     add("--name", help="the prefix of every name in the C (default: the model's)")
     add("--weights", choices=["embedded", "external"], help="where they go (default: by size)")
+    add(
+        "--weight-dtype",
+        choices=["float32", "float16", "int8"],
+        default="float32",
+        help="how large weights are stored; the arithmetic stays float32",
+    )
     add("--trust", action="store_true", help="load a .pt2 file even if that can run code from it")
     return parser

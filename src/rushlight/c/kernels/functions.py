@@ -72,6 +72,8 @@ def scalar_call(function: str, dtype: DType, result: DType, operands: Sequence[s
 
 
 def _converted(function: str, dtype: DType, result: DType, x: str) -> str:
+    if C_TYPES[dtype] == "f16":
+        return f"f_from_half({x})"
     if result == BOOL:
         return f"{x} != 0"
     if dtype == FLOAT32:

@@ -1,0 +1,87 @@
+"""The constants of a program, each kept once, in the forms that its kernels read."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from rushlight.c.expression import ZERO, Apply, Expression, Load, when
+from rushlight.c.indexing import Constants, Indices
+from rushlight.c.packing import Panels, pack
+from rushlight.c.targets import Target
+from rushlight.ir import kinds
+from rushlight.ir.builder import Builder
+from rushlight.ir.passes.int8_weights import FEWEST_ELEMENTS
+from rushlight.ir.program import Program, Value
+from rushlight.ir.types import FLOAT32, Array, Shape
+
+
+class Library:
+    """With `halves`, large float weights are stored as float16."""
+
+    def __init__(self, target: Target, halves: bool = False) -> None:
+        self.target, self.halves = target, halves
+        self.constants = Constants()
+        self._panels: dict[tuple[Value, Shape], Panels] = {}
+
+    @property
+    def size(self) -> int:
+        """About how many bytes the weights take."""
+        return self.constants.size + sum(p.weight.data.nbytes for p in self._panels.values())
+
+    def panels(self, weights: Value, batch: int, groups: int) -> Panels:
+        key = weights, (batch, groups)
+        if key not in self._panels:
+            assert weights.data is not None
+            split = weights.data.reshape(batch, -1, groups, weights.shape[-1] // groups)
+            matrices = split.swapaxes(1, 2).reshape(batch * groups, *split.shape[1::2])
+            self._panels[key] = pack(self._stored(matrices), self.target)
+        return self._panels[key]
+
+    def share_tables(self, program: Program) -> None:
+        """Lets a look-up read its rows from packed panels, where a product has the same weights."""
+        matrices = list(_constant_operands(program, kinds.MatMul(), 1))
+        for table in _constant_operands(program, kinds.Gather(0), 0):
+            assert table.data is not None
+            tied = next((m for m in matrices if _is_transpose(m.data, table.data)), None)
+            if tied or (self.halves and table.dtype == FLOAT32 and table.shape[1] > 1):
+                panels = self.panels(tied or Builder().constant(table.data.T), 1, 1)
+                self.constants.readers[table] = partial(_table_element, table, panels)
+
+    def _stored(self, matrices: Array) -> Array:
+        if not self.halves or matrices.dtype != FLOAT32 or matrices.size < FEWEST_ELEMENTS:
+            return matrices
+        fits = max(matrices.max(), -matrices.min()) <= np.finfo(np.float16).max
+        return matrices.astype(np.float16) if fits else matrices
+
+
+def _constant_operands(program: Program, kind: kinds.Kind, number: int) -> Iterator[Value]:
+    """The large matrices among one operand of one kind of operation, apart from integer products."""
+    operations = (op for m in program.methods for op in m.body.walk() if op.kind == kind)
+    found = (op.operands[number] for op in operations if not number or op.result.dtype == FLOAT32)
+    for value in dict.fromkeys(found):
+        if value.data is not None and value.rank == 2 and value.size >= FEWEST_ELEMENTS:
+            yield value
+
+
+def _is_transpose(matrix: Array | None, table: Array) -> bool:
+    if matrix is None or (matrix.dtype, matrix.T.shape) != (table.dtype, table.shape):
+        return False
+    return np.array_equal(matrix.T[0], table[0]) and np.array_equal(matrix.T, table)
+
+
+def _table_element(table: Value, panels: Panels, at: Indices) -> Expression:
+    (column, step), stored = at, panels.weight.data.dtype
+    whole = panels.columns - panels.columns % panels.width
+
+    def in_whole_panel() -> Expression:
+        start = panels.start(ZERO, column // panels.width * panels.width)
+        return Load(stored, panels.weight, start + step * panels.width + column % panels.width)
+
+    def in_last_panel() -> Expression:
+        start = panels.start(ZERO, ZERO + whole) + step * (panels.columns - whole)
+        return Load(stored, panels.weight, start + column - whole)
+
+    ragged = whole < panels.columns
+    element = when(column - whole, in_whole_panel, in_last_panel) if ragged else in_whole_panel()
+    return element if stored == table.dtype else Apply(table.dtype, "cast", (element,))
