@@ -134,6 +134,14 @@ def test_callers_passes_run_on_the_edge_program():
     assert seen == ["aten.add.Tensor"] * 2
 
 
+def test_error_in_a_callers_pass_keeps_its_message():
+    def unnamed(program):
+        create_mutable_buffer(program, "", ONE)
+
+    with pytest.raises(RushlightError, match="a buffer needs a name"):
+        to_executorch(export(nn.ReLU(), (ONE,)), passes=[unnamed])
+
+
 def test_state_stays_outside_a_delegate():
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 

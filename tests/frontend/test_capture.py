@@ -1,6 +1,8 @@
 import copy
 import json
 import pathlib
+import subprocess
+import sys
 import threading
 import types
 import zipfile
@@ -14,6 +16,7 @@ from torch.nn import functional as F
 from rushlight import RushlightError
 from rushlight.frontend.capture import capture
 from rushlight.graph.origins import origin_of
+from rushlight.graph.torch_internals import register_quantized_operators
 from tests.corpus import awkward, cases
 from tests.corpus.cases import noise
 from tests.graph.harness import assert_matches, build, export, module_of, node_of, operators
@@ -79,6 +82,17 @@ def test_assignment_that_ties_written_buffers_is_refused():
         RushlightError, match=r"`self\.previous` shares memory with `self\.current`"
     ):
         capture(module_of(forward, current=torch.ones(4), previous=torch.zeros(4)), X)
+
+
+def test_assignment_that_breaks_a_tie_is_refused():
+    def forward(self, x):
+        self.h = self.h + x
+        return self.h - self.first
+
+    module = module_of(forward, h=torch.ones(4))
+    module.first = module.h
+    with pytest.raises(RushlightError, match=r"`self\.h` shares memory with `self\.first`"):
+        capture(module, X)
 
 
 def test_writes_through_data_and_to_tensors_in_plain_objects():
@@ -220,6 +234,17 @@ def test_example_arguments_in_any_natural_form(args):
     assert program.state_dict["weight"].data_ptr() == module.weight.data_ptr()
 
 
+@pytest.mark.parametrize(
+    "case",
+    [cases.streaming_convolution, awkward.plain_attribute_in_place, awkward.cond_mutates_buffer],
+)
+def test_module_made_in_inference_mode(case):
+    with torch.inference_mode():
+        module, calls = build(case)
+    program = capture(module, calls[0])
+    assert_matches(program, *build(case))
+
+
 def test_list_that_is_one_argument_and_keywords():
     module = module_of(lambda self, pair, *, gain: (pair[0] - pair[1]) * gain)
     program = capture(module, [X, X], {"gain": np.float32(2)})
@@ -285,6 +310,23 @@ def test_saved_program_loads(saved):
     module, calls = build(cases.slice_at_runtime_offset)
     assert_matches(capture(saved), module, calls)
     assert_matches(capture(str(saved)), module, calls)
+
+
+def test_quantised_file_loads_in_a_process_that_has_not_registered_its_operators(tmp_path):
+    def forward(self, x):
+        operators, parameters = torch.ops.quantized_decomposed, (0.1, 0, -128, 127, torch.int8)
+        return operators.dequantize_per_tensor(
+            operators.quantize_per_tensor(x, *parameters), *parameters
+        )
+
+    register_quantized_operators()
+    torch.export.save(export(module_of(forward), (X,)), tmp_path / "int8.pt2")
+    script = "import sys, rushlight.frontend.capture as c; print(c.capture(sys.argv[1]))"
+    run = subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "int8.pt2"], capture_output=True, text=True
+    )
+    assert run.stderr == ""
+    assert "dequantize_per_tensor" in run.stdout
 
 
 def newer_schema(data):

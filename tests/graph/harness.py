@@ -71,4 +71,5 @@ def assert_matches(program, module, calls):
     for name, tensor in stored.items():
         if name not in program.graph_signature.buffers:
             agree(tensor, initial[name])
-        tensor.copy_(initial[name])
+        if not tensor.is_inference():
+            tensor.copy_(initial[name])

@@ -1,7 +1,10 @@
+import re
+
 import pytest
 import torch
 from torch import nn
 
+import rushlight
 from rushlight import RushlightError
 from rushlight.graph import create_mutable_buffer, functionalize, write_buffer
 from tests.corpus.cases import noise
@@ -52,6 +55,18 @@ def test_added_buffer_has_the_signature_and_behaviour_of_a_registered_one():
         assert_matches(added, module, noise(2, 4))
     modes = {node.meta["val"].fake_mode for node in program.graph.find_nodes(op="placeholder")}
     assert len(modes) == 1
+
+
+def test_added_buffer_gives_the_same_c(tmp_path):
+    def code(source, folder):
+        rushlight.compile(source, (torch.ones(2, 4),), name="twin").save(folder)
+        text = "".join(path.read_text() for path in sorted(folder.glob("twin*.[ch]")))
+        return re.sub(r"(?s)/\*.*?\*/", "", text)
+
+    module, program = twins()
+    added = code(program, tmp_path / "added")
+    assert "total" in added
+    assert added == code(module, tmp_path / "registered")
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -6,7 +6,7 @@ from torch import nn
 
 from rushlight import RushlightError
 from rushlight.frontend.capture import capture
-from rushlight.graph import buffer_aliases, fold_noops, functionalize
+from rushlight.graph import buffer_aliases, create_mutable_buffer, fold_noops, functionalize
 from tests.corpus import awkward
 from tests.corpus.cases import indexed, noise, signed
 from tests.graph.harness import assert_matches, build, export, module_of, operators, reloaded
@@ -161,6 +161,34 @@ def test_interleaved_buffers_are_not_overlapping():
 def test_training_batch_norm_keeps_its_statistics():
     module, calls = nn.BatchNorm1d(3), noise(5, 3)
     assert_matches(functionalize(export(module, calls[0])), module, calls)
+
+
+def test_effects_and_their_tokens_survive(capfd):
+    def forward(self, x):
+        torch.ops.aten._print("called")
+        return self.s.add_(x) * 2
+
+    module, calls = module_of(forward, s=torch.ones(4)), noise(4, calls=1)
+    exported = export(module, calls[0])
+    for source in (exported, exported.run_decompositions({})):
+        program = fold_noops(functionalize(source))
+        create_mutable_buffer(program, "added", torch.ones(1))
+        assert_matches(program, module, calls)
+        assert capfd.readouterr().out.count("called") == 2
+
+
+def test_loop_body_that_writes_its_carried_value():
+    def body(i, v):
+        return i + 1, v.mul_(2).clone()
+
+    def forward(self, x, start):
+        return torch.while_loop(lambda i, v: i < 3, body, (torch.tensor(0), start(x)))[1]
+
+    module = module_of(lambda self, x: forward(self, x, torch.clone))
+    assert_matches(functionalize(export(module, (torch.ones(4),))), module, noise(4))
+    module = module_of(lambda self, x: forward(self, x, lambda x: x))
+    with pytest.raises(RushlightError, match="Start the loop from a clone"):
+        functionalize(export(module, (torch.ones(4),)))
 
 
 def test_vmap_and_dynamic_sizes():

@@ -58,8 +58,9 @@ def to_executorch(
         except RushlightError:
             raise
         except Exception as error:
+            cause = error.__cause__ or error  # the pass manager wraps what a pass raises
             raise RushlightError(
-                f"ExecuTorch cannot lower this program: {first_line(error)[:400]}"
+                f"ExecuTorch cannot lower this program: {first_line(cause)[:400]}"
             ) from error
 
 

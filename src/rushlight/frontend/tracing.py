@@ -23,7 +23,7 @@ from rushlight.graph.torch_internals import (
     keeping_regions,
     pytree,
     tracing_buffers_ourselves,
-    write_count,
+    write_mark,
 )
 from rushlight.graph.values import same_type
 
@@ -95,11 +95,12 @@ def _export(
     # Export really runs some writes to tensors that are neither parameters nor buffers.
     registered = set(map(id, (*module.parameters(), *module.buffers())))
     loose = [
-        (tensor, write_count(tensor), tensor.detach().clone())
+        (tensor, write_mark(tensor), tensor.detach().clone())
         for tensor in original.tensors.values()
         if id(tensor) not in registered and not isinstance(tensor, FakeTensor)
     ]
-    watcher = _Watcher(spoiled)
+    is_inference = any(tensor.is_inference() for tensor in original.tensors.values())
+    watcher = _Watcher(original, spoiled)
     try:
         with (
             module.register_forward_pre_hook(watcher.enter, prepend=True),
@@ -107,7 +108,7 @@ def _export(
             watcher.patches,
             keeping_regions(),
             extending_stack_traces(running_model_frames),
-            torch.inference_mode(False),
+            torch.inference_mode(is_inference),
             torch.no_grad(),
         ):
             return torch.export.export(module, args, kwargs, strict=False), watcher.dropped
@@ -118,15 +119,16 @@ def _export(
     finally:
         original.restore()
         for tensor, writes, contents in loose:
-            if write_count(tensor) != writes:
-                tensor.detach().copy_(contents)
+            if write_mark(tensor) != writes:
+                with torch.inference_mode(is_inference):
+                    tensor.detach().copy_(contents)
 
 
 class _Watcher:
     """Hooks that run inside export, just before and after the module's own call."""
 
-    def __init__(self, spoiled: list[Change]) -> None:
-        self.spoiled = spoiled
+    def __init__(self, original: Snapshot, spoiled: list[Change]) -> None:
+        self.original, self.spoiled = original, spoiled
         self.dropped: list[Change] = []
         self.patches = ExitStack()
 
@@ -134,7 +136,7 @@ class _Watcher:
         for change in self.spoiled:
             change.put(_Spoiled())
         self.before = Snapshot(module)
-        self.writes = {label: write_count(tensor) for label, tensor in self.before.tensors.items()}
+        self.writes = {label: write_mark(tensor) for label, tensor in self.before.tensors.items()}
         self.patches.enter_context(tracing_buffers_ourselves())
 
     def leave(self, module: torch.nn.Module, args: Any, output: Any) -> Any:
@@ -177,11 +179,12 @@ class _Watcher:
             sharing[_memory(tensor)].append(label)
         for change in assigned:
             group = sharing[_memory(change.after)]
-            is_written = any(write_count(before[label]) != self.writes[label] for label in group)
+            is_written = any(write_mark(before[label]) != self.writes[label] for label in group)
             others = [label for label in group if is_written and label != change.label] + [
                 label
-                for label, tensor in before.items()
-                if tensor is change.before and after[label] is not change.after
+                for label, tensor in self.original.tensors.items()
+                if tensor is self.original.tensors[change.label]
+                and after.get(label) is not change.after
             ]
             if others:
                 raise refusal(

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from rushlight.errors import Origin, RushlightError, refusal
 from rushlight.graph.aliases import Aliases
@@ -78,7 +78,9 @@ def refuse_deleted_regions(program: ExportedProgram) -> None:
     for module in modules_in(program.graph_module):
         used = {node.target for node in module.graph.find_nodes(op="get_attr")}
         for name, region in module.named_children():
-            if name in used or not name.startswith(("true_graph", "false_graph", "while_loop")):
+            if name in used or not isinstance(region, GraphModule):
+                continue
+            if not name.startswith(("true_graph", "false_graph", "while_loop")):
                 continue
             aliases = Aliases(region.graph)
             if aliases.written & aliases.external:

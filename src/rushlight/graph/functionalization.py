@@ -186,9 +186,9 @@ def _refuse_overlaps(
     program: ExportedProgram, state: dict[Node, Node], owners: dict[Node, Node]
 ) -> None:
     inputs = inputs_of(program)
-    for node, others in shared_inputs(program).items():
+    for node, others in shared_inputs(program, state).items():
         for other in others:
-            if node in state and owners[other] is not node:
+            if owners[other] is not node:
                 raise refusal(
                     origin_of(state[node]),
                     f"`self.{inputs[node].target}` is written, and shares part of its memory "

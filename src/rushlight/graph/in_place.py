@@ -148,7 +148,7 @@ def _state(program: ExportedProgram, aliases: Aliases) -> dict[Node, Node]:
     for position, output in enumerate(outputs):
         if position not in writes and isinstance(output, Node):
             returned.setdefault(aliases.base(output), set()).add(output)
-    shared = shared_inputs(program)
+    shared = shared_inputs(program, writes.values())
     return {
         node: aliases.base(value)
         for position, node in writes.items()

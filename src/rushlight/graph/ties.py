@@ -1,8 +1,7 @@
 """Tied tensors: one piece of memory that a program knows under several names."""
 
 from collections import defaultdict
-from collections.abc import Hashable
-from itertools import permutations
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 import torch
@@ -29,18 +28,23 @@ def identity(tensor: torch.Tensor) -> Hashable:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def shared_inputs(program: ExportedProgram) -> dict[Node, list[Node]]:
-    """For each stored input, the others that have any element in common with it."""
+def shared_inputs(program: ExportedProgram, nodes: Iterable[Node]) -> dict[Node, list[Node]]:
+    """For each of `nodes`, the other stored inputs that have any element in common with it."""
+    tensors = {}
     by_storage = defaultdict(list)
     for node, spec in inputs_of(program).items():
         if (tensor := stored_tensor(program, spec)) is not None:
-            by_storage[_address(tensor) or id(tensor)].append((node, tensor))
-    shared = defaultdict(list)
-    for group in by_storage.values():
-        for (node, tensor), (other, other_tensor) in permutations(group, 2):
-            if tensor is other_tensor or overlap(tensor, other_tensor):
-                shared[node].append(other)
-    return dict(shared)
+            tensors[node] = tensor
+            by_storage[_address(tensor)].append(node)
+    return {
+        node: [
+            other
+            for other in by_storage[_address(tensors[node])]
+            if other is not node and overlap(tensors[node], tensors[other])
+        ]
+        for node in nodes
+        if node in tensors
+    }
 
 
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:

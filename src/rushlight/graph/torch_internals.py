@@ -116,9 +116,9 @@ def extending_stack_traces(inner_frames: Callable[[], list[FrameSummary]]) -> It
         yield
 
 
-def write_count(tensor: torch.Tensor) -> int:
-    """Grows with each write in place."""
-    return 0 if tensor.is_inference() else tensor._version
+def write_mark(tensor: torch.Tensor) -> object:
+    """Differs after a write in place. Inference tensors keep no count, so theirs always differs."""
+    return object() if tensor.is_inference() else tensor._version
 
 
 def deserialize_program(archive: Any, name: str, example_inputs: Any) -> ExportedProgram:
