@@ -70,7 +70,11 @@ ROWS["arithmetic"] = [
         t([1.0003, 7e4, -3e-6, 1 + 2**-11, nan, 1e-9]),
     ),
     (lambda n, x: (x * (n.item() // 2 + 1), x + n.item() % 3, n.item() > 2), t(5), f(3)),
-    (lambda s, x: (x * (s.item() / 2), F.pad(x, (1, 0)).clamp(min=s.item())), t(0.25), f(3)),
+    (
+        lambda s, x: (x * (s.item() / 2) + round(s.item()), F.pad(x, (1, 0)).clamp(min=s.item())),
+        t(0.25),
+        f(3),
+    ),
 ]
 
 ROWS["activations"] = [
@@ -97,7 +101,7 @@ ROWS["movement"] = [
     (lambda x, y: (x.diagonal_scatter(y, 1), x.select_scatter(y, 1, -1)), f(3, 4), f(3)),
     (lambda x, y: x.slice_scatter(y, 1, 1, None, 2), f(3, 4), f(3, 2)),
     (lambda x: (x.as_strided((2, 3), (1, 2), 1), x.t().as_strided((3,), (5,))), f(3, 4)),
-    (lambda x: (x.unfold(1, 3, 2), x.unfold(0, 2, 2)), f(4, 7)),
+    (lambda x: (x.unfold(1, 3, 2), x.unfold(0, 2, 2), x.flatten().unfold(0, 9, 1)), f(4, 7)),
     (lambda x: (F.pad(x, (1, 2, -1, 3), value=1.5), F.pad(x, (-4, 3))), f(2, 3, 4)),
     (
         lambda x: [F.pad(x, (2, 1, -1, 2), m) for m in ("reflect", "replicate", "circular")],
@@ -335,7 +339,7 @@ ROWS["resampling"] = [
 ]
 
 ROWS["complex"] = [
-    (lambda x, y: (x * y, x.real, x[0]), z(f(3, 2)), z(f(2))),
+    (lambda x, y: (x * y, x.real, x[0], x[:0]), z(f(3, 2)), z(f(2))),
     (
         lambda x, y: (z(x) * z(y), z(x) / z(y), z(x) + 2j, 1 - z(x), z(x) * y[:, 0]),
         f(4, 2),

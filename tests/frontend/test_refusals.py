@@ -31,6 +31,8 @@ def test_unsupported_operators_are_listed_together_with_their_lines():
     ("function", "message"),
     [
         (lambda x: x.double().exp().float(), "float64.*\n.*\nUse torch.float32"),
+        (lambda x: x > torch.full((3,), 0.1, dtype=torch.float64), "float64"),
+        (lambda x: torch.fft.fft(x).tanh(), "`aten.tanh` is not supported on complex"),
         (lambda x: x[x > 0].sum(), "shape depends on data"),
         (lambda x: x.nonzero(), "shape depends on data"),
         (lambda x: x + torch.randn(3), "is random"),

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from rushlight.errors import Origin, refusals
+from rushlight.errors import Origin, describe, refusals
 from rushlight.frontend import custom_operators
 from rushlight.frontend.control_flow import CONTROL_FLOW
 from rushlight.frontend.decompose import Slot, decompose
@@ -30,6 +30,7 @@ from rushlight.graph.operators import overload_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import HigherOrderOperator, OpOverload, higher_order, pytree
 from rushlight.ir.builder import Builder
+from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.program import Value
 from rushlight.ir.types import TensorType
 
@@ -84,6 +85,9 @@ class Interpreter:
                 self.refuse(origin, f"`{origin.operator}`", problem)
             except AlreadyRefused:
                 pass
+            except InvalidProgram as fault:
+                fault.add_note(describe(origin, f"while lowering `{origin.operator}`"))
+                raise
             return pytree.tree_map(self._stand_in, node.meta.get("val"))
 
         results = _walk(module, arguments, step)
@@ -153,7 +157,8 @@ class Interpreter:
             return []
         sources = [source.meta.get("val") for source in node.all_input_nodes]
         tensors = [t for t in pytree.tree_leaves((sources, traced)) if isinstance(t, torch.Tensor)]
-        if rule := find_rule(target, on_complex=any(t.is_complex() for t in tensors)):
+        on_complex = any(tensor.is_complex() for tensor in tensors)
+        if rule := find_rule(target, on_complex=on_complex):
             args, kwargs = self.tensors(bind(target, node, items, self.sizes))
             result = rule(self.b, Expected(node, self.sizes), *args, **kwargs)
             if result is not NotImplemented:
@@ -169,6 +174,8 @@ class Interpreter:
                 raise refuse_randomness() from None
             if not all(map(self.sizes.is_static, traced)):
                 raise shape_depends_on_data() from None
+            if on_complex and find_rule(target):
+                raise Unsupported("is not supported on complex tensors") from None
             raise
 
     def _decompose(self, target: OpOverload, node: Node, items: Items) -> Any:
@@ -184,7 +191,11 @@ class Interpreter:
             return to_torch(item, example)
 
         graph = decompose(target, *map_arg((node.args, node.kwargs), slot))
-        return _walk(graph, tensors, self._call)
+        outer, self.sizes = self.sizes, Sizes()  # its symbols may have the names of the model's
+        try:
+            return _walk(graph, tensors, self._call)
+        finally:
+            self.sizes = outer
 
     def _is_empty(self, traced: Any) -> bool:
         return any(self.sizes.integer(length) == 0 for length in getattr(traced, "shape", ()))

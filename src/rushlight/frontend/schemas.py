@@ -32,6 +32,8 @@ def is_foldable(target: Any) -> bool:
     """Whether running it now, on constants, gives what every later run would."""
     if not isinstance(target, OpOverload):
         return callable(target)
+    if target.name().startswith("quantized_decomposed::dequantize"):
+        return False  # it would, but weights are to stay int8
     uninitialised = any(word in target.name() for word in ("empty", "resize"))
     return not (uninitialised or is_random(target) or target._schema.is_mutable)
 

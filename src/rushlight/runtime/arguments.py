@@ -186,7 +186,7 @@ def assemble(structure: Structure, outputs: Iterator[Any]) -> Any:
         return next(outputs)
     if kind == "complex":
         if is_tensor(pairs := next(outputs)):
-            return sys.modules["torch"].view_as_complex(pairs)
+            return sys.modules["torch"].complex(*pairs.unbind(-1))
         return pairs.view(np.complex64)[..., 0]
     if kind == "number":
         return next(outputs).item()

@@ -2,12 +2,14 @@
 
 import math
 import re
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from rushlight.frontend.rules.table import Expected, Operand, as_value, pointwise, rule
+from rushlight.frontend.tensors import element_type
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
@@ -48,6 +50,11 @@ for _function, _names in _RENAMED.items():
 def add(b: Builder, x: Value, y: Value, alpha: Operand = 1) -> Value:
     scaled = multiply(b, y, as_value(b, alpha, y.dtype))
     return b.apply("or" if x.dtype == BOOL else "add", x, scaled)
+
+
+@rule("sym_sum")
+def _sum_of_numbers(b: Builder, out: Expected, terms: Sequence[Operand]) -> Value:
+    return reduce(partial(add, b), (as_value(b, term, out.dtype) for term in terms))
 
 
 @pointwise("sub")
@@ -193,9 +200,10 @@ def _integer_power(b: Builder, x: Value, exponent: Value) -> Value:
 # ---- Rounding and limits ----
 
 
-def _round(function: str, b: Builder, out: Expected, x: Value, decimals: int = 0) -> Value:
+def _round(function: str, b: Builder, out: Expected, x: Value, decimals: int | None = 0) -> Value:
     if x.dtype != FLOAT32:
         return x
+    decimals = decimals or 0
     there, back = ("multiply", "divide") if decimals >= 0 else ("divide", "multiply")
     scale = 10.0 ** abs(decimals)
     return b.apply(back, b.apply(function, b.apply(there, x, scale)), scale)
@@ -236,6 +244,9 @@ def common_type(*operands: Operand) -> DType:
 
 
 def _compare(function: str, b: Builder, out: Expected, x: Operand, y: Operand) -> Value:
+    for traced in (source.meta["val"] for source in out.node.all_input_nodes):
+        if getattr(traced, "ndim", 0):
+            element_type(traced.dtype)  # narrowing a float64 constant could change the answer
     dtype = common_type(x, y)
     return b.apply(function, as_value(b, x, dtype), as_value(b, y, dtype))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from math import prod
 from typing import Any
 
@@ -77,7 +77,7 @@ def _convolve(b: Builder, x: Value, weight: Value, windows: Sequence[Window], gr
         planes = b.reshape(planes, (x.shape[0] * count, *x.shape[2:]))
         taps = b.reshape(b.slice(weight, 0, tap, 1), weight.shape[1:])
         terms.append(_convolve(b, planes, taps, plane, groups))
-    total = reduce(lambda first, second: b.apply("add", first, second), terms)
+    total = reduce(partial(b.apply, "add"), terms)
     return b.reshape(total, (x.shape[0], count, *total.shape[1:]))
 
 

@@ -1,6 +1,6 @@
 """Sampling an image or a volume at coordinates that are known only at run time."""
 
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 from math import prod
 from typing import Any
@@ -62,4 +62,4 @@ def _grid_sample(
             inside = b.apply("and", inside, b.apply("equal", clamped, place))
         seen = take_along(b, planes, 2, b.broadcast(index, (batch, channels, index.shape[2])))
         terms.append(b.apply("multiply", b.apply("select", inside, seen, 0), weight))
-    return reduce(lambda first, second: b.apply("add", first, second), terms)
+    return reduce(partial(b.apply, "add"), terms)

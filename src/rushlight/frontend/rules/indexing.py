@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from rushlight.frontend.rules.arithmetic import floor_divide, multiply
-from rushlight.frontend.rules.table import Expected, Operand, along, as_value, ranked, rule
+from rushlight.frontend.rules.table import (
+    Expected,
+    Operand,
+    along,
+    as_value,
+    combiner_for,
+    ranked,
+    rule,
+)
 from rushlight.frontend.sizes import shape_depends_on_data
 from rushlight.frontend.tensors import Unsupported
 from rushlight.ir import kinds
@@ -30,8 +38,7 @@ from rushlight.ir.types import (
 
 Indices = Sequence[Value | None]
 
-_COMBINERS: dict[str | None, Combiner | None] = {
-    None: None,
+_COMBINERS: dict[str, Combiner] = {
     "add": "add",
     "sum": "add",
     "mean": "add",
@@ -40,7 +47,6 @@ _COMBINERS: dict[str | None, Combiner | None] = {
     "amax": "maximum",
     "amin": "minimum",
 }
-_ON_BOOL: dict[Combiner | None, Combiner] = {"add": "maximum", "multiply": "minimum"}
 
 
 def checked_index(
@@ -78,8 +84,7 @@ def scatter_with(
 ) -> Value:
     """A scatter under any of the reductions that PyTorch names."""
     shape = resized(x.shape, axis % x.rank, *places.shape)
-    combine = _COMBINERS[reduction]
-    combine = _ON_BOOL.get(combine, combine) if x.dtype == BOOL else combine
+    combine = combiner_for(x.dtype, _COMBINERS[reduction]) if reduction else None
     if combine and not include_self:
         x = b.scatter(x, axis, places, b.full(shape, identity_of(combine, x.dtype), x.dtype))
     result = b.scatter(x, axis, places, _fitted(b, update, x, shape), combine)

@@ -7,7 +7,7 @@ import numpy as np
 
 from rushlight.frontend.rules.arithmetic import add, multiply
 from rushlight.frontend.rules.movement import stretch
-from rushlight.frontend.rules.table import Expected, Operand, as_value, rule
+from rushlight.frontend.rules.table import Expected, Operand, as_value, combiner_for, rule
 from rushlight.frontend.tensors import refuse_randomness
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
@@ -21,7 +21,7 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
     y = b.reshape(y, (y.size, 1)) if y.rank == 1 else y
     if x.dtype != FLOAT32:
         rows, columns = b.reshape(x, (*x.shape, 1)), b.reshape(y, (*y.shape[:-2], 1, *y.shape[-2:]))
-        sums = b.reduce("maximum" if x.dtype == BOOL else "add", multiply(b, rows, columns), [-2])
+        sums = b.reduce(combiner_for(x.dtype, "add"), multiply(b, rows, columns), [-2])
         return b.reshape(sums, (*sums.shape[:-2], sums.shape[-1]))
     batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
     if isinstance(y.kind, kinds.Broadcast) and y.operands[0].shape[-2:] == y.shape[-2:]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from rushlight.frontend.rules.activations import log_add_exp
 from rushlight.frontend.rules.arithmetic import power, square
-from rushlight.frontend.rules.table import Expected, Operand, as_value, ranked, rule
+from rushlight.frontend.rules.table import Expected, Operand, as_value, combiner_for, ranked, rule
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.kinds import Combiner
@@ -18,8 +18,6 @@ from rushlight.ir.types import BOOL, FLOAT32, INDEX
 
 Axes = int | Sequence[int] | None
 Extreme = Literal["maximum", "minimum"]
-
-_ON_BOOL: dict[Combiner, Combiner] = {"add": "maximum", "multiply": "minimum"}
 
 
 def axes_of(x: Value, axes: Axes) -> list[int]:
@@ -32,8 +30,7 @@ def axes_of(x: Value, axes: Axes) -> list[int]:
 def _reduce(
     function: Combiner, b: Builder, out: Expected, x: Value, axes: Axes = None, *_: Any
 ) -> Value:
-    function = _ON_BOOL.get(function, function) if out.dtype == BOOL else function
-    return b.reduce(function, b.cast(x, out.dtype), axes_of(x, axes))
+    return b.reduce(combiner_for(out.dtype, function), b.cast(x, out.dtype), axes_of(x, axes))
 
 
 rule("sum", "prims.sum")(partial(_reduce, "add"))
@@ -122,7 +119,7 @@ rule("min.dim")(partial(_extreme, "minimum"))
 
 
 def cumulate(b: Builder, function: Combiner, x: Value, axis: int) -> Value:
-    function = _ON_BOOL.get(function, function) if x.dtype == BOOL else function
+    function = combiner_for(x.dtype, function)
     return b.emit(kinds.Cumulate(function, axis % x.rank), x) if x.rank else x
 
 

@@ -5,7 +5,7 @@ its conventions for corners, scales, rounding and antialiasing are not written a
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from math import ceil
 from typing import Any
 
@@ -97,4 +97,4 @@ def _resample(b: Builder, x: Value, axis: int, places: Array, weights: Array) ->
     for place, weight in zip(places, weights, strict=True):
         seen = b.gather(x, axis, b.constant(place, INDEX))
         terms.append(b.apply("multiply", seen, along(b, b.constant(weight), axis, x.rank)))
-    return reduce(lambda first, second: b.apply("add", first, second), terms)
+    return reduce(partial(b.apply, "add"), terms)

@@ -1,18 +1,22 @@
 """Views that PyTorch defines by strides: `as_strided`, diagonals and sliding windows."""
 
 from collections.abc import Sequence
-from math import prod
+from functools import partial, reduce
+from math import ceil, prod
 from typing import Any
 
 import numpy as np
 import torch
 
-from rushlight.frontend.rules.table import Expected, per_axis, ranked, rule
+from rushlight.frontend.rules.movement import pad_or_crop
+from rushlight.frontend.rules.table import Expected, combiner_for, per_axis, ranked, rule
 from rushlight.frontend.tensors import Unsupported
 from rushlight.ir.builder import Builder
 from rushlight.ir.kinds import Window
 from rushlight.ir.program import Value
 from rushlight.ir.types import INDEX, Array, inverse, resized
+
+_MOST_BLOCKS = 8
 
 
 def _addresses(sizes: Sequence[int], strides: Sequence[int], offset: int) -> Array:
@@ -51,6 +55,13 @@ def put_strided(b: Builder, x: Value, traced: torch.Tensor, update: Value, *view
 
 @rule("as_strided")
 def _as_strided(b: Builder, out: Expected, x: Value, *view: Any) -> Value:
+    sizes, strides, offset = view
+    if len(sizes) == x.rank + 1 > 1 and offset is None and strides[-2] > 0:
+        # As `stft` cuts its frames, which would otherwise cost an index for every sample.
+        same = [*zip(x.shape[:-1], out.source.stride(), strict=False), out.source.stride(-1), 1]
+        asked = [*zip(sizes[:-2], strides, strict=False), 1, strides[-1]]
+        if same == asked and (sizes[-2] - 1) * strides[-2] + sizes[-1] <= x.shape[-1]:
+            return b.slice(frames(b, x, -1, sizes[-1], strides[-2]), -2, 0, sizes[-2])
     return take_strided(b, x, out.source, *view)
 
 
@@ -96,21 +107,36 @@ def _diagonal_scatter(
 
 
 def frames(b: Builder, x: Value, axis: int, size: int, step: int, dilation: int = 1) -> Value:
-    """Replaces an axis by two: the window's position, and the place within it."""
-    axis %= x.rank
+    """Replaces an axis by two: the window's position, and the place within it.
+
+    A window a few steps long is that many blocks side by side, which needs no table of indices.
+    """
+    axis, blocks = axis % x.rank, ceil(size / step)
     count = (x.shape[axis] - (size - 1) * dilation - 1) // step + 1
-    if size == step and dilation == 1:
-        return b.reshape(b.slice(x, axis, 0, count * size), resized(x.shape, axis, count, size))
-    return b.gather(x, axis, b.constant(_addresses((count, size), (step, dilation), 0), INDEX))
+    if dilation > 1 or not 0 < blocks <= _MOST_BLOCKS:
+        return b.gather(x, axis, b.constant(_addresses((count, size), (step, dilation), 0), INDEX))
+    rows = count + blocks - 1
+    whole = pad_or_crop(b, x, axis, 0, rows * step - x.shape[axis])
+    grid = b.reshape(whole, resized(x.shape, axis, rows, step))
+    joined = b.concat([b.slice(grid, axis, block, count) for block in range(blocks)], axis + 1)
+    return b.slice(joined, axis + 1, 0, size)
 
 
 def overlap_add(
     b: Builder, x: Value, axis: int, length: int, step: int, dilation: int = 1
 ) -> Value:
     """The transpose of `frames`: sums the windows at `axis` and the next into one of `length`."""
-    places = b.constant(_addresses(x.shape[axis : axis + 2], (step, dilation), 0), INDEX)
-    empty = b.full((*x.shape[:axis], length, *x.shape[axis + 2 :]), 0, x.dtype)
-    return b.scatter(empty, axis, places, x, "maximum" if x.dtype.kind == "b" else "add")
+    (count, size), lead, tail = x.shape[axis : axis + 2], x.shape[:axis], x.shape[axis + 2 :]
+    function = combiner_for(x.dtype, "add")
+    if dilation > 1 or not 0 < (blocks := ceil(size / step)) <= _MOST_BLOCKS:
+        places = b.constant(_addresses((count, size), (step, dilation), 0), INDEX)
+        return b.scatter(b.full((*lead, length, *tail), 0, x.dtype), axis, places, x, function)
+    x = b.pad(x, axis + 1, 0, blocks * step - size)
+    terms = (b.slice(x, axis + 1, block * step, step) for block in range(blocks))
+    shifted = (b.pad(term, axis, block, blocks - 1 - block) for block, term in enumerate(terms))
+    grid = reduce(partial(b.apply, function), shifted)
+    whole = b.reshape(grid, (*lead, (count + blocks - 1) * step, *tail))
+    return pad_or_crop(b, whole, axis, 0, length - whole.shape[axis])
 
 
 @rule("unfold")

@@ -18,8 +18,9 @@ from rushlight.frontend.sizes import Sizes
 from rushlight.frontend.tensors import element_type, torch_dtype_of
 from rushlight.graph.torch_internals import pytree
 from rushlight.ir.builder import Builder
+from rushlight.ir.kinds import Combiner
 from rushlight.ir.program import Value
-from rushlight.ir.types import DType, Scalar, Shape
+from rushlight.ir.types import BOOL, DType, Scalar, Shape
 
 Operand = Value | Scalar
 Rule = Callable[..., Any]
@@ -86,6 +87,12 @@ def as_value(b: Builder, x: Operand, dtype: DType) -> Value:
         return b.cast(x, dtype)
     with np.errstate(all="ignore"):
         return b.constant(np.asarray(x).astype(dtype))
+
+
+def combiner_for(dtype: DType, function: Combiner) -> Combiner:
+    """On bool, PyTorch's sum is *or* and its product is *and*."""
+    logical: dict[Combiner, Combiner] = {"add": "maximum", "multiply": "minimum"}
+    return logical.get(function, function) if dtype == BOOL else function
 
 
 def ranked(b: Builder, x: Value) -> Value:
