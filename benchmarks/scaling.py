@@ -1,0 +1,84 @@
+"""How run time follows the length of a history, and compile time the depth of a model.
+
+python -m benchmarks.scaling
+"""
+
+import os
+import tempfile
+import time
+import timeit
+
+import numpy as np
+import torch
+
+import rushlight
+from benchmarks import workloads
+from benchmarks.variations import Decoder, Tcn
+from benchmarks.workloads import noise
+
+DILATIONS = [2**i for i in range(8)]
+
+
+def compiled(recipe: workloads.Recipe) -> tuple[rushlight.Model, workloads.Calls, float]:
+    """Also gives the seconds from module to running model, with an empty cache."""
+    module, calls = workloads.build(recipe)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["RUSHLIGHT_CACHE"] = cache
+        start = time.perf_counter()
+        model = rushlight.compile(module, calls[0])
+        model(*calls[0])
+        return model, calls, time.perf_counter() - start
+
+
+def compare(title: str, unit: str, small: float, large: float) -> None:
+    print(f"{title}: {small:.2f} {unit}, then {large:.2f} {unit} ({large / small:.2f} times)")
+
+
+def best(model: rushlight.Model, calls: workloads.Calls) -> float:
+    return min(model.benchmark(calls).microseconds for _ in range(5))
+
+
+def at_position_100(context: int) -> float:
+    model, calls, _ = compiled(lambda: (workloads.KvDecoder(context), workloads.tokens()))
+    model.run(calls[:100])
+    return best(model, [calls[100]] * 32)
+
+
+def with_dilations(factor: int) -> float:
+    """Over enough calls for every ring to go round."""
+    dilations = [factor * dilation for dilation in DILATIONS]
+    model, calls, _ = compiled(lambda: (Tcn(64, dilations), noise(1, 40, 1)))
+    return best(model, calls * 160)
+
+
+def python_overhead(name: str) -> float:
+    model, calls, _ = compiled(workloads.ALL[name])
+    arrays = [tuple(np.asarray(x) for x in call) for call in calls]
+    passes = timeit.repeat(lambda: [model(*call) for call in arrays], number=1, repeat=2000)
+    return 1e6 * min(passes) / len(calls) - best(model, calls)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    compiled(lambda: (torch.nn.Linear(2, 2), noise(2)))  # finishes the imports
+    for name, recipe in workloads.ALL.items():
+        model, _, seconds = compiled(recipe)
+        report = model.report
+        scratch = f"scratch {report.scratch_bytes:,} of at least {report.scratch_bound_bytes:,}"
+        print(f"{name}: {seconds:.1f} s from module to running model, {scratch}")
+    for title, deepened in (
+        ("streaming_tcn", lambda n: (Tcn(64, DILATIONS * n), noise(1, 40, 1))),
+        ("kv_decoder", lambda n: (Decoder(128, 4, 512, 4 * n), [(torch.tensor([0]),) * 2])),
+    ):
+        seconds = (compiled(lambda n=n, make=deepened: make(n))[2] for n in (1, 10))
+        compare(f"compiling a {title} ten times deeper", "s", *seconds)
+    compare(
+        "kv_decoder at position 100, context times ten", "us", *map(at_position_100, (512, 5120))
+    )
+    compare("streaming_tcn, dilations times ten", "us", *map(with_dilations, (1, 10)))
+    for name in ("gru_denoiser", "greedy_loop"):
+        print(f"{name}: a Python call costs {python_overhead(name):.1f} us more than its C")
+
+
+if __name__ == "__main__":
+    main()
