@@ -18,7 +18,7 @@ Body = Callable[..., Sequence[Value]]
 """Fills a region: takes its parameters and returns its results."""
 
 _SMALL_CONSTANT_BYTES = 1024
-_NEVER_FOLDED = (kinds.Guard, kinds.If, kinds.While, kinds.Call)
+_NEVER_FOLDED = (kinds.Guard, kinds.If, kinds.While, kinds.Call, kinds.Dequantize)
 
 
 class Builder:

@@ -86,6 +86,10 @@ def _cast(x: Array, dtype: DType) -> Array:
 
 def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
     match kind:
+        case kinds.Quantize(quantization):
+            return quantization.quantize(x)
+        case kinds.Dequantize(quantization):
+            return quantization.dequantize(x)
         case kinds.Reshape(shape):
             return x.reshape(shape)
         case kinds.Transpose(permutation):

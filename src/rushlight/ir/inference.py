@@ -99,6 +99,12 @@ def _tensor(kind: Kind, x: TensorType, *others: TensorType) -> TensorType:
         case kinds.Table():
             require(dtype == INT8 and len(kind.entries) == 256 * kind.dtype.itemsize, "it is whole")
             dtype = kind.dtype
+        case kinds.Quantize():
+            require(dtype == FLOAT32, "the operand is float")
+            dtype = INT8
+        case kinds.Dequantize():
+            require(dtype == INT8, "the operand is int8")
+            dtype = FLOAT32
         case kinds.Reshape():
             require(TensorType(dtype, kind.shape).size == x.size, "the size stays the same")
             shape = kind.shape

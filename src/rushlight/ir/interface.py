@@ -6,7 +6,32 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rushlight.ir.types import Array, Shape, TensorType, inverse
+from rushlight.ir.types import FLOAT32, INT8, Array, Shape, TensorType, inverse
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """An int8 code stands for the real `(code - zero_point) * scale`."""
+
+    scale: float
+    zero_point: int
+    low: int = -128
+    high: int = 127
+
+    def quantize(self, reals: Array) -> Array:
+        """The nearest codes, rounded as PyTorch rounds them."""
+        with np.errstate(all="ignore"):
+            steps = np.rint(np.asarray(reals, FLOAT32) * np.float32(1 / self.scale))
+        return np.asarray(
+            np.clip(np.nan_to_num(steps) + self.zero_point, self.low, self.high), INT8
+        )
+
+    def dequantize(self, codes: Array) -> Array:
+        return np.asarray((np.asarray(codes, FLOAT32) - self.zero_point) * np.float32(self.scale))
+
+    def holds(self, reals: Array) -> bool:
+        """Whether each of these has a code that stands for it exactly."""
+        return np.array_equal(self.dequantize(self.quantize(reals)), reals)
 
 
 @dataclass(frozen=True)
@@ -19,6 +44,8 @@ class Port:
     mutated: bool = False
     torch_dtype: str | None = None
     """The module's own type where that differs, such as `bfloat16` for a float32 port."""
+    quantization: Quantization | None = None
+    """What the codes of an int8 port stand for."""
 
     @property
     def type(self) -> TensorType:
@@ -71,12 +98,18 @@ class StateFormat:
     """The stored tensor is the buffer transposed by this."""
     ring: Ring | None = None
     torch_dtype: str | None = None
+    quantization: Quantization | None = None
+    """Set if a float buffer is stored as int8."""
 
     def to_buffer(self, stored: Array, states: Sequence[Array]) -> Array:
         if self.ring:
             stored = np.roll(stored, -int(states[self.ring.head]), self.ring.axis)
+        if self.quantization:
+            stored = self.quantization.dequantize(stored)
         return np.array(stored.transpose(inverse(self.permutation)), order="C")
 
     def to_stored(self, buffer: Array) -> Array:
         """For a ring, the form in which its head is zero."""
+        if self.quantization:
+            buffer = self.quantization.quantize(buffer)
         return buffer.transpose(self.permutation)

@@ -7,6 +7,7 @@ every back end has a table of its own. Axes are never negative, and nothing broa
 from dataclasses import dataclass
 from typing import Literal
 
+from rushlight.ir.interface import Quantization
 from rushlight.ir.types import Array, DType, Scalar, Shape, TensorType
 
 Combiner = Literal["add", "multiply", "maximum", "minimum"]
@@ -49,6 +50,23 @@ class Table:
 
     entries: bytes
     dtype: DType
+
+
+# ---- Markers, which the pass `lower_quantized` removes before any back end runs ----
+
+
+@dataclass(frozen=True)
+class Quantize:
+    """From float to int8."""
+
+    quantization: Quantization
+
+
+@dataclass(frozen=True)
+class Dequantize:
+    """From int8 to float. Never folded, so that weights stay int8."""
+
+    quantization: Quantization
 
 
 # ---- Movement ----
@@ -272,6 +290,8 @@ Kind = (
     | Cast
     | Bitcast
     | Table
+    | Quantize
+    | Dequantize
     | Reshape
     | Transpose
     | Broadcast

@@ -1,0 +1,100 @@
+"""The operators with which PT2E marks what is quantised.
+
+Eight-bit codes with a fixed scale become the IR's markers, in which they are always int8. Any
+other width, and a scale chosen at run time, is computed in float.
+"""
+
+from typing import Any
+
+from rushlight.frontend.rules.table import Expected, Operand, along, as_value, rule
+from rushlight.ir import kinds
+from rushlight.ir.builder import Builder
+from rushlight.ir.interface import Quantization
+from rushlight.ir.program import Value
+from rushlight.ir.simplify import uniform
+from rushlight.ir.types import FLOAT32, INT8, INT32, UINT8
+
+_OFFSETS = {INT8: 0, UINT8: 128}
+"""What each type of code exceeds its int8 form by."""
+
+
+@rule("quantized_decomposed.quantize_per_tensor")
+def _quantize(b: Builder, out: Expected, x: Value, *parameters: Operand) -> Value:
+    scale, zero_point, low, high = parameters[:4]
+    numbers: list[Any] = [uniform(p) if isinstance(p, Value) else p for p in parameters[:4]]
+    if out.dtype not in _OFFSETS or None in numbers:
+        return _rounded(b, x, scale, zero_point, low, high)
+    offset = _OFFSETS[out.dtype]
+    codes = b.emit(kinds.Quantize(_quantization(offset, *numbers)), x)
+    return _flipped(b, codes) if offset else codes
+
+
+@rule("quantized_decomposed.dequantize_per_tensor")
+def _dequantize(b: Builder, out: Expected, x: Value, *parameters: Operand, **_: Any) -> Value:
+    numbers: list[Any] = [uniform(p) if isinstance(p, Value) else p for p in parameters[:4]]
+    if x.dtype not in _OFFSETS or None in numbers:
+        return _scaled(b, b.cast(x, FLOAT32), *parameters[:2])
+    quantization = _quantization(_OFFSETS[x.dtype], *numbers)
+    return b.emit(kinds.Dequantize(quantization), _as_int8(b, x))
+
+
+@rule("quantized_decomposed.quantize_per_channel")
+def _quantize_channels(
+    b: Builder, out: Expected, x: Value, scales: Value, zero_points: Value, axis: int, *limits: Any
+) -> Value:
+    scales, zero_points = (along(b, each, axis, x.rank) for each in (scales, zero_points))
+    return _rounded(b, x, scales, zero_points, *limits[:2])
+
+
+@rule("quantized_decomposed.dequantize_per_channel")
+def _dequantize_channels(
+    b: Builder,
+    out: Expected,
+    x: Value,
+    scales: Value,
+    zero_points: Value | None,
+    axis: int,
+    *_: Any,
+    **options: Any,
+) -> Value:
+    zeros = b.cast(along(b, zero_points, axis, x.rank), FLOAT32) if zero_points else 0
+    if x.dtype in _OFFSETS:
+        zeros = b.apply("subtract", as_value(b, zeros, FLOAT32), _OFFSETS[x.dtype])
+        x = b.emit(kinds.Dequantize(Quantization(1.0, 0)), _as_int8(b, x))
+    return _scaled(b, b.cast(x, FLOAT32), along(b, scales, axis, x.rank), zeros)
+
+
+def _quantization(offset: int, scale: float, *codes: int) -> Quantization:
+    return Quantization(float(scale), *(int(code) - offset for code in codes))
+
+
+def _rounded(
+    b: Builder, x: Value, scale: Operand, zero_point: Operand, low: Operand, high: Operand
+) -> Value:
+    inverse = b.apply("divide", 1, scale) if isinstance(scale, Value) else 1 / scale
+    zero, least, most = (as_value(b, each, FLOAT32) for each in (zero_point, low, high))
+    codes = b.apply("add", b.apply("rint", b.apply("multiply", x, inverse)), zero)
+    return b.apply("minimum", b.apply("maximum", codes, least), most)
+
+
+def _scaled(b: Builder, codes: Value, scale: Operand, zero_point: Operand) -> Value:
+    steps = b.apply("subtract", codes, as_value(b, zero_point, FLOAT32))
+    return b.apply("multiply", steps, as_value(b, scale, FLOAT32))
+
+
+def _flipped(b: Builder, codes: Value) -> Value:
+    """Between int8 and uint8 codes, in either direction."""
+    step, dtype = (128, UINT8) if codes.dtype == INT8 else (-128, INT8)
+    return b.cast(b.apply("add", b.cast(codes, INT32), step), dtype)
+
+
+def _as_int8(b: Builder, codes: Value) -> Value:
+    """Undoes `_flipped` if it made these, so that the markers meet."""
+    if codes.dtype == INT8:
+        return codes
+    origin = codes
+    for _ in range(3):
+        origin = origin.operands[0] if origin.operands else origin
+    if origin.dtype == INT8 and origin.shape == codes.shape and _flipped(b, origin) is codes:
+        return origin
+    return _flipped(b, codes)

@@ -1,0 +1,150 @@
+"""Matrix products and convolutions whose operands are codes, in part or both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from math import ceil, prod
+
+import numpy as np
+
+from rushlight.ir import kinds
+from rushlight.ir.builder import Builder
+from rushlight.ir.evaluator import evaluate
+from rushlight.ir.integer.codes import reach_of
+from rushlight.ir.integer.sums import INT32_LIMIT, Sum, smallest
+from rushlight.ir.interface import Quantization
+from rushlight.ir.program import Operation, Value
+from rushlight.ir.types import FLOAT32, INT8, INT32, Array, TensorType, compact
+
+Product = kinds.MatMul | kinds.Convolution
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The constant `(codes - zero_points) * scales`. The three have one shape."""
+
+    codes: Array
+    zero_points: Array
+    scales: Array
+    """NaN where the weight is a zero that was never quantised, so that any scale will do."""
+
+    @staticmethod
+    def of(codes: Array, zero_points: Array | int, scales: Array | float) -> "Weights":
+        spread = (np.asarray(zero_points, INT8), np.asarray(scales, FLOAT32))
+        return Weights(codes, *(np.broadcast_to(each, codes.shape) for each in spread))
+
+    @property
+    def arrays(self) -> tuple[Array, Array, Array]:
+        return self.codes, self.zero_points, self.scales
+
+
+def move_weights(operation: Operation, parts: Sequence[Weights]) -> Weights:
+    """After an operation that only rearranges its operands."""
+
+    def move(*arrays: Array) -> Array:
+        result = TensorType(arrays[0].dtype, operation.result.shape)
+        if len(arrays) == 1 and (small := compact(arrays[0])).size == 1:
+            return np.broadcast_to(small.reshape(()), result.shape)
+        return evaluate(operation.kind, arrays, result)
+
+    return Weights(*map(move, *(part.arrays for part in parts)))
+
+
+def gather_weights(b: Builder, weights: Weights, axis: int, indices: Value) -> Value:
+    """Dequantises only the rows that are read."""
+
+    def rows(array: Array) -> Value:
+        small = smallest(array)
+        if small.size == 1:
+            return b.constant(small.reshape(()), FLOAT32)
+        shape = (*small.shape[:axis], array.shape[axis], *small.shape[axis + 1 :])
+        return b.cast(b.gather(b.constant(np.broadcast_to(small, shape)), axis, indices), FLOAT32)
+
+    codes = b.cast(b.gather(b.constant(weights.codes), axis, indices), FLOAT32)
+    steps = b.apply("subtract", codes, rows(weights.zero_points))
+    return b.apply("multiply", steps, rows(np.nan_to_num(smallest(weights.scales))))
+
+
+def codes_by_codes(
+    b: Builder, x: Value, first: Quantization, y: Value, second: Quantization
+) -> Sum:
+    """A matrix product of two tensors that both vary."""
+    kind = kinds.MatMul((first.zero_point, second.zero_point))
+    largest = reach_of(first.zero_point) * reach_of(second.zero_point)
+    sums = (
+        Sum.of(b.emit(kind, *pair), first.scale * second.scale, largest * pair[0].shape[-1])
+        for pair in _chunks(b, x, y, (INT32_LIMIT - 1) // largest)
+    )
+    return reduce(Sum.plus, sums)
+
+
+def codes_by_weights(
+    b: Builder, kind: Product, x: Value, quantization: Quantization, weights: Weights
+) -> Sum | None:
+    """Where one sum could overflow, the input channels are split among several."""
+    if not (channels := _per_channel(kind, weights)):
+        return None
+    zero_points, scales = channels
+    summed, reach = _summed_axes(kind, weights), reach_of(quantization.zero_point)
+    if isinstance(kind, kinds.Convolution):
+        kind = replace(kind, zero_point=quantization.zero_point)
+    else:
+        kind = kinds.MatMul((quantization.zero_point, 0))
+
+    def bound(columns: Value) -> float:
+        assert columns.data is not None
+        magnitudes = np.abs(columns.data, dtype=np.int16).sum(summed, np.int64, keepdims=True)
+        count = prod(columns.shape[axis] for axis in summed)
+        return float(reach * (magnitudes.max() + count * np.abs(zero_points, dtype=INT32).max()))
+
+    pairs = [(x, b.constant(weights.codes))]
+    if bound(pairs[0][1]) >= INT32_LIMIT:
+        taps = prod(weights.codes.shape[axis] for axis in summed[:-1])
+        longest = (INT32_LIMIT - 1) // (reach * 256 * taps)
+        if not longest or getattr(kind, "groups", 1) > 1:
+            return None
+        pairs = _chunks(b, *pairs[0], longest)
+    scale = scales.astype(np.float64) * quantization.scale
+    sums = (Sum.of(_centred(b, kind, *pair, zero_points), scale, bound(pair[1])) for pair in pairs)
+    return reduce(Sum.plus, sums)
+
+
+def floats_by_weights(b: Builder, kind: Product, x: Value, weights: Weights) -> Value | None:
+    if not (channels := _per_channel(kind, weights)):
+        return None
+    zero_points, scales = channels
+    sums = _centred(b, kind, x, b.constant(weights.codes), zero_points)
+    return b.apply("multiply", sums, b.constant(scales))
+
+
+def _centred(b: Builder, kind: Product, x: Value, columns: Value, zero_points: Array) -> Value:
+    """Weights have no zero point in a product, so one that is not zero costs a second."""
+    sums = b.emit(kind, x, columns)
+    if not zero_points.any():
+        return sums
+    excess = b.emit(kind, x, b.constant(np.broadcast_to(zero_points, columns.shape)))
+    return b.apply("subtract", sums, excess)
+
+
+def _summed_axes(kind: Product, weights: Weights) -> tuple[int, ...]:
+    rank = weights.codes.ndim
+    return tuple(range(0 if isinstance(kind, kinds.Convolution) else rank - 2, rank - 1))
+
+
+def _per_channel(kind: Product, weights: Weights) -> tuple[Array, Array] | None:
+    """The zero points and scales, if they are the same throughout each sum."""
+    summed = _summed_axes(kind, weights)
+    zero_points, scales = smallest(weights.zero_points), compact(weights.scales)
+    least, most = (f.reduce(scales, summed, keepdims=True) for f in (np.fmin, np.fmax))
+    if (least < most).any() or any(zero_points.shape[axis] > 1 for axis in summed):
+        return None
+    shape = (-1,) if isinstance(kind, kinds.Convolution) else None
+    most = np.nan_to_num(most, nan=1.0)
+    return zero_points, most.reshape(shape or most.shape)
+
+
+def _chunks(b: Builder, x: Value, y: Value, longest: int) -> list[tuple[Value, Value]]:
+    depth = x.shape[-1]
+    size = ceil(depth / ceil(depth / longest))
+    spans = ((start, min(size, depth - start)) for start in range(0, depth, size))
+    return [(b.slice(x, -1, *span), b.slice(y, -2, *span)) for span in spans]

@@ -1,0 +1,202 @@
+"""Reals as sums of scaled int32 tensors, with proved bounds, and their rounding back to codes.
+
+A function here returns None when it cannot prove that int32 is enough.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+import numpy as np
+
+from rushlight.ir import kinds
+from rushlight.ir.builder import Builder
+from rushlight.ir.evaluator import evaluate
+from rushlight.ir.program import Operation, Value
+from rushlight.ir.types import INT32, Array, TensorType, compact
+
+INT32_LIMIT = 2**31
+_RESCALED_LIMIT = 2**29
+"""TOSA defines a rescale only where its result is about this small."""
+_TOLERANCE = 1 / 16
+"""How far, in steps of the result, a sum may be off before it is rounded."""
+_FACTOR_BITS = (14, 22)
+"""Factors of the first width suit 16-bit multipliers."""
+
+
+@dataclass(frozen=True)
+class Term:
+    integers: Value
+    scale: Array
+    """Broadcasts against the integers."""
+    bound: float
+    """No integer has a larger magnitude."""
+
+
+@dataclass(frozen=True)
+class Sum:
+    terms: tuple[Term, ...]
+    offset: Array
+
+    @staticmethod
+    def of(integers: Value, scale: Array | float, bound: float) -> "Sum":
+        return Sum((Term(integers, np.asarray(scale, np.float64), bound),), np.zeros(()))
+
+    @property
+    def reach(self) -> float:
+        """No element has a larger magnitude."""
+        return _largest(self.offset) + sum(t.bound * _largest(t.scale) for t in self.terms)
+
+    def plus(self, other: "Sum") -> "Sum":
+        return Sum(self.terms + other.terms, self.offset + other.offset)
+
+    def times(self, factor: Array | float) -> "Sum":
+        terms = tuple(replace(term, scale=term.scale * factor) for term in self.terms)
+        return Sum(terms, self.offset * factor)
+
+
+def smallest(array: Array) -> Array:
+    """The array with each axis along which it does not vary cut to length one."""
+    array = compact(array)
+    for axis in range(array.ndim):
+        if array.shape[axis] > 1 and (array == (first := array.take([0], axis))).all():
+            array = first
+    return array
+
+
+def product(b: Builder, first: Sum, second: Sum) -> Sum | None:
+    if not first.terms or not second.terms:
+        return second.times(first.offset) if second.terms else first.times(second.offset)
+    if len(first.terms) + len(second.terms) > 2 or first.offset.any() or second.offset.any():
+        return None
+    (x,), (y,) = first.terms, second.terms
+    if x.bound * y.bound >= INT32_LIMIT:
+        return None
+    return Sum.of(b.apply("multiply", x.integers, y.integers), x.scale * y.scale, x.bound * y.bound)
+
+
+def rearranged(b: Builder, x: Sum, operation: Operation) -> Sum:
+    """After a reshape, transpose, broadcast or slice."""
+
+    def constant(array: Array) -> Array:
+        if array.size == 1:
+            return array.reshape(())
+        whole = np.broadcast_to(array, operation.operands[0].shape)
+        result = TensorType(array.dtype, operation.result.shape)
+        return smallest(evaluate(operation.kind, [whole], result))
+
+    terms = (Term(b.emit(operation.kind, t.integers), constant(t.scale), t.bound) for t in x.terms)
+    return Sum(tuple(terms), constant(x.offset))
+
+
+def totalled(b: Builder, x: Sum, operation: Operation) -> Sum | None:
+    """After a reduction or a pool that adds."""
+    kind, shape = operation.kind, operation.operands[0].shape
+    if isinstance(kind, kinds.Pool):
+        axes, sizes = tuple(range(1, len(shape) - 1)), [window.size for window in kind.windows]
+        if x.offset.any():  # padding would take no part of it
+            return None
+    else:
+        assert isinstance(kind, kinds.Reduce)
+        axes, sizes = kind.axes, [shape[axis] for axis in kind.axes]
+    count = float(np.prod(sizes))
+
+    def varies(array: Array) -> bool:
+        return any(smallest(np.broadcast_to(array, shape)).shape[axis] > 1 for axis in axes)
+
+    if varies(x.offset) or any(varies(t.scale) or t.bound * count >= INT32_LIMIT for t in x.terms):
+        return None
+    terms = (Term(b.emit(kind, t.integers), smallest(t.scale), t.bound * count) for t in x.terms)
+    return Sum(tuple(terms), smallest(x.offset) * count)
+
+
+def in_steps(b: Builder, x: Sum, step: float) -> Value | None:
+    """The nearest whole number of steps."""
+    if not x.terms or not 0 < x.reach < step * _RESCALED_LIMIT:
+        return None
+    ways: list[Callable[[Builder, Sum, float], Term | None]] = [_with_bias]
+    ways += [*(partial(_by_factors, bits) for bits in _FACTOR_BITS), _by_rescaling]
+    for way in ways:
+        if total := way(b, x, step * _TOLERANCE):
+            return _rescale(b, total.integers, total.scale / step)
+    return None
+
+
+def compare_with_zero(b: Builder, function: str, x: Sum) -> Value | None:
+    """`less`, `less_equal` or `equal`."""
+    if not x.terms or not 0 < x.reach < np.inf:
+        return None
+    term = x.terms[0]
+    if len(x.terms) > 1 or not term.scale.all():
+        term = _rescaled_terms(b, x)
+    integers = b.apply("multiply", term.integers, _integers(b, np.sign(term.scale)))
+    threshold = np.clip(-x.offset / np.abs(term.scale), -term.bound - 1, term.bound + 1)
+    if _largest(threshold) >= INT32_LIMIT:
+        return None
+    below, above = (_integers(b, whole(threshold)) for whole in (np.floor, np.ceil))
+    if function == "less":
+        return b.apply("less", integers, above)
+    at_most = b.apply("less_equal", integers, below)
+    if function == "less_equal":
+        return at_most
+    return b.apply("and", at_most, b.apply("less_equal", above, integers))
+
+
+# ---- Three ways to make one term of a sum, cheapest first ----
+
+
+def _with_bias(b: Builder, x: Sum, tolerance: float) -> Term | None:
+    term = x.terms[0]
+    if len(x.terms) > 1 or term.scale.min() <= 0:
+        return None
+    bias = np.rint(x.offset / term.scale)
+    bound = term.bound + _largest(bias)
+    if bound >= INT32_LIMIT or _largest(bias * term.scale - x.offset) > tolerance:
+        return None
+    return Term(b.apply("add", term.integers, _integers(b, bias)), term.scale, bound)
+
+
+def _by_factors(bits: int, b: Builder, x: Sum, tolerance: float) -> Term | None:
+    unit = max(max(_largest(term.scale) for term in x.terms) / 2**bits, x.reach / 2**30)
+    pairs = [(term, np.rint(term.scale / unit)) for term in x.terms]
+    error = unit / 2 + sum(t.bound * _largest(t.scale - factor * unit) for t, factor in pairs)
+    bias = np.rint(x.offset / unit)
+    bound = _largest(bias) + sum(term.bound * _largest(factor) for term, factor in pairs)
+    if error > tolerance or bound >= INT32_LIMIT:
+        return None
+    parts = [b.apply("multiply", term.integers, _integers(b, factor)) for term, factor in pairs]
+    return Term(_total(b, [*parts, _integers(b, bias)]), np.asarray(unit), bound)
+
+
+def _by_rescaling(b: Builder, x: Sum, tolerance: float) -> Term | None:
+    term = _rescaled_terms(b, x)
+    if term.scale * (len(x.terms) + 1) / 2 > tolerance:
+        return None
+    return _with_bias(b, Sum((term,), x.offset), tolerance)
+
+
+def _rescaled_terms(b: Builder, x: Sum) -> Term:
+    """The sum without its offset, on the finest scale that is safe."""
+    unit, parts = x.reach / _RESCALED_LIMIT, []
+    for term in x.terms:
+        magnitude = _rescale(b, term.integers, np.abs(term.scale) / unit)
+        parts.append(b.apply("multiply", magnitude, _integers(b, np.sign(term.scale))))
+    return Term(_total(b, parts), np.asarray(unit), _RESCALED_LIMIT + len(parts))
+
+
+def _rescale(b: Builder, x: Value, ratio: Array) -> Value:
+    shift = np.clip(31 - np.frexp(ratio)[1], 2, 62)
+    multiplier = np.minimum(np.rint(np.ldexp(ratio, shift)), INT32_LIMIT - 1)
+    return b.apply("rescale", x, _integers(b, multiplier), _integers(b, shift))
+
+
+def _total(b: Builder, parts: list[Value]) -> Value:
+    return reduce(partial(b.apply, "add"), parts)
+
+
+def _integers(b: Builder, array: Array) -> Value:
+    return b.constant(smallest(np.asarray(array)).astype(INT32))
+
+
+def _largest(array: Array) -> float:
+    return float(np.abs(array).max())

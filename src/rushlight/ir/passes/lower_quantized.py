@@ -1,0 +1,299 @@
+"""Replaces whatever lies between dequantising and quantising by integer operations.
+
+    %1 = matmul (dequantize %x), (dequantize weights)        %1 = matmul %x, weights
+    %2 = maximum (add %1, bias), 0                     ->    %2 = rescale (add %1, bias), ...
+    %3 = quantize %2                                         %3 = cast (minimum (maximum ...))
+
+Each float value is rebuilt as it was, and beside it goes what is known of it in integers: that it
+is a `Lookup` of codes, a `Sum` of scaled integers, or constant `Weights`. Quantising takes the
+integer form if there is one, and the builder then drops the float operations that nobody reads.
+"""
+
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+
+from rushlight.ir import kinds
+from rushlight.ir.builder import Builder
+from rushlight.ir.evaluator import evaluate
+from rushlight.ir.integer import codes, products, sums
+from rushlight.ir.integer.attention import attention
+from rushlight.ir.integer.codes import ALL_CODES, Lookup
+from rushlight.ir.integer.products import Weights
+from rushlight.ir.integer.softmax import LONGEST_ROW, softmax
+from rushlight.ir.integer.sums import Sum
+from rushlight.ir.interface import Quantization
+from rushlight.ir.passes.narrow_carries import is_quantized
+from rushlight.ir.program import Operation, Program, Value
+from rushlight.ir.rewrite import Rewriter
+from rushlight.ir.simplify import uniform
+from rushlight.ir.types import BOOL, FLOAT32, INT8, Array, TensorType
+
+_VIEWS = (kinds.Reshape, kinds.Transpose, kinds.Broadcast, kinds.Slice)
+_MOST_TERMS = 16
+_SEARCH_DEPTH = 12
+
+
+def lower_quantized(program: Program) -> Program:
+    if not is_quantized(program):
+        return program
+    b = Builder()
+    return replace(program, methods=tuple(_Lowering(b).method(m) for m in program.methods))
+
+
+class _Lowering(Rewriter):
+    """The three tables are keyed by the old program's values, and hold the new program's."""
+
+    def __init__(self, b: Builder) -> None:
+        super().__init__(b, self.lower)
+        self.lookups: dict[Value, Lookup] = {}
+        self.sums: dict[Value, Sum] = {}
+        self.weights: dict[Value, Weights] = {}
+
+    def lower(self, b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
+        kind, old = operation.kind, operation.operands
+        match kind:
+            case kinds.Quantize(quantization):
+                found = self.in_integers(old[0], quantization, _SEARCH_DEPTH)
+                return found or codes.quantize(b, operands[0], quantization)
+            case kinds.Dequantize(quantization):
+                return self.dequantized(operation.result, operands[0], quantization)
+            case kinds.MatMul() | kinds.Convolution():
+                return self.product(operation.result, kind, *old)
+            case kinds.Attention(scale) if self.codes_of(old[1]) or self.codes_of(old[2]):
+                return attention(b, scale, *operands)
+            case kinds.ArgReduce() if found_codes := self.codes_of(old[0]):
+                return b.emit(kind, found_codes[0])
+            case kinds.Gather(axis) if old[0] in self.weights:
+                return self.embedding(operation.result, self.weights[old[0]], axis, operands[1])
+        if len(operation.results) != 1 or not old or operation.regions:
+            return None
+        result = operation.result
+        if weights := self.follow_weights(operation, operands):
+            self.weights[result] = weights
+            return None
+        if moved := self.follow_codes(operation, operands):
+            return self.dequantized(result, *moved)
+        if lookup := self.follow_lookup(operation, operands):
+            if result.dtype == BOOL:
+                return codes.decide(b, lookup.codes, lookup.entries)
+            self.lookups[result] = lookup
+        if result.dtype == BOOL:
+            return self.comparison(operation)
+        if (total := self.follow_sum(operation)) and 0 < len(total.terms) <= _MOST_TERMS:
+            self.sums[result] = total
+        return None
+
+    # ---- What is known of a value ----
+
+    def codes_of(self, old: Value) -> tuple[Value, Quantization] | None:
+        lookup = self.lookups.get(old)
+        return (lookup.codes, lookup.quantization) if lookup and lookup.quantization else None
+
+    def sum_of(self, old: Value) -> Sum | None:
+        if found := self.codes_of(old):
+            reach = codes.reach_of(found[1].zero_point)
+            return Sum.of(codes.centred(self.b, *found), found[1].scale, reach)
+        if old.dtype == FLOAT32 and old.size and (data := self.value(old).data) is not None:
+            return Sum((), sums.smallest(data).astype(np.float64))
+        return self.sums.get(old)
+
+    def dequantized(self, old: Value, x: Value, quantization: Quantization) -> Value:
+        if x.data is not None:
+            self.weights[old] = Weights.of(x.data, quantization.zero_point, quantization.scale)
+        else:
+            self.lookups[old] = Lookup(x, quantization.dequantize(ALL_CODES), quantization)
+        return codes.dequantize(self.b, x, quantization)
+
+    # ---- Carrying that knowledge through one operation ----
+
+    def follow_weights(self, operation: Operation, operands: list[Value]) -> Weights | None:
+        kind, known = operation.kind, [self.weights.get(old) for old in operation.operands]
+        if not any(known):
+            return None
+        if isinstance(kind, (*_VIEWS, kinds.Concat, kinds.UpdateSlice)):
+            parts = [
+                Weights.of(np.zeros(x.shape, INT8), 0, np.nan) if not w and uniform(x) == 0 else w
+                for w, x in zip(known, operands, strict=True)
+            ]
+            return products.move_weights(operation, [*filter(None, parts)]) if all(parts) else None
+        weights, other = known[0], operands[-1].data
+        if not weights or other is None or not isinstance(kind, kinds.Elementwise):
+            return None
+        scales, other = sums.smallest(weights.scales), sums.smallest(other)
+        if kind.function == "multiply" and np.isfinite(other).all():
+            return Weights.of(weights.codes, sums.smallest(weights.zero_points), scales * other)
+        shifted = sums.smallest(weights.zero_points) + other
+        if (
+            kind.function == "subtract"
+            and (scales == 1).all()
+            and np.isin(shifted, ALL_CODES).all()
+        ):
+            return Weights.of(weights.codes, shifted, scales)
+        return None
+
+    def follow_codes(
+        self, operation: Operation, operands: list[Value]
+    ) -> tuple[Value, Quantization] | None:
+        """Codes that move stay codes, if those that they join stand for the same reals."""
+        places = codes.moved_operands(operation)
+        known = {place: self.codes_of(operation.operands[place]) for place in places}
+        distinct = {found[1] for found in known.values() if found}
+        if len(distinct) != 1:
+            return None
+        quantization, operands = distinct.pop(), list(operands)
+        constants: list[Array | None] = [operands[p].data for p in places if not known[p]]
+        if isinstance(operation.kind, kinds.Pad):
+            constants.append(np.array(operation.kind.value, FLOAT32))
+        if not all(
+            data is not None and quantization.holds(sums.smallest(data)) for data in constants
+        ):
+            return None
+        for place, found in known.items():
+            operands[place] = (
+                found[0] if found else codes.quantize(self.b, operands[place], quantization)
+            )
+        return codes.move_codes(self.b, operation.kind, operands, quantization), quantization
+
+    def follow_lookup(self, operation: Operation, operands: list[Value]) -> Lookup | None:
+        kind, known = operation.kind, [self.lookups.get(old) for old in operation.operands]
+        if known[0] and isinstance(kind, (*_VIEWS, kinds.Gather)):
+            return Lookup(self.b.emit(kind, known[0].codes, *operands[1:]), known[0].entries)
+        sources = {lookup.codes for lookup in known if lookup}
+        if len(sources) != 1 or not isinstance(kind, kinds.POINTWISE):
+            return None
+        columns = []
+        for lookup, operand in zip(known, operands, strict=True):
+            if not lookup and uniform(operand) is None:
+                return None
+            columns.append(
+                lookup.entries if lookup else np.full(256, uniform(operand), operand.dtype)
+            )
+        entries = evaluate(kind, columns, TensorType(operation.result.dtype, (256,)))
+        self.lookups[operation.result] = Lookup(sources.pop(), entries)
+        return self.lookups[operation.result]
+
+    def follow_sum(self, operation: Operation) -> Sum | None:
+        old = operation.operands
+        if not any(value in self.sums or self.codes_of(value) for value in old):
+            return None
+        match operation.kind, [self.sum_of(value) for value in old]:
+            case kind, [Sum() as x] if isinstance(kind, _VIEWS):
+                return sums.rearranged(self.b, x, operation)
+            case kinds.Reduce("add") | kinds.Pool("add"), [Sum() as x]:
+                return sums.totalled(self.b, x, operation)
+            case kinds.Elementwise("negate"), [Sum() as x]:
+                return x.times(-1)
+            case kinds.Elementwise("add"), [Sum() as x, Sum() as y]:
+                return x.plus(y)
+            case kinds.Elementwise("subtract"), [Sum() as x, Sum() as y]:
+                return x.plus(y.times(-1))
+            case kinds.Elementwise("multiply"), [Sum() as x, Sum() as y] if (
+                y.reach + x.reach < np.inf
+            ):
+                return sums.product(self.b, x, y)
+            case kinds.Elementwise("divide"), [Sum() as x, Sum((), divisor)] if divisor.all():
+                return x.times(1 / divisor)
+        return None
+
+    def comparison(self, operation: Operation) -> Value | None:
+        match operation.kind, [self.sum_of(value) for value in operation.operands]:
+            case kinds.Elementwise(function), [Sum() as x, Sum() as y]:
+                return sums.compare_with_zero(self.b, function, x.plus(y.times(-1)))
+        return None
+
+    def embedding(self, result: Value, weights: Weights, axis: int, indices: Value) -> Value:
+        zero_points, scales = map(sums.smallest, (weights.zero_points, weights.scales))
+        if zero_points.size > 1 or scales.size > 1 or not scales.item() > 0:
+            return products.gather_weights(self.b, weights, axis, indices)
+        rows = self.b.gather(self.b.constant(weights.codes), axis, indices)
+        return self.dequantized(result, rows, Quantization(scales.item(), zero_points.item()))
+
+    def product(self, result: Value, kind: products.Product, x: Value, y: Value) -> Value | None:
+        b, first, second = self.b, self.codes_of(x), self.codes_of(y)
+        floats, weights, swap = self.value(x), self.weights.get(y), False
+        if (
+            isinstance(kind, kinds.MatMul)
+            and x in self.weights
+            and x.rank == y.rank
+            and not weights
+        ):
+            swap = True  # the weights must come second, so compute the transposed product
+            weights = Weights(*(array.swapaxes(-1, -2) for array in self.weights[x].arrays))
+            floats = b.move_axis(self.value(y), -1, -2)
+            first = second and (b.move_axis(second[0], -1, -2), second[1])
+
+        def restored(value: Value) -> Value:
+            return b.move_axis(value, -1, -2) if swap else value
+
+        if weights:
+            total = first and products.codes_by_weights(b, kind, *first, weights)
+            if not total:
+                product = products.floats_by_weights(b, kind, floats, weights)
+                return product and restored(product)
+        elif first and second and isinstance(kind, kinds.MatMul):
+            total = products.codes_by_codes(b, *first, *second)
+        else:
+            return None
+        terms = [
+            sums.Term(restored(t.integers), t.scale.swapaxes(-1, -2) if swap else t.scale, t.bound)
+            for t in total.terms
+        ]
+        self.sums[result] = replace(total, terms=tuple(terms))
+        parts = (
+            b.apply("multiply", b.cast(t.integers, FLOAT32), b.constant(t.scale, FLOAT32))
+            for t in terms
+        )
+        return reduce(partial(b.apply, "add"), parts)
+
+    # ---- Quantising ----
+
+    def in_integers(self, old: Value, quantization: Quantization, depth: int) -> Value | None:
+        """The codes of a value, if integers can give at least part of them."""
+        if lookup := self.lookups.get(old):
+            if lookup.quantization == quantization:
+                return lookup.codes
+            return codes.translate(self.b, lookup.codes, quantization.quantize(lookup.entries))
+        operation = old.operation
+        if not operation or not depth:
+            return None
+        around, self.b.origin = self.b.origin, operation.origin
+        found = self.moved(operation, quantization, depth - 1)
+        if not found and (total := self.sums.get(old) or self.softmax(operation, quantization)):
+            steps = sums.in_steps(self.b, total, quantization.scale)
+            found = steps and codes.saturate(self.b, steps, quantization)
+        self.b.origin = around
+        return found
+
+    def moved(self, operation: Operation, quantization: Quantization, depth: int) -> Value | None:
+        """Quantises before elements move or are clamped, and so next to their arithmetic."""
+        old, places = operation.operands, codes.moved_operands(operation)
+        operands = [self.value(value) for value in old]
+        match operation.kind:
+            case kinds.Elementwise("maximum" | "minimum" as function) if (
+                limit := uniform(operands[1])
+            ) is not None:
+                code = int(quantization.quantize(np.array(limit, FLOAT32)))
+                low, high = (
+                    (code, quantization.high) if function == "maximum" else (quantization.low, code)
+                )
+                return self.in_integers(old[0], replace(quantization, low=low, high=high), depth)
+        found = {place: self.in_integers(old[place], quantization, depth) for place in places}
+        if not any(found.values()):
+            return None
+        for place, part in found.items():
+            operands[place] = part or codes.quantize(self.b, operands[place], quantization)
+        return codes.move_codes(self.b, operation.kind, operands, quantization)
+
+    def softmax(self, operation: Operation, quantization: Quantization) -> Sum | None:
+        kind = operation.kind
+        found = isinstance(kind, kinds.Softmax) and self.codes_of(operation.operands[0])
+        if (
+            not isinstance(kind, kinds.Softmax)
+            or not found
+            or found[0].shape[kind.axis] > LONGEST_ROW
+        ):
+            return None
+        largest = max(quantization.high - quantization.zero_point, 1) * quantization.scale
+        return softmax(self.b, found[0], found[1].scale, kind.axis, largest)

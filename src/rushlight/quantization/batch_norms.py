@@ -1,0 +1,74 @@
+"""Folds each batch norm into the convolution or linear layer before it.
+
+y = batch_norm(conv2d(x, weight, bias), ...)    ->    y = conv2d(x, weight * k, bias * k + c)
+"""
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from rushlight.graph.operators import arguments_of, name_of
+from rushlight.graph.origins import origin_of
+from rushlight.quantization.editing import Editor
+from rushlight.quantization.flow import Flow
+from rushlight.quantization.roles import Role, role_of, weights_of
+
+
+def fold_batch_norms(program: ExportedProgram) -> dict[Node, str]:
+    """Edits the program. Returns each product that took in a norm, with the norm's layer."""
+    flow, editor, folded = Flow(program), Editor(program), {}
+    for norm in flow.nodes:
+        if "batch_norm" not in name_of(norm) or role_of(norm, flow) is not Role.SCALE:
+            continue
+        product = norm.all_input_nodes[0]
+        if (
+            product not in folded
+            and _can_take(product, flow)
+            and _fold(norm, product, flow, editor)
+        ):
+            folded[product] = origin_of(norm).layer
+    editor.finish()
+    return folded
+
+
+def _can_take(product: Node, flow: Flow) -> bool:
+    if len(product.users) > 1 or "bias" not in arguments_of(product):
+        return False
+    if role_of(product, flow) is not Role.PRODUCT:
+        return False
+    weight = arguments_of(product)["weight"]
+    axis, result = weights_of(product, Role.PRODUCT, flow).get(weight), product.meta["val"]
+    shape = weight.meta["val"].shape
+    return axis is not None and len(shape) == result.dim() and shape[axis] == result.shape[1]
+
+
+def _fold(norm: Node, product: Node, flow: Flow, editor: Editor) -> bool:
+    is_tuple = not isinstance(norm.meta["val"], torch.Tensor)
+    results = list(norm.users) if is_tuple else [norm]
+    if is_tuple and any(user.args[1] for user in results):
+        return False
+    own, statistics = arguments_of(product), arguments_of(norm)
+
+    def value(argument: Any, default: float = 0.0) -> torch.Tensor:
+        return torch.tensor(default) if argument is None else flow.value_of(argument).double()
+
+    deviation = (value(statistics["running_var"]) + statistics["eps"]).sqrt()
+    factor = value(statistics["weight"], 1.0) / deviation
+    bias = (value(own["bias"]) - value(statistics["running_mean"])) * factor
+    weight, axis = value(own["weight"]), weights_of(product, Role.PRODUCT, flow)[own["weight"]]
+    weight = weight * factor.reshape([-1 if n == axis else 1 for n in range(weight.dim())])
+
+    stem = editor.name_of(flow.outermost(own["weight"]))
+    added = {f"{stem}_folded": weight, f"{stem}_bias": bias + value(statistics["bias"])}
+    nodes = [editor.add_weight(name, data.float()) for name, data in added.items()]
+    product.args = (
+        own["input"],
+        *(editor.bring(n, product.graph) for n in nodes),
+        *product.args[3:],
+    )
+    product.kwargs = {key: item for key, item in product.kwargs.items() if key != "bias"}
+    for result in results:
+        result.replace_all_uses_with(product)
+    return True

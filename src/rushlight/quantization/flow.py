@@ -1,0 +1,133 @@
+"""How values flow through a functional program: into and out of regions, and from call to call."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from rushlight.graph.operators import is_pure, outputs_of, overload_of, regions_of
+from rushlight.graph.signature import destinations, inputs_of, stored_tensor
+from rushlight.graph.torch_internals import higher_order, pytree
+
+CAPTURED_AT = {
+    higher_order.cond: 3,
+    higher_order.while_loop: 3,
+    higher_order.scan: 3,
+    higher_order.map_impl: 2,
+}
+"""Which argument of a branch or loop lists what its regions take last, and as it is."""
+
+
+def nodes_in_order(module: GraphModule) -> Iterator[Node]:
+    """The nodes of a region come just before the call that runs it."""
+    for node in module.graph.nodes:
+        for region in regions_of(node):
+            yield from nodes_in_order(region)
+        yield node
+
+
+def placeholders_of(module: GraphModule) -> list[Node]:
+    return [node for node in module.graph.nodes if node.op == "placeholder"]
+
+
+def reachable(starts: Iterable[Node], following: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """The starts, and every node that can be reached from one."""
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        fresh = set(following(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+class Flow:
+    """Describes the program as it was when this was made."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        self.nodes = list(nodes_in_order(program.graph_module))
+        outputs, specs = outputs_of(program.graph), inputs_of(program)
+        writes = destinations(program)
+        self.inputs = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
+        self.outputs = _nodes(node for at, node in enumerate(outputs) if at not in writes)
+        self.states = [node for node in writes.values() if node not in self.inputs]
+        self.mutated_inputs = [node for node in writes.values() if node in self.inputs]
+        self.carries: list[Node] = []
+        self.tests: list[Node] = []
+        """The result of each loop's test."""
+        self.links = {node: _nodes([outputs[at]]) for at, node in writes.items()}
+        """For a node that computes nothing, those whose values it may take."""
+        self._captured: dict[Node, Node] = {}
+        for node in self.nodes:
+            if node.target in CAPTURED_AT:
+                self._link_regions(node)
+
+        stored = {n: stored_tensor(program, s) for n, s in specs.items() if n not in self.links}
+        self._values = {node: data.detach() for node, data in stored.items() if data is not None}
+        self.constants = set(self._values)
+        self.readers: dict[Node, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            if self._is_constant(node):
+                self.constants.add(node)
+            for source in self.sources(node):
+                self.readers[source].append(node)
+
+    def sources(self, node: Node) -> list[Node]:
+        if node.op == "output" or node.target in CAPTURED_AT:
+            return []
+        return self.links.get(node, node.all_input_nodes)
+
+    def outermost(self, node: Node) -> Node:
+        """The node itself, or the one outside the region that it stands for."""
+        return self.outermost(self._captured[node]) if node in self._captured else node
+
+    def value_of(self, constant: Node) -> Any:
+        node = self.outermost(constant)
+        if node in self._values:
+            return self._values[node]
+        function: Any = node.target
+        args, kwargs = map_arg((node.args, node.kwargs), self.value_of)
+        with torch.no_grad():
+            return function(*args, **kwargs)
+
+    def cycle_through(self, node: Node) -> list[Node]:
+        """In order, the nodes by way of which a state or carry affects its own next value."""
+        later = reachable(self.readers[node], self.readers.__getitem__)
+        cycle = later & reachable([node], self.sources)
+        return [each for each in self.nodes if each in cycle]
+
+    def _is_constant(self, node: Node) -> bool:
+        if node in self._captured:
+            return self._captured[node] in self.constants
+        computes = node not in self.links and (overload_of(node) or node.target is operator.getitem)
+        return bool(computes) and is_pure(node) and self.constants.issuperset(node.all_input_nodes)
+
+    def _link_regions(self, call: Node) -> None:
+        regions, args = regions_of(call), list[Any](call.args)
+        lists = [each for each in args if isinstance(each, list | tuple)]
+        operands, captured = pytree.tree_leaves(lists), len(args[CAPTURED_AT[call.target]])
+        loops = call.target in (higher_order.while_loop, higher_order.scan)
+        starts = lists[0] if loops else []
+        givers = regions[-1:] if loops else regions
+        results = [outputs_of(region.graph) for region in givers]
+        for region in regions:
+            for at, node in enumerate(placeholders_of(region)):
+                self.links[node] = _nodes([operands[at], *results[0][: len(starts)][at : at + 1]])
+                if at >= len(operands) - captured and isinstance(operands[at], Node):
+                    self._captured[node] = operands[at]
+        self.carries += placeholders_of(regions[-1])[: len(starts)]
+        if call.target is higher_order.while_loop:
+            self.tests += outputs_of(regions[0].graph)
+        for user in call.users:
+            at = list[Any](user.args)[1]
+            self.links[user] = _nodes([*starts[at : at + 1], *(given[at] for given in results)])
+
+
+def _nodes(items: Iterable[Any]) -> list[Node]:
+    return [item for item in items if isinstance(item, Node)]

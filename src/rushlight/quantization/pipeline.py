@@ -1,0 +1,77 @@
+"""`rushlight.quantize`, step by step."""
+
+import warnings
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from rushlight.errors import RushlightError, describe
+from rushlight.frontend.capture import Source, capture
+from rushlight.graph.operators import name_of, regions_of
+from rushlight.graph.origins import origin_of
+from rushlight.graph.torch_internals import register_quantized_operators
+from rushlight.quantization.batch_norms import fold_batch_norms
+from rushlight.quantization.calibration import activation_scale, observe, observers
+from rushlight.quantization.flow import Flow
+from rushlight.quantization.insertion import insert
+from rushlight.quantization.layers import check_layers, layer_names, lineage
+from rushlight.quantization.roles import holds_floats
+from rushlight.quantization.running import as_calls, flat_inputs
+from rushlight.quantization.selection import Ranges, select
+
+
+def quantize(
+    source: Source, calls: Iterable[Any], *, keep_float: Collection[str] = (), int8_io: bool = False
+) -> ExportedProgram:
+    """An int8 program, calibrated over successive calls. `source` is not changed.
+
+    `calls` is a list of argument tuples. `keep_float` names layers to leave in float, as
+    `named_modules` or `quantization_error` does. With `int8_io`, float inputs and outputs become
+    int8 codes. The result's state is at its initial value.
+    """
+    observers()
+    register_quantized_operators()
+    given = as_calls(calls)
+    program = capture(source, given[0])
+    inputs = flat_inputs(program, given)
+    folded = fold_batch_norms(program)
+    flow = Flow(program)
+    if any(name_of(node).startswith("quantized_decomposed") for node in flow.nodes):
+        raise RushlightError("This model is quantised already. Compile it as it is.")
+    kept = _kept(flow, folded, [keep_float] if isinstance(keep_float, str) else list(keep_float))
+
+    ranges = observe(program, inputs, flow.constants)
+    _check_calibration(flow, ranges)
+    selection = select(flow, ranges, kept, int8_io)
+    if not selection.readers and not selection.weighted:
+        warnings.warn(
+            "Nothing was quantised: the model has no float32 layer with weights that can be.",
+            stacklevel=2,
+        )
+    scales = {}
+    for group in selection.groups:
+        scales |= dict.fromkeys(group, activation_scale(ranges[node] for node in group))
+    return insert(program, flow, selection, scales, int8_io)
+
+
+def _kept(flow: Flow, folded: dict[Node, str], keep_float: list[str]) -> set[Node]:
+    """A product and the batch norm folded into it are one layer with two names."""
+    names = [*layer_names(flow.nodes).items(), *folded.items()]
+    check_layers(keep_float, (name for _, name in names))
+    return {node for node, name in names if not set(keep_float).isdisjoint(lineage(name))}
+
+
+def _check_calibration(flow: Flow, ranges: Ranges) -> None:
+    for node in filter(holds_floats, flow.inputs):
+        if not all(abs(end) < float("inf") for end in ranges[node]):
+            raise RushlightError(f"The input `{node.name}` has a NaN or infinity in `calls`.")
+    for call in flow.nodes:
+        for region in regions_of(call) if call in ranges else ():
+            nodes = [node for node in region.graph.nodes if node.op == "call_function"]
+            if nodes and nodes[0] not in ranges:
+                origin = origin_of(nodes[0]) if origin_of(nodes[0]).file else origin_of(call)
+                problem = "this branch or loop never ran during calibration, so it stays float."
+                fix = "To quantise it, add calls that reach it."
+                warnings.warn(describe(origin, problem, fix), stacklevel=3)

@@ -1,0 +1,107 @@
+"""Runs a functional program over successive calls, showing the value of each node to a watcher."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from rushlight.errors import RushlightError
+from rushlight.graph.operators import attribute_of
+from rushlight.graph.quiet import first_line
+from rushlight.graph.signature import destinations, inputs_of, stored_tensor
+from rushlight.graph.torch_internals import pytree
+from rushlight.graph.values import describe_value
+
+Step = Callable[[Node, Callable[..., Any], Any, Any], Any]
+"""Takes a node, and the function and arguments that compute it. Returns its value."""
+
+
+def as_calls(calls: Any) -> list[tuple[Any, ...]]:
+    """Each call as a tuple of arguments."""
+    if isinstance(calls, torch.Tensor | np.ndarray | str | dict) or not isinstance(calls, Iterable):
+        raise RushlightError(
+            f"`calls` must be a list of argument tuples, such as [(x0,), (x1,)], "
+            f"and is a {type(calls).__name__}."
+        )
+    found = [tuple(call) if isinstance(call, tuple | list) else (call,) for call in calls]
+    if not found:
+        raise RushlightError("`calls` is empty. Give the arguments of some typical calls.")
+    return found
+
+
+def flat_inputs(program: ExportedProgram, calls: Sequence[tuple[Any, ...]]) -> list[list[Any]]:
+    """For each call, the values of the program's inputs, checked against what it was traced on."""
+    specs = inputs_of(program)
+    nodes = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
+    found = []
+    for number, call in enumerate(calls):
+        leaves = pytree.tree_leaves(call)
+        if len(leaves) != len(nodes):
+            raise RushlightError(
+                f"Call {number} has {len(leaves)} values, and the model takes {len(nodes)}."
+            )
+        found.append([_fitted(number, *pair) for pair in zip(nodes, leaves, strict=True)])
+    return found
+
+
+def _fitted(number: int, node: Node, given: Any) -> Any:
+    traced = node.meta.get("val")
+    if not isinstance(traced, torch.Tensor):
+        return given
+    value = (
+        torch.from_numpy(np.array(given)) if isinstance(given, np.ndarray | np.generic) else given
+    )
+    fits = isinstance(value, torch.Tensor) and value.shape == traced.shape
+    if not fits or value.is_floating_point() != traced.is_floating_point():
+        raise RushlightError(
+            f"In call {number}, `{node.name}` must be {describe_value(traced)}, "
+            f"and is {describe_value(value)}."
+        )
+    return value.detach().to(traced.dtype).contiguous()
+
+
+def run(program: ExportedProgram, calls: Iterable[list[Any]], step: Step) -> list[list[Any]]:
+    """The flat results of each call, from the initial state. Nothing that it is given changes."""
+    specs, writes = inputs_of(program), destinations(program)
+    held = {node: stored_tensor(program, spec) for node, spec in specs.items()}
+    inputs = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
+    kinds = [spec.kind for spec in program.graph_signature.output_specs]
+    results = []
+    for number, call in enumerate(calls):
+        held.update(zip(inputs, call, strict=True))
+        try:
+            with torch.no_grad():
+                outputs = _run_graph(program.graph_module, step, *held.values())
+        except (AssertionError, IndexError, RuntimeError) as error:
+            raise RushlightError(
+                f"The model fails on call {number}: {first_line(error)}"
+            ) from error
+        held.update({node: outputs[at] for at, node in writes.items()})
+        pairs = zip(kinds, outputs, strict=True)
+        results.append([value for kind, value in pairs if kind is OutputKind.USER_OUTPUT])
+    return results
+
+
+def _run_graph(module: GraphModule, step: Step, *arguments: Any) -> Any:
+    values: dict[Node, Any] = {}
+    given = iter(arguments)
+    for node in module.graph.nodes:
+        if node.op == "placeholder":
+            values[node] = step(node, lambda value: value, (next(given),), {})
+        elif node.op == "get_attr":
+            values[node] = _attribute(node, step)
+        elif node.op == "call_function":
+            values[node] = step(node, node.target, *map_arg((node.args, node.kwargs), values.get))
+    return map_arg(module.graph.output_node().args[0], values.get)
+
+
+def _attribute(node: Node, step: Step) -> Any:
+    found = attribute_of(node)
+    if isinstance(found, GraphModule):
+        return lambda *arguments: _run_graph(found, step, *arguments)
+    return found
