@@ -260,6 +260,11 @@ ROWS["linear_systems"] = [
 ]
 
 ROWS["convolution"] = [
+    (
+        lambda x, w: (F.conv1d(x, w, None, 2, 1, 4), F.conv1d(x, w, None, 1, 3, 6)),
+        f(1, 8),
+        f(1, 1, 3),
+    ),
     (lambda x, w, c: F.conv1d(x, w, c, 2, 3, 2, 2), f(2, 4, 9), f(6, 2, 3), f(6)),
     (
         lambda x, w: (F.conv1d(x, w, padding="same"), F.conv1d(x, w, padding="valid")),

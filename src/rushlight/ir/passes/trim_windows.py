@@ -30,7 +30,10 @@ def _trim(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
             return b.full(operation.result.shape, 0, operation.result.dtype)
         weights = b.slice(weights, axis, first, last - first + 1)
         before = window.before - first * window.dilation
-        after = max(0, last_start + last * window.dilation - (length - 1))
+        after = last_start + last * window.dilation - (length - 1)
         size, dilation = last - first + 1, window.dilation if last > first else 1
+        if size < window.size:  # the taps that remain may not reach the ends of the input
+            x = b.slice(x, 1 + axis, max(-before, 0), length + min(before, 0) + min(after, 0))
+        before, after = max(before, 0), max(after, 0)
         windows.append(replace(window, size=size, dilation=dilation, before=before, after=after))
     return b.emit(replace(operation.kind, windows=tuple(windows)), x, weights)
