@@ -20,12 +20,13 @@ from rushlight.c.prepare import prepare
 from rushlight.c.targets import Target
 from rushlight.c.writer import Writer
 from rushlight.ir.passes.fuse_attention import fuse_attention
+from rushlight.ir.passes.hoist_projections import hoist_projections
 from rushlight.ir.passes.int8_weights import int8_weights
 from rushlight.ir.passes.rings import make_rings
 from rushlight.ir.program import Program
 from rushlight.ir.rewrite import run_passes
 
-PASSES = (fuse_attention, make_rings, prepare)
+PASSES = (fuse_attention, hoist_projections, make_rings, prepare)
 WeightType = Literal["float32", "float16", "int8"]
 
 

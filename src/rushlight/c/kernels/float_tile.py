@@ -10,8 +10,6 @@ from rushlight.c.packing import Panels
 from rushlight.c.steps import Product
 from rushlight.ir.types import FLOAT32
 
-_LONGEST_UNROLLED = 4
-
 
 @dataclass(frozen=True)
 class Span:
@@ -52,7 +50,8 @@ class FloatTile:
             p: code.define("f32 *", address(code, start), "p") for p, start in span.starts.items()
         }
         weights = self.weights(span)
-        looped = span.length - span.length % self.turns if span.length > _LONGEST_UNROLLED else 0
+        short = span.length <= code.target.unrolled_steps
+        looped = 0 if short else span.length - span.length % self.turns
         if looped:
             with code.loop(step := code.variable(0, looped), self.turns):
                 for turn in range(self.turns):
@@ -61,7 +60,7 @@ class FloatTile:
             self.step(inputs, weights, ZERO + number, number % self.turns)
 
     def weights(self, span: Span) -> list[tuple[str, int, int]]:
-        """For each vector of columns: a pointer, an offset from it, and the stride between steps."""
+        """For each vector of columns: a pointer, an offset from it, and the stride of a step."""
         code, matrix, lanes = self.code, self.product.matrix, self.code.target.lanes
         offsets = range(0, self.columns, lanes)
         if not isinstance(matrix, Panels):

@@ -184,7 +184,7 @@ class _Nest:
             x = (
                 pixel
                 if self.width == tiling.pixels
-                else code.variable(0, self.width, "(x + pixel)")
+                else code.variable(0, self.width, "x" if count == "1" else "(x + pixel)")
             )
             at = (columns.batch, y, x.index, columns.group, columns.first + column.index)
             replacements: dict[Node, Node] = dict(zip(store.variables, at, strict=True))

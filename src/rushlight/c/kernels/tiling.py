@@ -1,7 +1,7 @@
 """Cuts a product into tiles that fit the registers, and blocks that fit the cache."""
 
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from rushlight.c.operands import Geometry
 from rushlight.c.targets import Target
@@ -10,6 +10,8 @@ CACHED_INPUT_BYTES = 192 * 1024
 """How much of the input is passed under one panel of weights before the next panel starts."""
 _WIDEST_TILE = 8
 """In vectors."""
+_LOAD_COST = 0.05
+"""As a share of a multiply-add, even when it overlaps with them."""
 
 
 @dataclass(frozen=True)
@@ -37,25 +39,51 @@ class Tiling:
     pixels: int
     """The most in any tile."""
     columns: int
-    """Of every tile but the last. It is a whole number of panels."""
+    """Of every tile but the last. If there are several, it is a whole number of panels."""
 
 
 def tile(geometry: Geometry, target: Target) -> Tiling:
-    width = geometry.shape[2]
+    """The cheapest of the tiles that fit the registers."""
     vectors = -(-geometry.columns // target.lanes)
-    most = min(target.accumulators // min(vectors, target.panel_vectors), _WIDEST_TILE)
+    widths = {*range(target.panel_vectors, vectors, target.panel_vectors), vectors}
+    tilings = []
+    for width in sorted((w for w in widths if w <= _WIDEST_TILE), reverse=True):
+        runs = cut_row(geometry, min(target.accumulators // width, _WIDEST_TILE))
+        tilings.append(Tiling(runs, runs[0].pixels, width * target.lanes))
+    return min(tilings, key=lambda tiling: _cost(tiling, geometry, target))
+
+
+def cut_row(geometry: Geometry, most: int) -> tuple[Run, ...]:
+    """As few tiles as can be, of at most so many pixels, with the larger ones first."""
+    width = geometry.shape[2]
     count = -(-width // most)
     size, larger = divmod(width, count)
     sizes = [size + 1] * larger + [size] * (count - larger)
-    panels = min(target.accumulators // sizes[0], _WIDEST_TILE) // target.panel_vectors
-
-    runs, start = [], 0
-    starts = [(start := start + pixels) - pixels for pixels in sizes]
-    tiles = zip(starts, sizes, strict=True)
+    tiles = zip(accumulate(sizes, initial=0), sizes, strict=False)
+    runs = []
     for (pixels, taps), alike in groupby(tiles, lambda t: (t[1], _taps(geometry, *t))):
         firsts = [first for first, _ in alike]
         runs.append(Run(firsts[0], firsts[-1] + pixels, pixels, taps))
-    return Tiling(tuple(runs), sizes[0], max(panels, 1) * target.panel_width)
+    return tuple(runs)
+
+
+def _cost(tiling: Tiling, geometry: Geometry, target: Target) -> float:
+    """A step takes its multiply-adds, or its loads, or the latency of one sum, if longer."""
+
+    def row(columns: int) -> float:
+        vectors, total = -(-columns // target.lanes), 0.0
+        for run in tiling.runs:
+            turns = max(target.chains // (run.pixels * vectors), 1)
+            for taps in run.taps:
+                sums = len(taps.pixels) * vectors
+                # Weights count twice, since they may come from the second level of cache.
+                loads = vectors + sums if geometry.depthwise else 2 * vectors + len(taps.pixels)
+                step = max(sums, loads, (target.chains + 1) / turns) + loads * _LOAD_COST
+                total += step * taps.count * (run.stop - run.start) / run.pixels
+        return total
+
+    whole, rest = divmod(geometry.columns, tiling.columns)
+    return whole * row(tiling.columns) + (row(rest) if rest else 0)
 
 
 def _taps(geometry: Geometry, start: int, pixels: int) -> tuple[Taps, ...]:

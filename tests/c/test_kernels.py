@@ -1,0 +1,191 @@
+"""Float kernels on seeded random shapes, against the IR evaluator."""
+
+import numpy as np
+import pytest
+
+from rushlight.ir import kinds
+from rushlight.ir.elementwise import FUNCTIONS
+from rushlight.ir.kinds import Window
+from rushlight.ir.types import BOOL, FLOAT32, INDEX, SHORT_NAMES, TensorType
+from tests.harness import agrees_with_evaluator, compile_program, floats, single_method
+
+pytestmark = pytest.mark.parametrize("target", ["host", "c"])
+SEEDS = range(4)
+PER_PROGRAM = 8
+
+
+def check_together(target, cases, atol=1e-4):
+    """Each case is its operands and a function of them. One program holds all, to build once."""
+    arrays = [array for operands, _ in cases for array in operands]
+
+    def body(b, *values):
+        given = iter(values)
+        return [make(b, *(next(given) for _ in operands)) for operands, make in cases]
+
+    program = single_method([TensorType(a.dtype, a.shape) for a in arrays], body)
+    agrees_with_evaluator(program, [arrays], target, atol=atol)
+
+
+def random_window(chance, length):
+    size, stride, dilation = (int(chance.choice(c)) for c in ([1, 2, 3, 3, 5, 9], [1, 1, 2, 3], [1, 1, 2]))
+    before, after = map(int, chance.integers(0, size + 1, 2))
+    missing = max((size - 1) * dilation + 1 - length - before - after, 0)
+    return Window(size, stride, dilation, before, after + missing)
+
+
+def convolution(chance):
+    space = [int(n) for n in chance.integers(1, 20, chance.integers(1, 3))]
+    windows = tuple(random_window(chance, length) for length in space)
+    groups, inputs, outputs = [
+        (1, *chance.integers(1, 40, 2)),
+        (chance.integers(2, 40), 1, 1),
+        (chance.integers(2, 4), *chance.integers(1, 12, 2)),
+    ][chance.integers(3)]
+    x = chance.standard_normal((chance.integers(1, 3), *space, groups * inputs), np.float32)
+    w = chance.standard_normal((*(each.size for each in windows), inputs, groups * outputs), np.float32)
+    kind, bias, fixed = kinds.Convolution(windows, int(groups)), w[(0,) * (w.ndim - 1)], chance.random() < 0.8
+
+    def make(b, x, weights):
+        y = b.emit(kind, x, b.constant(w) if fixed else weights)
+        return b.apply("maximum", b.apply("add", y, b.constant(bias)), -1.0)
+
+    return (x, w), make
+
+
+def product(chance):
+    rows, depth, columns = (int(chance.choice([1, 2, 3, 7, 16, 33, 100])) for _ in range(3))
+    batch = [(), (2,), (2, 3)][chance.integers(3)]
+    x = chance.standard_normal((*batch, rows, depth), np.float32)
+    w = chance.standard_normal((*batch[: 2 * chance.integers(2)], columns, depth), np.float32)
+    fixed = chance.integers(3)
+
+    def make(b, rows, weights):
+        rows, weights = b.constant(x) if fixed == 1 else rows, b.constant(w) if fixed == 2 else weights
+        return b.matmul(rows, b.move_axis(weights, -1, -2))
+
+    return (x, w), make
+
+
+def attention(chance):
+    groups, share, queries = map(int, chance.integers(1, 4, 3))
+    slots, depth, width = (int(chance.choice([1, 5, 8, 20, 64, 70, 150])) for _ in range(3))
+    query = chance.standard_normal((2, groups * share, queries, depth), np.float32)
+    keys, values = (chance.standard_normal((2, groups, slots, n), np.float32) for n in (depth, width))
+    first, stop = sorted(chance.integers(0, slots + 1, 2))
+    seen = chance.random((2, 1, queries, slots)) < chance.choice([0.5, 1])
+    seen[..., :first] = seen[..., stop:] = False
+    unread = ~seen.any((0, 1, 2))
+    keys[:, :, unread] = values[:, :, unread] = np.nan
+    bias = np.where(seen, chance.standard_normal(seen.shape), -np.inf).astype(np.float32)
+
+    def make(b, query, keys, values, mask):
+        mask = b.broadcast(mask, (*query.shape[:3], slots))
+        return b.emit(kinds.Attention(depth**-0.5), query, keys, values, mask)
+
+    return (query, keys, values, seen if chance.random() < 0.5 else bias), make
+
+
+def along_axes(chance):
+    shape = tuple(int(chance.choice([1, 3, 8, 21])) for _ in range(3))
+    x, axis = chance.integers(-3, 4, shape).astype(np.float32) / 2, int(chance.integers(3))
+    x[chance.random(shape) < 0.01] = np.nan
+    function = str(chance.choice(["add", "maximum", "minimum", "multiply"]))
+    kind = [
+        kinds.Reduce(function, tuple(sorted({axis, int(chance.integers(3))}))),
+        kinds.ArgReduce(str(chance.choice(["maximum", "minimum"])), axis),
+        kinds.Cumulate(function, axis),
+        kinds.ArgSort(axis, bool(chance.integers(2))),
+        kinds.Softmax(axis),
+        kinds.Pool(str(chance.choice(["add", "maximum"])), (random_window(chance, shape[1]),)),
+    ][chance.integers(6)]
+    return (x,), lambda b, x: b.emit(kind, x)
+
+
+def views(chance):
+    x = chance.standard_normal((4, 6, 10), np.float32)
+    seed = chance.integers(1 << 30)
+
+    def make(b, x):
+        own = np.random.default_rng(seed)
+        for _ in range(6):
+            axis = int(own.integers(x.rank))
+            length = x.shape[axis]
+            match own.integers(7):
+                case 0:
+                    x = b.transpose(x, [int(n) for n in own.permutation(x.rank)])
+                case 1:
+                    x = b.reshape(x, [int(n) for n in own.permutation(x.shape)])
+                case 2:
+                    x = b.slice(x, axis, length - 1, (length + 1) // 2, -2)
+                case 3:
+                    x = b.concat([b.apply("negate", b.slice(x, axis, 0, 1)), x], axis)
+                case 4:
+                    x = b.pad(x, axis, 1, 2, 7)
+                case 5:
+                    x = b.gather(x, axis, b.constant(own.integers(length, size=5), INDEX))
+                case 6:
+                    x = b.apply("subtract", x, b.reduce("maximum", x, [axis]))
+        return x
+
+    return (x,), make
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("family", [convolution, product, attention, along_axes, views])
+def test_random_shapes_match_the_evaluator(family, seed, target):
+    chance = np.random.default_rng(seed)
+    check_together(target, [family(chance) for _ in range(PER_PROGRAM)])
+
+
+def test_products_larger_than_the_cache_are_blocked(target):
+    chance = np.random.default_rng(0)
+    x, w = (chance.standard_normal(shape, np.float32) for shape in ((1, 41, 37, 64), (3, 3, 64, 40)))
+    kind = kinds.Convolution((Window(3, before=1, after=1),) * 2)
+    cases = [
+        ((x,), lambda b, x: b.emit(kind, x, b.constant(w))),
+        ((x,), lambda b, x: b.matmul(x, b.constant(w[0, 0]))),
+    ]
+    check_together(target, cases, atol=1e-3)
+
+
+def test_a_long_sum_keeps_its_accuracy(target):
+    program = single_method([floats(3_000_001)], lambda b, x: b.reduce("add", x, [0]))
+    (total,) = compile_program(program, target)(np.full(3_000_001, 0.1, np.float32))
+    assert total[0] == pytest.approx(300_000.1, rel=1e-5)
+
+
+def edge_values(dtype):
+    if dtype == FLOAT32:
+        sizes = [0, 1e-40, 1e-3, 0.5, 1, 1.5, 2.5, 20, 100, 3e9, 1e19, 3e38, np.inf]
+        return np.array([*sizes, *(-np.float32(size) for size in sizes), np.nan], dtype)
+    if dtype == BOOL:
+        return np.array([False, True])
+    limits = np.iinfo(dtype)
+    return np.array([limits.min, limits.min + 1, -7, -1, 0, 1, 2, 7, 31, 64, limits.max]).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", SHORT_NAMES, ids=str)
+def test_every_function_and_cast_at_the_edges_of_its_type(dtype, target):
+    pair = tuple(grid.copy() for grid in np.meshgrid(*[edge_values(dtype)] * 2))
+    chosen = {n: f for n, f in FUNCTIONS.items() if dtype.kind in f.kinds and f.arity < 3}
+    chosen.pop("wrap", None)  # only defined for the indices of a ring
+    cases = [(pair[: f.arity], lambda b, *xs, name=name: b.apply(name, *xs)) for name, f in chosen.items()]
+    cases += [(pair[:1], lambda b, x, to=to: b.cast(x, to)) for to in SHORT_NAMES]
+    check_together(target, cases, atol=1e-30)
+
+
+ERROR_BOUNDS = {"exp": 2e-7, "log": 3e-7, "tanh": 4e-7, "sigmoid": 3e-7, "erf": 5e-7}
+
+
+@pytest.mark.parametrize("name", ERROR_BOUNDS)
+def test_our_own_functions_keep_their_relative_error_bound(name, target):
+    bits = np.arange(0, 0x7F800000, 9973, dtype=np.uint32)
+    x = np.concatenate([bits, bits | 0x80000000]).view(np.float32)
+    model = compile_program(single_method([floats(x.size)], lambda b, x: b.apply(name, x)), target)
+    with np.errstate(all="ignore"):
+        exact = FUNCTIONS[name].evaluate(x.astype(np.float64))
+        exact[exact > np.finfo(np.float32).max] = np.inf
+    (actual,) = model(x)
+    np.testing.assert_allclose(actual, exact, rtol=ERROR_BOUNDS[name], atol=np.finfo(np.float32).tiny)
+    if name in ("tanh", "erf"):
+        assert set(np.abs(actual[np.abs(x) > 10])) == {1}
