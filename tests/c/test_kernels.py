@@ -27,7 +27,9 @@ def check_together(target, cases, atol=1e-4):
 
 
 def random_window(chance, length):
-    size, stride, dilation = (int(chance.choice(c)) for c in ([1, 2, 3, 3, 5, 9], [1, 1, 2, 3], [1, 1, 2]))
+    size, stride, dilation = (
+        int(chance.choice(c)) for c in ([1, 2, 3, 3, 5, 9], [1, 1, 2, 3], [1, 1, 2])
+    )
     before, after = map(int, chance.integers(0, size + 1, 2))
     missing = max((size - 1) * dilation + 1 - length - before - after, 0)
     return Window(size, stride, dilation, before, after + missing)
@@ -42,8 +44,14 @@ def convolution(chance):
         (chance.integers(2, 4), *chance.integers(1, 12, 2)),
     ][chance.integers(3)]
     x = chance.standard_normal((chance.integers(1, 3), *space, groups * inputs), np.float32)
-    w = chance.standard_normal((*(each.size for each in windows), inputs, groups * outputs), np.float32)
-    kind, bias, fixed = kinds.Convolution(windows, int(groups)), w[(0,) * (w.ndim - 1)], chance.random() < 0.8
+    w = chance.standard_normal(
+        (*(each.size for each in windows), inputs, groups * outputs), np.float32
+    )
+    kind, bias, fixed = (
+        kinds.Convolution(windows, int(groups)),
+        w[(0,) * (w.ndim - 1)],
+        chance.random() < 0.8,
+    )
 
     def make(b, x, weights):
         y = b.emit(kind, x, b.constant(w) if fixed else weights)
@@ -60,7 +68,10 @@ def product(chance):
     fixed = chance.integers(3)
 
     def make(b, rows, weights):
-        rows, weights = b.constant(x) if fixed == 1 else rows, b.constant(w) if fixed == 2 else weights
+        rows, weights = (
+            b.constant(x) if fixed == 1 else rows,
+            b.constant(w) if fixed == 2 else weights,
+        )
         return b.matmul(rows, b.move_axis(weights, -1, -2))
 
     return (x, w), make
@@ -70,7 +81,9 @@ def attention(chance):
     groups, share, queries = map(int, chance.integers(1, 4, 3))
     slots, depth, width = (int(chance.choice([1, 5, 8, 20, 64, 70, 150])) for _ in range(3))
     query = chance.standard_normal((2, groups * share, queries, depth), np.float32)
-    keys, values = (chance.standard_normal((2, groups, slots, n), np.float32) for n in (depth, width))
+    keys, values = (
+        chance.standard_normal((2, groups, slots, n), np.float32) for n in (depth, width)
+    )
     first, stop = sorted(chance.integers(0, slots + 1, 2))
     seen = chance.random((2, 1, queries, slots)) < chance.choice([0.5, 1])
     seen[..., :first] = seen[..., stop:] = False
@@ -139,7 +152,9 @@ def test_random_shapes_match_the_evaluator(family, seed, target):
 
 def test_products_larger_than_the_cache_are_blocked(target):
     chance = np.random.default_rng(0)
-    x, w = (chance.standard_normal(shape, np.float32) for shape in ((1, 41, 37, 64), (3, 3, 64, 40)))
+    x, w = (
+        chance.standard_normal(shape, np.float32) for shape in ((1, 41, 37, 64), (3, 3, 64, 40))
+    )
     kind = kinds.Convolution((Window(3, before=1, after=1),) * 2)
     cases = [
         ((x,), lambda b, x: b.emit(kind, x, b.constant(w))),
@@ -161,7 +176,9 @@ def edge_values(dtype):
     if dtype == BOOL:
         return np.array([False, True])
     limits = np.iinfo(dtype)
-    return np.array([limits.min, limits.min + 1, -7, -1, 0, 1, 2, 7, 31, 64, limits.max]).astype(dtype)
+    return np.array([limits.min, limits.min + 1, -7, -1, 0, 1, 2, 7, 31, 64, limits.max]).astype(
+        dtype
+    )
 
 
 @pytest.mark.parametrize("dtype", SHORT_NAMES, ids=str)
@@ -169,7 +186,10 @@ def test_every_function_and_cast_at_the_edges_of_its_type(dtype, target):
     pair = tuple(grid.copy() for grid in np.meshgrid(*[edge_values(dtype)] * 2))
     chosen = {n: f for n, f in FUNCTIONS.items() if dtype.kind in f.kinds and f.arity < 3}
     chosen.pop("wrap", None)  # only defined for the indices of a ring
-    cases = [(pair[: f.arity], lambda b, *xs, name=name: b.apply(name, *xs)) for name, f in chosen.items()]
+    cases = [
+        (pair[: f.arity], lambda b, *xs, name=name: b.apply(name, *xs))
+        for name, f in chosen.items()
+    ]
     cases += [(pair[:1], lambda b, x, to=to: b.cast(x, to)) for to in SHORT_NAMES]
     check_together(target, cases, atol=1e-30)
 
@@ -186,6 +206,8 @@ def test_our_own_functions_keep_their_relative_error_bound(name, target):
         exact = FUNCTIONS[name].evaluate(x.astype(np.float64))
         exact[exact > np.finfo(np.float32).max] = np.inf
     (actual,) = model(x)
-    np.testing.assert_allclose(actual, exact, rtol=ERROR_BOUNDS[name], atol=np.finfo(np.float32).tiny)
+    np.testing.assert_allclose(
+        actual, exact, rtol=ERROR_BOUNDS[name], atol=np.finfo(np.float32).tiny
+    )
     if name in ("tanh", "erf"):
         assert set(np.abs(actual[np.abs(x) > 10])) == {1}

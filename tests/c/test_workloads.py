@@ -53,7 +53,9 @@ def test_a_cache_write_copies_only_its_rows():
 def test_a_call_copies_the_same_bytes_however_long_the_history():
     copied = []
     for dilation in (8, 800):
-        module, calls = workloads.build(lambda d=dilation: (Tcn(16, [d, d]), workloads.noise(1, 40, 1)))
+        module, calls = workloads.build(
+            lambda d=dilation: (Tcn(16, [d, d]), workloads.noise(1, 40, 1))
+        )
         report = agrees(module, calls).report
         copied.append(report.copied_bytes)
         assert report.scratch_bytes <= 256

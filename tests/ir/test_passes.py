@@ -67,7 +67,9 @@ def test_state_is_stored_as_its_convolution_reads_it():
         window = b.concat([history, x], 2)
         return convolve(b, window, 2, size=3), b.slice(window, 2, 2, 6)
 
-    program, _ = transformed(single_method([floats(1, 4, 2)], body, [noise(1, 4, 6)]), choose_layouts)
+    program, _ = transformed(
+        single_method([floats(1, 4, 2)], body, [noise(1, 4, 6)]), choose_layouts
+    )
     assert program.states[0].initial.shape == (1, 6, 4)
 
 
@@ -114,8 +116,12 @@ def test_a_loop_loses_the_carries_that_are_unchanged_or_unused():
 SHIFTS = {
     "keep the tail": lambda b, x, s: b.slice(b.concat([s, x], 0), 0, 3, 10),
     "newest first": lambda b, x, s: b.concat([x, b.slice(s, 0, 0, 7)], 0),
-    "two slices": lambda b, x, s: b.update_slice(b.update_slice(s, 0, 0, b.slice(s, 0, 3, 7)), 0, 7, x),
-    "roll": lambda b, x, s: b.update_slice(b.concat([b.slice(s, 0, 3, 7), b.slice(s, 0, 0, 3)], 0), 0, 7, x),
+    "two slices": lambda b, x, s: b.update_slice(
+        b.update_slice(s, 0, 0, b.slice(s, 0, 3, 7)), 0, 7, x
+    ),
+    "roll": lambda b, x, s: b.update_slice(
+        b.concat([b.slice(s, 0, 3, 7), b.slice(s, 0, 0, 3)], 0), 0, 7, x
+    ),
 }
 
 
@@ -135,9 +141,13 @@ def test_written_out_attention_is_fused_and_keeps_its_nan_for_a_blind_query(mask
     def body(b, query, keys, values, seen):
         scores = b.apply("divide", b.matmul(query, b.move_axis(keys, -1, -2)), 3.0)
         if mask == "added":
-            scores = b.apply("add", scores, b.apply("select", seen, b.constant(0.5, FLOAT32), -np.inf))
+            scores = b.apply(
+                "add", scores, b.apply("select", seen, b.constant(0.5, FLOAT32), -np.inf)
+            )
         else:
-            scores = b.apply("select", seen, *((scores, -np.inf) if mask == "seen" else (-np.inf, scores)))
+            scores = b.apply(
+                "select", seen, *((scores, -np.inf) if mask == "seen" else (-np.inf, scores))
+            )
         return b.matmul(b.emit(kinds.Softmax(2), scores), values)
 
     types = [floats(2, 4, 5), floats(2, 3, 5), floats(2, 3, 6), TensorType(BOOL, (4, 3))]
@@ -153,7 +163,9 @@ def test_the_projection_of_a_sequence_leaves_its_loop():
 
         return b.repeat(5, [h], step)
 
-    program, _ = transformed(single_method([floats(2, 5, 3), floats(2, 4)], body), hoist_projections)
+    program, _ = transformed(
+        single_method([floats(2, 5, 3), floats(2, 4)], body), hoist_projections
+    )
     (loop,) = (op for op in program.methods[0].body.operations if op.regions)
     assert [op.kind for op in loop.regions[1].operations].count(kinds.MatMul()) == 1
 

@@ -80,7 +80,10 @@ def test_every_parallel_move_of_four_places_is_sequenced_with_one_temporary_a_cy
         for destination, source in sequence_moves(enumerate(sources), temporary):
             memory[destination] = memory[source]
         assert tuple(memory[place] for place in range(4)) == sources
-        orbits = ([*itertools.accumulate(range(8), lambda p, _, s=sources: s[p], initial=n)] for n in range(4))
+        orbits = (
+            [*itertools.accumulate(range(8), lambda p, _, s=sources: s[p], initial=n)]
+            for n in range(4)
+        )
         cycles = {frozenset(orbit[4:]) for orbit in orbits}
         assert len(temporaries) == sum(len(cycle) > 1 for cycle in cycles)
 
