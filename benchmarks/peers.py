@@ -2,8 +2,8 @@
 
     python -m benchmarks.peers [--variations] [--plot FILE] [WORKLOAD ...]
 
-Every tool's answers are compared with eager PyTorch before it is timed. Times are net: what the same
-binding takes to call a model that does next to nothing is subtracted. So that noise in this
+Every tool's answers are compared with eager PyTorch before it is timed. Times are net: what the
+same binding takes to call a model that does next to nothing is subtracted. So that noise in this
 subtraction cannot favour rushlight, its time is never taken as less than what it measures inside C.
 """
 

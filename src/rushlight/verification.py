@@ -18,7 +18,7 @@ from rushlight.runtime.arguments import BoundCall, as_array
 from rushlight.runtime.model import Method, Model, as_arguments
 
 TOLERANCES = {"float32": (1e-4, 2e-5), "float16": (1e-2, 1e-2), "bfloat16": (5e-2, 5e-2)}
-"""By type: the relative tolerance, and the absolute one as a share of the tensor's largest value."""
+"""By type: the relative tolerance, and the absolute one as a share of the largest value."""
 _LEAST_ABSOLUTE_TOLERANCE = 1e-5
 
 
@@ -33,9 +33,9 @@ def verify(
 ) -> dict[str, float]:
     """Runs a reset clone of the model beside a copy of `source`, and changes neither.
 
-    After each call it compares the outputs, the mutated inputs and the state. It raises at the first
-    difference, and otherwise gives the largest absolute error of each tensor. For a dict of methods,
-    each call is a pair of the method's name and its arguments.
+    After each call it compares the outputs, the mutated inputs and the state. It raises at the
+    first difference, and otherwise gives the largest absolute error of each tensor. For a dict of
+    methods, each call is a pair of the method's name and its arguments.
     """
     model = model.clone()
     model.reset()
@@ -177,8 +177,8 @@ def _compare(
     if (wrong := distance > allowed).any():
         at = np.unravel_index(np.argmax(np.where(wrong, distance, -1)), distance.shape)
         raise RushlightError(
-            f"{label} differs from PyTorch in {wrong.sum()} of {wrong.size} elements. The worst, at "
-            f"{list(map(int, at))}, is {actual[at]!s} and should be {expected[at]!s} "
+            f"{label} differs from PyTorch in {wrong.sum()} of {wrong.size} elements. The worst, "
+            f"at {list(map(int, at))}, is {actual[at]!s} and should be {expected[at]!s} "
             f"(rtol={relative:g}, atol={absolute:.3g})."
         )
     return float(distance.max(initial=0))

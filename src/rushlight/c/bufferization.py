@@ -113,7 +113,7 @@ def _aligned(kernel: Kernel) -> list[Value]:
 
 
 def _by_cost(steps: Sequence[Step]) -> list[Move]:
-    """Large moves and those in loops come first. Of two equal ones, the later: state over output."""
+    """Large moves and those in loops come first. Of equal ones, the later: state over output."""
 
     def costs(steps: Sequence[Step], runs: int) -> Iterator[tuple[int, Move]]:
         for step in steps:

@@ -74,13 +74,13 @@ class External:
     def declarations(self) -> list[str]:
         if not self.blob:
             return []
-        macro = self.prefix.upper()
+        macro, header = self.prefix.upper(), ", ".join(map(str, self.blob.header))
         return [
             f"#define CONTEXT {self.prefix}_context",
             f"#define STATUS(name) {macro}_##name",
             f"#define BLOB_BYTES {macro}_WEIGHTS_BYTES",
             f"#define WINDOW_BYTES {macro}_WINDOW_BYTES",
-            f"static const unsigned char blob_header[] = {{{', '.join(map(str, self.blob.header))}}};",
+            f"static const unsigned char blob_header[] = {{{header}}};",
             '#include "rushlight_weights.h"',
         ]
 

@@ -7,7 +7,7 @@ is a sum of multiples of atoms; everything else is an `Expression` with an eleme
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -20,7 +20,7 @@ _UNBOUNDED = 1 << 62
 
 
 class _Interned(type):
-    _nodes: "WeakValueDictionary[tuple[Any, ...], Any]" = WeakValueDictionary()
+    _nodes: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
 
     def __call__(cls, *fields: Any) -> Any:
         return cls._nodes.get((cls, *fields)) or cls._nodes.setdefault(

@@ -71,7 +71,7 @@ class _Planner:
         homes |= zip(method.states, self.places, strict=True)
 
         assigned = {
-            Destination(variable, f"the output {port.name}"): value
+            Destination(variable, f"the result `{port.name}`"): value
             for variable, port, value in zip(results, outputs, method.outputs, strict=True)
         }
         following = method.next_values

@@ -56,7 +56,7 @@ class Library:
 
 
 def _constant_operands(program: Program, kind: kinds.Kind, number: int) -> Iterator[Value]:
-    """The large matrices among one operand of one kind of operation, apart from integer products."""
+    """The large matrices that are one operand of one kind of operation, integer products aside."""
     operations = (op for m in program.methods for op in m.body.walk() if op.kind == kind)
     found = (op.operands[number] for op in operations if not number or op.result.dtype == FLOAT32)
     for value in dict.fromkeys(found):

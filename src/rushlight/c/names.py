@@ -5,18 +5,19 @@ import unicodedata
 from collections.abc import Iterable
 
 _KEYWORDS = """
-alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t char32_t char8_t
-class co_await co_return co_yield compl complex concept const const_cast consteval constexpr
+alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t char32_t
+char8_t class co_await co_return co_yield compl complex concept const const_cast consteval constexpr
 constinit continue decltype default delete do double dynamic_cast else enum explicit export extern
 false float for friend goto if imaginary inline int long mutable namespace new noexcept noreturn not
-not_eq nullptr operator or or_eq private protected public register reinterpret_cast requires restrict
-return short signed sizeof static static_assert static_cast struct switch template this thread_local
-throw true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t
-while xor xor_eq assert errno i386 linux offsetof stderr stdin stdout unix
+not_eq nullptr operator or or_eq private protected public register reinterpret_cast requires
+restrict return short signed sizeof static static_assert static_cast struct switch template this
+thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
+volatile wchar_t while xor xor_eq assert errno i386 linux offsetof stderr stdin stdout unix
 """
 _SYSTEM_HEADERS = """
-alloca assert complex ctype endian errno features fenv float inttypes limits locale malloc math memory
-sched setjmp signal stdarg stdbool stddef stdint stdio stdlib string strings threads time unistd wchar
+alloca assert complex ctype endian errno features fenv float inttypes limits locale malloc math
+memory sched setjmp signal stdarg stdbool stddef stdint stdio stdlib string strings threads time
+unistd wchar
 """
 RESERVED = frozenset(_KEYWORDS.split())
 

@@ -103,7 +103,7 @@ def matrix_of(product: Value, indexer: Indexer) -> View:
 
 def attention_operands(attention: Operation, indexer: Indexer) -> list[View]:
     """The query, keys, values and mask, each by its own four axes."""
-    views = []
+    views: list[View] = []
     for operand in attention.operands:
         variables = indexer.variables(operand.shape)
         at = indices_of(variables)

@@ -99,7 +99,7 @@ def _arena(report: Report, method: str) -> str:
             f"{''.join(_chart(tensors))}</svg>"
             f"<details><summary>All {len(rows)} tensors</summary>{listed}</details>"
         )
-    remark = "Each block is a tensor, or several that follow each other in place. Point at one for its line."
+    remark = "A block is a tensor, or several that share it in place. Point at one for its line."
     return _section(f"The arena over time: {method}", remark, listed)
 
 
@@ -110,7 +110,8 @@ def _chart(tensors: Sequence[ScratchTensor]) -> Iterator[str]:
         y = 10 + _HEIGHT * (1 - share)
         yield f'<line x1="{_MARGIN}" x2="{_MARGIN + _WIDTH}" y1="{y}" y2="{y}"/>'
         yield f'<text x="{_MARGIN - 6}" y="{y + 4}" text-anchor="end">{size * share:,.0f} B</text>'
-    yield f'<text x="{_MARGIN + _WIDTH}" y="{_HEIGHT + 26}" text-anchor="end">steps of one call &#8594;</text>'
+    corner = f'x="{_MARGIN + _WIDTH}" y="{_HEIGHT + 26}"'
+    yield f'<text {corner} text-anchor="end">steps of one call &#8594;</text>'
     for number, tensor in enumerate(tensors):
         origin, height = tensor.origin, max(_HEIGHT * tensor.bytes / size, 1)
         y = 10 + _HEIGHT * (1 - tensor.offset / size) - height
@@ -123,7 +124,8 @@ def _chart(tensors: Sequence[ScratchTensor]) -> Iterator[str]:
             name = origin.layer or origin.operator.removeprefix("aten.")
             if height >= 13 and (room := int((width - 6) / _CHARACTER_WIDTH)) >= 4:
                 shown = escape(name if len(name) <= room else f"…{name[1 - room :]}")
-                yield f'<text x="{x + 3:.1f}" y="{y + height / 2 + 4:.1f}" class="name">{shown}</text>'
+                start_of_name = f'x="{x + 3:.1f}" y="{y + height / 2 + 4:.1f}"'
+                yield f'<text {start_of_name} class="name">{shown}</text>'
 
 
 def _state(manifest: Manifest) -> str:

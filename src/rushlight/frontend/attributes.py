@@ -147,7 +147,7 @@ class Snapshot:
 
         def check() -> Iterator[Change]:
             if (
-                before.tobytes() != items.tobytes()
+                np.asarray(before).tobytes() != items.tobytes()
                 if is_array
                 else len(before) != len(items) or not all(map(_same, before, items))
             ):

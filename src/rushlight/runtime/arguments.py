@@ -93,7 +93,8 @@ class BoundCall:
 
 def _named(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Any, Any]:
     names = signature.arguments.keys
-    named = {**dict(zip(names, args, strict=False)), **kwargs}
+    named: dict[Any, Any] = dict(zip(names, args, strict=False))
+    named.update(kwargs)
     if len(args) + len(kwargs) != len(names) or named.keys() != set(names):
         expected = f"{len(names)} argument{'s' * (len(names) != 1)} ({', '.join(map(str, names))})"
         got = ", ".join([f"{len(args)} positional", *(f"`{name}`" for name in kwargs)])
@@ -174,8 +175,8 @@ def _input(port: Port, value: Any) -> Array:
         and (isinstance(value, np.generic) or repeats or not array.flags.writeable)
     ):
         raise RushlightError(
-            f"The model changes its input `{port.name}`, which is read-only or repeats its elements. "
-            "Pass a copy."
+            f"The model changes its input `{port.name}`, which is read-only or repeats its "
+            "elements. Pass a copy."
         )
     return np.require(array, dtype, ["C", "A"])
 

@@ -34,7 +34,8 @@ def aligned_bytes(size: int) -> Array:
 
 def _address(array: Array) -> int:
     try:
-        return addressof(c_char.from_buffer(array))  # several times faster than `ctypes.data`
+        # Several times faster than `ctypes.data`.
+        return addressof(c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):  # it is read-only or empty
         return array.ctypes.data
 

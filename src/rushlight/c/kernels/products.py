@@ -52,9 +52,8 @@ class _Nest:
     def write(self) -> None:
         code, geometry, tiling = self.code, self.geometry, self.tiling
         for number, product in enumerate(self.store.products):
-            code.line(
-                f"{'i32' if product.zero_points else 'f32'} sums{number}[{tiling.pixels * tiling.columns}];"
-            )
+            element = "i32" if product.zero_points else "f32"
+            code.line(f"{element} sums{number}[{tiling.pixels * tiling.columns}];")
         with self.each(geometry.batch) as batch, self.each(geometry.groups) as group:
             for limits in self.cache_blocks():
                 whole, rest = divmod(geometry.columns, tiling.columns)
@@ -147,7 +146,7 @@ class _Nest:
     def spans(
         self, product: Product, columns: _Columns, taps: Taps, down: Index, row: Index, x: Index
     ) -> Iterator[Span]:
-        """Opens loops over the taps, and yields each stretch of the input that lies in one piece."""
+        """Opens loops over the taps, and yields each stretch of input that lies in one piece."""
         code, geometry, depth = self.code, self.geometry, product.depth
         window, image = geometry.across, product.image
         channel = columns.first if geometry.depthwise else columns.group * depth

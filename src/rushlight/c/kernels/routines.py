@@ -53,7 +53,8 @@ def write_attention(code: Code, work: Attend) -> None:
             address(code, Load(FLOAT32, work.target, flatten((*at, ZERO), shape))),
             address(code, row(work.query, *at)),
             f"{address(code, row(keys, batch.index, shared, ZERO))}, {keys.stride(2)}, {depth}",
-            f"{address(code, row(values, batch.index, shared, ZERO))}, {values.stride(2)}, {shape[3]}",
+            address(code, row(values, batch.index, shared, ZERO)),
+            f"{values.stride(2)}, {shape[3]}",
             f"&{seen}, {scalar(code, literal(work.scale, FLOAT32))}",
         ]
         code.line(f"attend({', '.join(arguments)});")

@@ -45,7 +45,7 @@ def choose_layouts(program: Program) -> Program:
             first = len(results) - len(orders)
             return [*results[:first], *map(b.transpose, results[first:], orders)]
 
-        types = [value.type for value in (*method.inputs, *states)]
+        types = [*(value.type for value in method.inputs), *(state.type for state in states)]
         return replace(method, body=b.region(types, body))
 
     states = tuple(map(_permuted, program.states, orders))

@@ -109,7 +109,8 @@ def _with_rings(
         return ring, b.reshape(slots(head, shift.distance % length, 1, length), ())
 
     rewriter = Rewriter(b, as_view)
-    return replace(method, body=b.region([v.type for v in (*method.inputs, *states)], body))
+    types = [*(value.type for value in method.inputs), *(state.type for state in states)]
+    return replace(method, body=b.region(types, body))
 
 
 def _shifts(method: Method) -> dict[int, _Shift]:
