@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch.export import ExportedProgram
 
+from rushlight.bundle import tosa
 from rushlight.c.backend import Options, WeightType, compile_to_c
 from rushlight.c.targets import TARGETS, Target
 from rushlight.custom_kernels import CKernel, gather_user_code
@@ -19,6 +20,7 @@ from rushlight.ir.passes.pipeline import optimise
 from rushlight.progress import progress
 from rushlight.runtime.loading import host_target, start
 from rushlight.runtime.model import Model
+from rushlight.tosa.backend import compile_to_tosa
 
 Source = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
 
@@ -43,15 +45,13 @@ def compile(
     `weight_dtype` rounds large weights to float16 or int8, while the arithmetic stays float32.
     `trust` allows a `.pt2` file whose loading may run code from it.
     """
-    instruction_set = _target(target)
+    instruction_set = None if target == tosa.TARGET else _target(target)
     if weights not in (None, "embedded", "external"):
         raise RushlightError(f"weights must be 'embedded' or 'external', and got {weights!r}.")
     if weight_dtype not in get_args(WeightType):
         raise RushlightError(f"weight_dtype must be one of {get_args(WeightType)}.")
     user_code = gather_user_code(kernels)
-    options = Options(
-        name or _default_name(source), instruction_set, weights, user_code, weight_dtype
-    )
+    name = name or _default_name(source)
     methods = source if isinstance(source, Mapping) else {"forward": source}
     if not methods or not all(isinstance(key, str) and key for key in methods):
         raise RushlightError("A dict of methods needs at least one, and each needs a name.")
@@ -61,6 +61,9 @@ def compile(
         stage("lowering and optimising")
         program = optimise(lower(programs, {_overload(k.op): k.symbol for k in kernels}))
         stage("planning memory and generating code")
+        if instruction_set is None:
+            return start(compile_to_tosa(program, name))
+        options = Options(name, instruction_set, weights, user_code, weight_dtype)
         bundle = compile_to_c(program, options)
         stage("building")
         return start(bundle)
@@ -71,7 +74,7 @@ def _target(name: str) -> Target:
         return host_target()
     if name not in TARGETS:
         raise RushlightError(
-            f"There is no target {name!r}. Choose from: host, {', '.join(TARGETS)}."
+            f"There is no target {name!r}. Choose from: host, {', '.join(TARGETS)}, tosa."
         )
     return TARGETS[name]
 

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from rushlight.bundle.report import Report
+from rushlight.bundle.tosa import TosaFile
 from rushlight.errors import Origin
 from rushlight.ir.interface import Signature, StateFormat
 from rushlight.ir.types import Array, Shape, TensorType
@@ -86,6 +87,8 @@ class Manifest:
     weights_file: str | None = None
     """The blob that the caller must provide, if the weights are external."""
     weight_dtype: str = "float32"
+    tosa_files: tuple[TosaFile, ...] = ()
+    """One for each method on the target tosa. With a delegate, the partitions by number."""
 
 
 class LargeFile(Protocol):

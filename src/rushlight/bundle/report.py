@@ -1,8 +1,9 @@
 """What a compiled model costs, and why."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from rushlight.bundle.tosa import CommandStream, GraphUse, LeftInC
 from rushlight.errors import Origin
 
 
@@ -50,6 +51,9 @@ class Report:
     copies: tuple[Copy, ...] = ()
     kernels: tuple[KernelUse, ...] = ()
     arena: tuple[ScratchTensor, ...] = ()
+    graphs: tuple[GraphUse, ...] = ()
+    left_in_c: tuple[LeftInC, ...] = ()
+    streams: tuple[CommandStream, ...] = ()
 
     @property
     def copied_bytes(self) -> int:
@@ -68,7 +72,20 @@ class Report:
             parts.append(f"{len(self.kernels)} steps, {distinct} distinct kernels")
         copies = [(c.what, f"{c.bytes:,}", c.origin.place, c.reason) for c in self.copies]
         parts.append(table(("copy", "bytes", "at", "why"), copies, [1]) if copies else "no copies")
-        return "\n\n".join(parts)
+        if self.graphs and not self.kernels:  # scratch and copies are then the device's affair
+            parts = [table(("memory", "bytes"), [row[:2] for row in sizes[::2]], right=[1])]
+        return "\n\n".join([*parts, *self._tosa_tables()])
+
+    def _tosa_tables(self) -> Iterator[str]:
+        if self.graphs:
+            yield table(("file", "in", "TOSA operators"), [graph.row for graph in self.graphs])
+        if self.left_in_c:
+            rows = dict.fromkeys((e.origin.label, e.origin.place, e.reason) for e in self.left_in_c)
+            yield table(("left in C", "at", "why"), list(rows))
+        if self.streams:
+            headings = ("command stream", "NPU", "SRAM bytes", "cycles")
+            yield table(headings, [stream.row for stream in self.streams], right=[2, 3])
+            yield "\n".join(dict.fromkeys(limit for each in self.streams for limit in each.limits))
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:

@@ -6,13 +6,14 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from rushlight.bundle import folder
+from rushlight.bundle import folder, tosa
 from rushlight.bundle.manifest import Bundle
 from rushlight.c.targets import TARGETS, Target
 from rushlight.errors import RushlightError
 from rushlight.runtime.in_process import InProcess
 from rushlight.runtime.model import Model
 from rushlight.runtime.runner import Runner
+from rushlight.runtime.tosa_runner import TosaRunner
 
 
 def load(path: str | os.PathLike[str]) -> Model:
@@ -36,6 +37,8 @@ def host_target() -> Target:
 
 
 def _runner(bundle: Bundle) -> Runner:
+    if bundle.manifest.target == tosa.TARGET:
+        return TosaRunner(bundle)
     target = TARGETS.get(bundle.manifest.target)
     if target and runs_here(target):
         return InProcess(bundle)

@@ -1,0 +1,119 @@
+"""What a manifest and a report say about TOSA files, partitions and NPUs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from rushlight.errors import Origin
+from rushlight.ir.types import Shape, TensorType
+
+TARGET = "tosa"
+INITIAL_STATE = "initial_state.bin"
+"""The whole state of a model for that target, laid out as the manifest's `states` say."""
+
+Role = Literal["input", "state", "output", "status"]
+
+
+@dataclass(frozen=True)
+class TosaPort:
+    """An input or output of a file. An output for an `input` or `state` is its next value."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    role: Role
+    number: int
+    """Its place among the signature's inputs or outputs, or among the manifest's states."""
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(np.dtype(self.dtype), self.shape)
+
+
+@dataclass(frozen=True)
+class Check:
+    """What a status output means by one number."""
+
+    origin: Origin
+    fault: Literal["index", "division", "assertion"]
+    message: str
+
+
+@dataclass(frozen=True)
+class TosaFile:
+    """One method, or one partition."""
+
+    path: str
+    inputs: tuple[TosaPort, ...]
+    outputs: tuple[TosaPort, ...]
+    checks: tuple[Check, ...] = ()
+    """A status of `n` says that the `n`th of these failed, and zero that none did."""
+
+
+@dataclass(frozen=True)
+class GraphUse:
+    """What one file holds, and where it is called."""
+
+    path: str
+    method: str
+    regions: tuple[str, ...]
+    """The regions in C around the call, outermost first: `then`, `else`, `test` or `body`."""
+    operators: tuple[tuple[str, int], ...]
+    """How often each TOSA operator occurs."""
+
+    @property
+    def row(self) -> tuple[str, ...]:
+        listed = ", ".join(f"{count} {name}" for name, count in self.operators)
+        return self.path, "/".join([self.method, *self.regions]), listed
+
+
+@dataclass(frozen=True)
+class LeftInC:
+    """An operator that was not delegated."""
+
+    method: str
+    origin: Origin
+    reason: str
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a command stream expects one port, in bytes from the base address of a region."""
+
+    name: str
+    role: Role
+    number: int
+    region: int
+    offset: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One of the NPU's base addresses."""
+
+    purpose: Literal["weights", "scratch", "fast scratch"]
+    region: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class CommandStream:
+    """What Vela made of one file."""
+
+    source: str
+    accelerator: str
+    commands_file: str
+    weights_file: str
+    memories: tuple[Memory, ...]
+    inputs: tuple[Placement, ...]
+    outputs: tuple[Placement, ...]
+    sram_bytes: int
+    cycles: int
+    limits: tuple[str, ...]
+    """What the two estimates assume and leave out."""
+
+    @property
+    def row(self) -> tuple[str, ...]:
+        return self.commands_file, self.accelerator, f"{self.sram_bytes:,}", f"{self.cycles:,}"

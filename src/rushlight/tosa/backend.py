@@ -1,0 +1,104 @@
+"""From a whole program to one TOSA file for each method."""
+
+import re
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+
+from rushlight.bundle.manifest import Bundle, Contents, Manifest, StoredState
+from rushlight.bundle.report import Report
+from rushlight.bundle.tosa import INITIAL_STATE, TARGET, GraphUse
+from rushlight.errors import Origin, refusals
+from rushlight.ir.program import Method, Program, Region, Value
+from rushlight.ir.types import INT32, INT64
+from rushlight.tosa.bounds import limits, within
+from rushlight.tosa.devices import Npu
+from rushlight.tosa.files import Label, draft
+from rushlight.tosa.graph import Problems
+from rushlight.tosa.preparation import prepare
+from rushlight.tosa.serialisation import constant_bytes
+from rushlight.tosa.vela import compile_for_npu
+
+_DELEGATE = "With a C target and delegate='tosa', these stay in C and the rest becomes TOSA."
+_QUANTISE = "An NPU takes only a model that is quantised throughout, with int8_io=True. "
+
+
+def compile_to_tosa(program: Program, name: str, npu: Npu | None = None) -> Bundle:
+    program = prepare(program, npu)
+    bodies = [_body(program, method) for method in program.methods]
+    drafts = [draft(region, npu) for region, _, _ in bodies]
+    if problems := [*_too_wide(program), *(p for each in drafts for p in each.problems)]:
+        needs_int8 = any(problem.endswith("has no float") for _, problem in problems)
+        raise refusals(problems, _QUANTISE * needs_int8 + _DELEGATE)
+
+    states, initial = _lay_out_state(program)
+    contents: dict[str, Contents] = {INITIAL_STATE: initial}
+    files, uses, streams = [], [], []
+    for method, each, (_, inputs, outputs) in zip(program.methods, drafts, bodies, strict=True):
+        path = _unused_path(method.name, contents)
+        file, contents[path] = each.write(path, inputs, outputs)
+        files.append(file)
+        uses.append(GraphUse(path, method.name, (), each.operators))
+        if npu and file.outputs:
+            stream, made = compile_for_npu(file, contents[path], each, npu)
+            streams.append(stream)
+            contents |= made
+    weight_bytes = sum(constant_bytes(each.main) for each in drafts)
+    report = Report(len(initial), 0, 0, weight_bytes, graphs=tuple(uses), streams=tuple(streams))
+    signatures = tuple(method.signature for method in program.methods)
+    manifest = Manifest(name, TARGET, signatures, states, (), report)
+    return Bundle(replace(manifest, tosa_files=tuple(files)), contents)
+
+
+def _body(program: Program, method: Method) -> tuple[Region, list[Label], list[Label]]:
+    """Without what is empty, the state that the method ignores, and next values that are old."""
+    signature, following = method.signature, method.next_values
+    labels: dict[Value, Label] = {
+        value: (port.name, "input", number)
+        for number, (port, value) in enumerate(zip(signature.inputs, method.inputs, strict=True))
+    }
+    for number, (state, value) in enumerate(zip(program.states, method.states, strict=True)):
+        labels[value] = (next(iter(state.format.names), "state"), "state", number)
+    results: list[tuple[Value, Label]] = [
+        (value, (port.name, "output", number))
+        for number, (port, value) in enumerate(zip(signature.outputs, method.outputs, strict=True))
+    ]
+    for value, (stem, role, number) in labels.items():
+        if following[value] is not value:
+            results.append((following[value], (f"next_{stem}", role, number)))
+    results = [(value, label) for value, label in results if value.size]
+    body = replace(method.body, results=tuple(value for value, _ in results))
+    used = body.users()
+    taken = [
+        v for v in labels if v.size and (v in used or v in method.inputs or following[v] is not v)
+    ]
+    region = replace(body, parameters=tuple(taken))
+    return region, [labels[value] for value in taken], [label for _, label in results]
+
+
+def _too_wide(program: Program) -> Problems:
+    return [
+        (Origin(), f"the initial value of `{state.format.names[0]}` does not fit in int32")
+        for state in program.states
+        if state.initial.dtype == INT64 and state.initial.size
+        if not within((state.initial.min(), state.initial.max()), limits(INT32))
+    ]
+
+
+def _lay_out_state(program: Program) -> tuple[tuple[StoredState, ...], bytes]:
+    """The widest elements go first, which aligns all without padding."""
+    order = sorted(program.states, key=lambda state: -state.initial.itemsize)
+    offsets = dict(zip(order, accumulate([0, *(s.initial.nbytes for s in order)]), strict=False))
+    stored = tuple(
+        StoredState(state.format, state.initial.dtype.name, state.initial.shape, offsets[state])
+        for state in program.states
+    )
+    return stored, b"".join(np.ascontiguousarray(state.initial).tobytes() for state in order)
+
+
+def _unused_path(method: str, contents: dict[str, Contents]) -> str:
+    stem = re.sub(r"\W", "_", method, flags=re.ASCII)
+    while f"{stem}.tosa".lower() in map(str.lower, contents):
+        stem += "_"
+    return f"{stem}.tosa"

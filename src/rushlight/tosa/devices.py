@@ -1,0 +1,84 @@
+"""What each NPU takes, as Vela 5.2 documents it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import prod
+
+from rushlight.errors import RushlightError
+from rushlight.ir.types import BOOL, FLOAT32, INT32
+from rushlight.tosa.graph import Block, Operator, Problems
+
+_WIDEST_STRIDE = 3
+_NOT_ON_U55 = {
+    "control flow": "COND_IF WHILE_LOOP",
+    "comparisons": "EQUAL GREATER GREATER_EQUAL SELECT",
+    "logic": "LOGICAL_AND LOGICAL_OR LOGICAL_XOR LOGICAL_NOT REDUCE_ALL REDUCE_ANY",
+    "bitwise operators": "BITWISE_AND BITWISE_OR BITWISE_XOR BITWISE_NOT",
+    "division": "INTDIV",
+    "gather": "GATHER",
+    "scatter": "SCATTER",
+}
+
+
+def _lacking_on_u85(operator: Operator) -> str | None:
+    return (
+        "float" if any(t.dtype == FLOAT32 for t in (*operator.inputs, *operator.outputs)) else None
+    )
+
+
+def _lacking_on_u55(operator: Operator) -> str | None:
+    name, attributes, x = operator.name, operator.attributes, operator.inputs[0]
+    for family, names in _NOT_ON_U55.items():
+        if name in names.split():
+            return family
+    if any(tensor.dtype == BOOL for tensor in (*operator.inputs, *operator.outputs)):
+        return "bool"
+    if lacking := _lacking_on_u85(operator):
+        return lacking
+    if max(attributes.get("stride", [1])) > _WIDEST_STRIDE:
+        return f"strides above {_WIDEST_STRIDE}"
+    if name in ("CAST", "REVERSE", "REDUCE_MAX", "REDUCE_MIN") and x.dtype == INT32:
+        return f"{name} from int32"
+    if name == "ARITHMETIC_RIGHT_SHIFT" and not attributes["round"]:
+        return "shift that rounds down"
+    if name == "ARGMAX" and (x.shape[attributes["axis"]] > 127 or prod(x.shape) > 2**16):
+        return "ARGMAX of more than 127 values"
+    if name.endswith("CONV2D") and any(tensor.data is None for tensor in operator.inputs[1:]):
+        return "convolution whose weights vary"
+    return None
+
+
+@dataclass(frozen=True)
+class Npu:
+    name: str
+    """Vela's name for the accelerator's configuration."""
+    lacking: Callable[[Operator], str | None]
+    system: str
+    memory_mode: str
+    """With `system`, a section of the `vela.ini` that comes with Vela."""
+
+    @property
+    def family(self) -> str:
+        return self.name.rpartition("-")[0].title()
+
+    def problems(self, main: Block) -> Problems:
+        found = ((operator, self.lacking(operator)) for operator in main.walk())
+        return [(each.origin, f"{self.family} has no {what}") for each, what in found if what]
+
+
+_FAMILIES = (
+    ("u55", (32, 64, 128, 256), _lacking_on_u55, "Ethos_U55_High_End_Embedded"),
+    ("u65", (256, 512), _lacking_on_u55, "Ethos_U65_Embedded"),
+    ("u85", (128, 256, 512, 1024, 2048), _lacking_on_u85, "Ethos_U85_SYS_Flash_High"),
+)
+NPUS: Mapping[str, Npu] = {
+    f"ethos-{family}-{size}": Npu(f"ethos-{family}-{size}", lacking, system, "Shared_Sram")
+    for family, sizes, lacking, system in _FAMILIES
+    for size in sizes
+}
+
+
+def npu_named(name: str) -> Npu:
+    if not isinstance(name, str) or name not in NPUS:
+        raise RushlightError(f"Vela knows no NPU {name!r}. Choose from: {', '.join(NPUS)}.")
+    return NPUS[name]

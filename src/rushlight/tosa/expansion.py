@@ -1,0 +1,211 @@
+"""Rewrites the operations that TOSA lacks into those that have a rule.
+
+%2 = update_slice %0, %1 axis=0 start=0     ->     %2 = concat %1, (slice %0 axis=0 start=1)
+"""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from rushlight.ir import kinds
+from rushlight.ir.builder import Builder
+from rushlight.ir.elementwise import identity_of
+from rushlight.ir.kinds import Kind
+from rushlight.ir.program import Operation, Region, Value, types_of
+from rushlight.ir.rewrite import Rewriter
+from rushlight.ir.simplify import uniform
+from rushlight.ir.types import BOOL, FLOAT32, INDEX, INT8, INT16, INT32, UINT8, resized
+from rushlight.tosa.functions import COMPOSED, power
+
+_NARROW = (BOOL, UINT8, INT8, INT16)
+_ON_ANY_WIDTH = ("select", "not", "and", "or", "xor")
+_MOST_INDICES_COMPARED = 1024
+
+
+class Expanding(Builder):
+    """Expands each operation as it is made, so that one expansion may build on another."""
+
+    def emit_all(
+        self, kind: Kind, operands: Sequence[Value], regions: Sequence[Region] = ()
+    ) -> tuple[Value, ...]:
+        results = super().emit_all(kind, operands, regions)
+        if len(results) != 1 or results[0].kind != kind or results[0].operands != tuple(operands):
+            return results  # which were folded or simplified
+        return (_expanded(self, kind, list(operands)) or results[0],)
+
+
+def expand(region: Region) -> Region:
+    def rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
+        return power(b, *operands) if operation.kind == kinds.Elementwise("pow") else None
+
+    b = Expanding()
+    return b.region(types_of(region.parameters), lambda *p: Rewriter(b, rule).inline(region, p))
+
+
+def _expanded(b: Builder, kind: Kind, operands: list[Value]) -> Value | None:
+    match kind, operands:
+        case kinds.Elementwise(function), [*_, last] if last.dtype == FLOAT32:
+            return COMPOSED[function](b, *operands) if function in COMPOSED else None
+        case kinds.Elementwise(function), _:
+            return _integer_function(b, function, operands)
+        case kinds.Cast(dtype), [x] if (x.dtype, dtype) == (FLOAT32, BOOL):
+            return b.apply("not", b.apply("equal", x, 0))
+        case kinds.Cast(dtype), [x] if (x.dtype, dtype) == (BOOL, FLOAT32):
+            return b.apply("select", x, b.constant(1, dtype), 0)
+        case kinds.Bitcast(dtype), [x] if FLOAT32 not in (x.dtype, dtype):
+            return b.cast(x, dtype)
+        case kinds.Table(entries, dtype), [x] if dtype != INT8:
+            places = b.apply("add", b.cast(x, INDEX), 128)
+            return b.gather(b.constant(np.frombuffer(entries, dtype)), 0, places)
+        case kinds.Gather(axis), [x, indices] if x.dtype == BOOL:
+            return b.cast(b.gather(b.cast(x, INT8), axis, indices), BOOL)
+        case kinds.UpdateSlice(), [x, update]:
+            return _update_slice(b, kind, x, update)
+        case kinds.Scatter(), [x, indices, updates]:
+            return _scatter(b, kind, x, indices, updates)
+        case kinds.Reduce(), [x]:
+            return _reduce(b, kind, x)
+        case kinds.ArgReduce(), [x]:
+            return _arg_reduce(b, kind, x)
+        case kinds.Cumulate(function, axis), [x]:
+            return _cumulate(b, function, axis, x)
+        case kinds.Softmax(axis), [x]:
+            powers = b.apply("exp", b.apply("subtract", x, b.reduce("maximum", x, [axis])))
+            return b.apply("divide", powers, b.reduce("add", powers, [axis]))
+        case kinds.Pool(), [x]:
+            return _pool(b, kind, x)
+        case kinds.Attention(scale), _:
+            return _attention(b, scale, *operands)
+    return None
+
+
+def _integer_function(b: Builder, function: str, operands: list[Value]) -> Value | None:
+    x, last = operands[0], operands[-1]
+    clamps = function in ("maximum", "minimum") and x.dtype == INT8 and uniform(last) is not None
+    if function in _ON_ANY_WIDTH or clamps:
+        return None
+    if x.dtype in _NARROW:
+        wide = b.apply(function, *(b.cast(operand, INT32) for operand in operands))
+        return wide if wide.dtype == BOOL else b.cast(wide, x.dtype)
+    match function:
+        case "negate":
+            return b.apply("subtract", 0, x)
+        case "abs":
+            return b.apply("maximum", x, b.apply("negate", x))
+        case "wrap":
+            return b.apply("select", b.apply("less", x, last), x, b.apply("subtract", x, last))
+    return None
+
+
+def _update_slice(b: Builder, kind: kinds.UpdateSlice, x: Value, update: Value) -> Value:
+    axis, start, size = kind.axis, kind.start, update.shape[kind.axis]
+    if kind.step == 1:
+        after = b.slice(x, axis, start + size, x.shape[axis] - start - size)
+        return b.concat([b.slice(x, axis, 0, start), update, after], axis)
+    places = np.arange(x.shape[axis])
+    places[start + kind.step * np.arange(size)] = x.shape[axis] + np.arange(size)
+    return b.gather(b.concat([x, update], axis), axis, b.constant(places, INDEX))
+
+
+def _scatter(
+    b: Builder, kind: kinds.Scatter, x: Value, indices: Value, updates: Value
+) -> Value | None:
+    """TOSA's SCATTER only replaces, and is undefined if an index occurs twice."""
+    axis, length, count = kind.axis, x.shape[kind.axis], indices.size
+    if x.dtype == BOOL:
+        return b.cast(b.emit(kind, b.cast(x, INT8), indices, b.cast(updates, INT8)), BOOL)
+    if kind.unique and kind.combine:
+        joined = b.apply(kind.combine, b.gather(x, axis, indices), updates)
+        return b.scatter(x, axis, indices, joined, unique=True)
+    if kind.unique:
+        return None
+    indices, updates = (
+        b.reshape(indices, [count]),
+        b.reshape(updates, resized(x.shape, axis, count)),
+    )
+    if kind.combine is None and count <= _MOST_INDICES_COMPARED:
+        # Each update that a later one would overwrite goes to a spare place of its own.
+        indices = b.apply("minimum", b.apply("maximum", indices, 0), length - 1)
+        same = b.apply("equal", b.reshape(indices, (count, 1)), indices)
+        last = b.reduce("maximum", b.apply("select", same, b.arange(count), 0), [1])
+        stays = b.apply("equal", b.reshape(last, [count]), b.arange(count))
+        places = b.apply("select", stays, indices, b.apply("add", b.arange(count), length))
+        longer = b.scatter(b.pad(x, axis, 0, count), axis, places, updates, unique=True)
+        return b.slice(longer, axis, 0, length)
+
+    def step(trip: Value, x: Value) -> list[Value]:
+        index, update = b.gather(indices, 0, trip), b.gather(updates, axis, trip)
+        return [b.scatter(x, axis, index, update, kind.combine)]
+
+    return b.repeat(count, [x], step)[0]
+
+
+def _reduce(b: Builder, kind: kinds.Reduce, x: Value) -> Value | None:
+    arithmetic = kind.function in ("add", "multiply")
+    if x.dtype == UINT8 or (arithmetic and x.dtype in _NARROW):
+        return b.cast(b.emit(kind, b.cast(x, INT32)), x.dtype)
+    if kind.function != "multiply" or x.dtype == FLOAT32:
+        return None
+    for axis in kind.axes:
+        x = b.slice(_cumulate(b, "multiply", axis, x), axis, x.shape[axis] - 1, 1)
+    return x
+
+
+def _arg_reduce(b: Builder, kind: kinds.ArgReduce, x: Value) -> Value | None:
+    axis, length = kind.axis, x.shape[kind.axis]
+    if x.dtype in (FLOAT32, INT8):
+        if kind.function == "maximum":
+            return None
+        mirrored = b.apply("negate" if x.dtype == FLOAT32 else "not", x)
+        return b.emit(kinds.ArgReduce("maximum", axis), mirrored)
+    extreme = b.apply("equal", x, b.reduce(kind.function, x, [axis]))
+    places = b.reshape(b.arange(length), resized((1,) * x.rank, axis, length))
+    return b.reduce("minimum", b.apply("select", extreme, places, length - 1), [axis])
+
+
+def _cumulate(b: Builder, function: str, axis: int, x: Value) -> Value:
+    """Each round doubles the number of earlier elements that an element has taken in."""
+    length = x.shape[axis]
+    for reach in (1 << n for n in range((length - 1).bit_length())):
+        earlier, later = (b.slice(x, axis, start, length - reach) for start in (0, reach))
+        x = b.concat([b.slice(x, axis, 0, reach), b.apply(function, earlier, later)], axis)
+    return x
+
+
+def _pool(b: Builder, kind: kinds.Pool, x: Value) -> Value | None:
+    windows, channels = kind.windows, x.shape[-1]
+    if len(windows) <= 2 and kind.function == "add" and x.dtype == FLOAT32:
+        ones = b.full((*(window.size for window in windows), 1, channels), 1, FLOAT32)
+        return b.emit(kinds.Convolution(windows, channels), x, ones)
+    plain = all(w.dilation == 1 and max(w.before, w.after) < w.size for w in windows)
+    if len(windows) <= 2 and kind.function == "maximum" and x.dtype in (FLOAT32, INT8) and plain:
+        return None
+    neutral = identity_of(kind.function, x.dtype if x.dtype.itemsize < 8 else INT32)
+    for axis, window in enumerate(windows, 1):
+        positions = window.positions(x.shape[axis])
+        padded = b.pad(x, axis, window.before, window.after, neutral)
+        starts = range(0, window.size * window.dilation, window.dilation)
+        taps = (b.slice(padded, axis, start, positions, window.stride) for start in starts)
+        x = reduce(lambda total, tap: b.apply(kind.function, total, tap), taps)
+    return x
+
+
+def _attention(
+    b: Builder, scale: float, query: Value, keys: Value, values: Value, mask: Value
+) -> Value:
+    batch, groups, slots, _ = keys.shape
+    rows = (batch, groups, query.shape[1] // groups * query.shape[2])
+    scores = b.matmul(b.reshape(query, (*rows, query.shape[3])), b.move_axis(keys, -1, -2))
+    scores, seen = b.apply("multiply", scores, scale), b.reshape(mask, (*rows, slots))
+    if mask.dtype != BOOL:
+        scores = b.apply("add", scores, seen)
+        seen = b.apply("not", b.apply("equal", seen, -math.inf))
+    scores = b.apply("select", seen, scores, -math.inf)
+    largest = b.reduce("maximum", scores, [3])
+    blind = b.apply("equal", largest, -math.inf)
+    powers = b.apply("exp", b.apply("subtract", scores, largest))
+    values = b.apply("select", b.move_axis(b.reduce("maximum", seen, [2]), 2, 3), values, 0)
+    mixed = b.apply("divide", b.matmul(powers, values), b.reduce("add", powers, [3]))
+    return b.reshape(b.apply("select", blind, 0, mixed), (*query.shape[:3], values.shape[3]))

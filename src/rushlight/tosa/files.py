@@ -1,0 +1,53 @@
+"""From one region to one TOSA file. This is the pipeline that methods and partitions share."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rushlight.bundle.tosa import Check, Role, TosaFile, TosaPort
+from rushlight.ir.program import Region
+from rushlight.tosa.devices import Npu
+from rushlight.tosa.expansion import expand
+from rushlight.tosa.graph import Block, Problems, Tensor
+from rushlight.tosa.narrowing import narrow
+from rushlight.tosa.serialisation import serialise
+from rushlight.tosa.status import add_status
+from rushlight.tosa.translation import translate
+
+Label = tuple[str, Role, int]
+"""What a port's name starts with, its role and its number."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A graph, which may be written if it has no problems."""
+
+    main: Block
+    checks: tuple[Check, ...]
+    problems: Problems
+
+    @property
+    def operators(self) -> tuple[tuple[str, int], ...]:
+        return tuple(sorted(Counter(operator.name for operator in self.main.walk()).items()))
+
+    def write(
+        self, path: str, inputs: Sequence[Label], outputs: Sequence[Label]
+    ) -> tuple[TosaFile, bytes]:
+        """There is one label for each of the region's parameters and results."""
+        status: list[Label] = [("status", "status", 0)] if self.checks else []
+        labels = dict(zip(self.main.inputs, inputs, strict=True))
+        labels.update(zip(self.main.outputs, [*outputs, *status], strict=True))
+        contents, names = serialise(self.main, {t: label[0] for t, label in labels.items()})
+
+        def ports(tensors: Sequence[Tensor]) -> tuple[TosaPort, ...]:
+            return tuple(TosaPort(names[t], t.dtype.name, t.shape, *labels[t][1:]) for t in tensors)
+
+        file = TosaFile(path, ports(self.main.inputs), ports(self.main.outputs), self.checks)
+        return file, contents
+
+
+def draft(region: Region, npu: Npu | None) -> Draft:
+    problems: Problems = []
+    checked, checks = add_status(narrow(expand(region), problems))
+    main = translate(checked, problems)
+    return Draft(main, checks, problems or (npu.problems(main) if npu else []))

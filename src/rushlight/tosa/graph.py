@@ -1,0 +1,200 @@
+"""A TOSA graph as plain data. Its tensors have no names until it is serialised.
+
+Every tensor has at least one axis, so a scalar has the shape `(1,)`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rushlight.errors import Origin
+from rushlight.ir.builder import Builder
+from rushlight.ir.program import Value
+from rushlight.ir.types import INT64, Array, DType, Shape, compact, resized
+from rushlight.tosa.bounds import Bounds
+
+LARGEST_RANK = 6
+_LONGEST_LIST = 64
+_LARGEST_REPETITIVE_CONSTANT = 4096
+
+Problems = list[tuple[Origin, str]]
+"""Whatever keeps a program from being written, gathered so that one error can list it all."""
+
+
+class Unsupported(Exception):
+    """An operation has no form in TOSA. The message says why."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    dtype: DType
+    """int64 stands for TOSA's type of shapes."""
+    shape: Shape
+    data: Array | None = None
+    is_weight: bool = False
+    """A weight lies in the main block and is passed down. Other constants lie where they are used."""
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    name: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    origin: Origin
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    blocks: tuple["Block", ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    inputs: tuple[Tensor, ...]
+    operators: tuple[Operator, ...]
+    outputs: tuple[Tensor, ...]
+
+    def walk(self) -> Iterator[Operator]:
+        for operator in self.operators:
+            yield operator
+            for block in operator.blocks:
+                yield from block.walk()
+
+    def captures(self) -> list[Tensor]:
+        own = {*self.inputs, *(t for operator in self.operators for t in operator.outputs)}
+        used = (*(t for operator in self.operators for t in operator.inputs), *self.outputs)
+        return [t for t in used if t not in own and (t.data is None or t.is_weight)]
+
+    def closed(self, captures: Sequence[Tensor], passed_on: Sequence[Tensor] = ()) -> "Block":
+        """With more inputs and outputs, and with an operator of its own behind each output."""
+        operators, outputs = list(self.operators), []
+        unclaimed = {tensor for operator in operators for tensor in operator.outputs}
+        for tensor in (*self.outputs, *passed_on):
+            outputs.append(tensor if tensor in unclaimed else fresh(tensor))
+            if tensor not in unclaimed:
+                operators.append(Operator("IDENTITY", (tensor,), (outputs[-1],), Origin()))
+            unclaimed.discard(tensor)
+        return Block((*self.inputs, *captures), tuple(operators), tuple(outputs))
+
+
+def fresh(like: Tensor | Value) -> Tensor:
+    return Tensor(like.dtype, like.shape or (1,))
+
+
+class Graph:
+    """Builds blocks. `origin` labels whatever is made next."""
+
+    def __init__(self, bounds: Bounds) -> None:
+        self.origin, self.bounds = Origin(), bounds
+        self.tensors: dict[Value, Tensor] = {}
+        self._open: list[list[Operator]] = []
+        self._equal_arrays = Builder()
+        self._constants: dict[tuple[Value, bool], Tensor] = {}
+
+    def block(self, inputs: Sequence[Tensor], body: Callable[[], Sequence[Tensor]]) -> Block:
+        """The block that `body` builds, without the operators that nothing needs."""
+        origin = self.origin
+        self._open.append([])
+        outputs = tuple(body())
+        needed, kept, self.origin = set(outputs), [], origin
+        for operator in reversed(self._open.pop()):
+            if not needed.isdisjoint(operator.outputs):
+                needed.update(operator.inputs)
+                kept.append(operator)
+        return Block(tuple(inputs), tuple(reversed(kept)), outputs)
+
+    def branch(self, predicate: Tensor, then: Block, otherwise: Block) -> tuple[Tensor, ...]:
+        captures = list(dict.fromkeys([*then.captures(), *otherwise.captures()])) or [predicate]
+        blocks = (then.closed(captures), otherwise.closed(captures))
+        return self._control("COND_IF", (predicate, *captures), blocks)
+
+    def loop(self, starts: Sequence[Tensor], test: Block, body: Block) -> tuple[Tensor, ...]:
+        captures = list(dict.fromkeys([*test.captures(), *body.captures()]))
+        blocks = (test.closed(captures), body.closed(captures, passed_on=captures))
+        return self._control("WHILE_LOOP", (*starts, *captures), blocks)[: len(starts)]
+
+    def _control(
+        self, name: str, inputs: tuple[Tensor, ...], blocks: tuple[Block, Block]
+    ) -> tuple[Tensor, ...]:
+        outputs = tuple(map(fresh, blocks[1].outputs))
+        self._open[-1].append(Operator(name, inputs, outputs, self.origin, blocks=blocks))
+        return outputs
+
+    def emit(
+        self, name: str, inputs: Sequence[Tensor], dtype: DType, shape: Shape, **attributes: Any
+    ) -> Tensor:
+        output = Tensor(dtype, shape or (1,))
+        if max(len(tensor.shape) for tensor in (*inputs, output)) > LARGEST_RANK:
+            raise Unsupported(f"TOSA has no tensors of more than {LARGEST_RANK} axes")
+        self._open[-1].append(Operator(name, tuple(inputs), (output,), self.origin, attributes))
+        return output
+
+    def tensor(self, value: Value) -> Tensor:
+        if value.data is None:
+            return self.tensors[value]
+        if value.size <= _LARGEST_REPETITIVE_CONSTANT:
+            return self.weight(value.data)
+        return self.tile(self.weight(compact(value.data)), value.shape)
+
+    # ---- Constants ----
+
+    def constant(self, data: Any, dtype: DType | None = None) -> Tensor:
+        """Lies in the block that uses it, as whatever a compiler must know ahead of time has to."""
+        return self._constant(np.atleast_1d(np.asarray(data, dtype)), False)
+
+    def weight(self, data: Array) -> Tensor:
+        return self._constant(np.atleast_1d(data), data.size > 1)
+
+    def _constant(self, data: Array, is_weight: bool) -> Tensor:
+        key = self._equal_arrays.constant(data), is_weight
+        return self._constants.setdefault(key, Tensor(data.dtype, data.shape, data, is_weight))
+
+    def _with_data(self, x: Tensor, change: Callable[[Array], Array]) -> Tensor | None:
+        return None if x.data is None else self._constant(change(x.data), x.is_weight)
+
+    # ---- Movement, which is done at once on constants ----
+
+    def _move(self, name: str, x: Tensor, shape: Shape, *arguments: Sequence[int]) -> Tensor:
+        if shape == x.shape:
+            return x
+        shapes = (self.constant(argument, INT64) for argument in arguments)
+        return self.emit(name, [x, *shapes], x.dtype, shape)
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        shape, last = shape or (1,), self._open[-1][-1:]
+        if last and last[0].name == "RESHAPE" and last[0].outputs == (x,):
+            x = last[0].inputs[0]
+        folded = self._with_data(x, lambda data: data.reshape(shape))
+        return folded or self._move("RESHAPE", x, shape, shape)
+
+    def transpose(self, x: Tensor, permutation: Shape) -> Tensor:
+        shape = tuple(x.shape[axis] for axis in permutation)
+        long = [axis for axis in permutation if x.shape[axis] != 1]
+        if long == sorted(long):
+            return self.reshape(x, shape)
+        folded = self._with_data(x, lambda data: data.transpose(permutation))
+        return folded or self.emit("TRANSPOSE", [x], x.dtype, shape, perms=permutation)
+
+    def slice(self, x: Tensor, axis: int, start: int, size: int) -> Tensor:
+        shape, starts = resized(x.shape, axis, size), resized((0,) * len(x.shape), axis, start)
+        folded = self._with_data(x, lambda data: data.take(range(start, start + size), axis))
+        return folded or self._move("SLICE", x, shape, starts, shape)
+
+    def tile(self, x: Tensor, shape: Shape) -> Tensor:
+        shape = shape or (1,)
+        return self._move("TILE", x, shape, [a // b for a, b in zip(shape, x.shape, strict=True)])
+
+    def pad(self, x: Tensor, axis: int, before: int, after: int, value: Any = 0) -> Tensor:
+        if not before and not after:
+            return x
+        widths = [0, 0] * axis + [before, after] + [0, 0] * (len(x.shape) - axis - 1)
+        inputs = [x, self.constant(widths, INT64), self.constant(value, x.dtype)]
+        shape = resized(x.shape, axis, before + x.shape[axis] + after)
+        return self.emit("PAD", inputs, x.dtype, shape)
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        while len(parts) > _LONGEST_LIST:
+            parts = [self.concat(parts[:_LONGEST_LIST], axis), *parts[_LONGEST_LIST:]]
+        if len(parts) == 1:
+            return parts[0]
+        shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+        return self.emit("CONCAT", parts, parts[0].dtype, shape, axis=axis)

@@ -1,0 +1,62 @@
+"""Recognises the forms in which the IR spells quantised arithmetic."""
+
+from dataclasses import dataclass
+
+from rushlight.ir import kinds
+from rushlight.ir.program import Value
+from rushlight.ir.simplify import uniform
+from rushlight.ir.types import FLOAT32, INT8, INT32, Array, compact
+
+
+def peel(value: Value, function: str, neutral: float) -> tuple[Value, float]:
+    """`x` and `n` if the value is `function(x, n)` for one number `n`, else itself and `neutral`."""
+    if value.kind == kinds.Elementwise(function):
+        if (number := uniform(value.operands[1])) is not None:
+            return value.operands[0], number
+    return value, neutral
+
+
+def per_channel(value: Value) -> Array | None:
+    """A constant that varies along its last axis at most, as a vector."""
+    if value.data is None:
+        return None
+    small = compact(value.data)
+    rows = small.reshape(-1, small.shape[-1] if small.ndim else 1)
+    return rows[0] if (rows == rows[0]).all() else None
+
+
+def centred(value: Value) -> tuple[Value, int] | None:
+    """The int8 and its zero point in `subtract (cast int32 q), zero_point`."""
+    wide, zero_point = peel(value, "subtract", 0)
+    if wide.kind != kinds.Cast(INT32) or wide.operands[0].dtype != INT8:
+        return None
+    return (wide.operands[0], int(zero_point)) if -128 <= zero_point <= 127 else None
+
+
+@dataclass(frozen=True)
+class Saturation:
+    """`cast int8 (minimum (maximum (add source, zero_point), low), high)`."""
+
+    source: Value
+    zero_point: int
+    low: int
+    high: int
+
+
+def saturation(value: Value) -> Saturation | None:
+    if value.kind != kinds.Cast(INT8):
+        return None
+    x, high = peel(value.operands[0], "minimum", 128)
+    x, low = peel(x, "maximum", -129)
+    x, zero_point = peel(x, "add", 0)
+    numbers = zero_point, low, high
+    if low > high or not all(-128 <= n <= 127 and n == int(n) for n in numbers):
+        return None
+    return Saturation(x, *map(int, numbers))
+
+
+def dequantised(value: Value) -> tuple[Value, int, float] | None:
+    """The int8 behind a float, with its zero point and scale."""
+    x, scale = peel(value, "multiply", 1)
+    found = centred(x.operands[0]) if x.kind == kinds.Cast(FLOAT32) else None
+    return (*found, scale) if found and scale > 0 else None

@@ -1,0 +1,134 @@
+"""The rules for matrix products, convolutions and pools."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from rushlight.ir import kinds
+from rushlight.ir.kinds import Window
+from rushlight.ir.program import Operation, Value
+from rushlight.ir.types import FLOAT32, INT8, INT32, Array, DType, Shape
+from rushlight.tosa.graph import Graph, Tensor, Unsupported
+from rushlight.tosa.patterns import per_channel
+
+
+def with_bias(g: Graph, value: Value) -> Tensor | None:
+    """A convolution and the sum after it, as the one operator that they are in TOSA."""
+    if value.kind != kinds.Elementwise("add"):
+        return None
+    operation = value.operands[0].operation
+    if not operation or not _is_convolution(operation):
+        return None
+    bias = per_channel(value.operands[1])
+    return None if bias is None else _convolve(g, operation, bias)
+
+
+def _is_convolution(operation: Operation) -> bool:
+    """NPUs compress the weights of a convolution, so a linear layer in int8 becomes one."""
+    if isinstance(operation.kind, kinds.MatMul):
+        x, weights = operation.operands
+        fixed = weights.data is not None and weights.rank == 2
+        return x.dtype == INT8 and fixed and not operation.kind.zero_points[1]
+    return isinstance(operation.kind, kinds.Convolution)
+
+
+def product(g: Graph, kind: kinds.MatMul | kinds.Convolution, operation: Operation) -> Tensor:
+    result = operation.result
+    if isinstance(kind, kinds.Convolution) or _is_convolution(operation):
+        return _convolve(g, operation, np.zeros(1, result.dtype))
+    x, weights = operation.operands
+    batch, (depth, width) = prod(weights.shape[:-2]), weights.shape[-2:]
+    rows = g.reshape(g.tensor(x), (batch, x.size // batch // depth, depth))
+    columns = _as_type(g, g.reshape(g.tensor(weights), (batch, depth, width)), x.dtype)
+    inputs = [rows, columns, *(g.constant(point, x.dtype) for point in kind.zero_points)]
+    return g.reshape(g.emit("MATMUL", inputs, result.dtype, (*rows.shape[:2], width)), result.shape)
+
+
+def _as_type(g: Graph, weights: Tensor, dtype: DType) -> Tensor:
+    return weights if weights.dtype == dtype else g.emit("CAST", [weights], dtype, weights.shape)
+
+
+def _convolve(g: Graph, operation: Operation, bias: Array) -> Tensor:
+    kind, (x, weights), result = operation.kind, operation.operands, operation.result
+    if isinstance(kind, kinds.MatMul):
+        image = g.reshape(g.tensor(x), (1, x.size // x.shape[-1], x.shape[-1]))
+        kind = kinds.Convolution((Window(1),), zero_point=kind.zero_points[0])
+    else:
+        image = g.tensor(x)
+    assert isinstance(kind, kinds.Convolution)
+    image, windows, positions = _fitted(g, image, kind.windows)
+    sizes, (depth, width) = tuple(window.size for window in windows), weights.shape[-2:]
+    keep = g.constant if x.dtype == INT8 else g.weight
+    taps = g.tensor(weights) if weights.data is None else keep(weights.data)
+    bias = np.broadcast_to(bias, width)
+
+    def emit(name: str, image: Tensor, taps: Tensor, bias: Array) -> Tensor:
+        zero_points = g.constant(kind.zero_point, x.dtype), g.constant(0, x.dtype)
+        return g.emit(
+            name,
+            [image, _as_type(g, taps, x.dtype), keep(bias), *zero_points],
+            result.dtype,
+            (*positions, len(bias)),
+            pad=_padding(windows),
+            stride=[window.stride for window in windows],
+            dilation=[window.dilation for window in windows],
+            local_bound=False,
+            acc_type=INT32 if x.dtype == INT8 else FLOAT32,
+        )
+
+    share = width // kind.groups
+    if depth == 1 and kind.groups > 1:
+        taps = g.reshape(taps, (*sizes, kind.groups, share))
+        return g.reshape(emit("DEPTHWISE_CONV2D", image, taps, bias), result.shape)
+    taps = g.transpose(g.reshape(taps, (*sizes, depth, width)), (3, 0, 1, 2))
+    parts = [
+        emit(
+            "CONV2D",
+            g.slice(image, 3, group * depth, depth),
+            g.slice(taps, 0, group * share, share),
+            bias[group * share :][:share],
+        )
+        for group in range(kind.groups)
+    ]
+    return g.reshape(g.concat(parts, 3), result.shape)
+
+
+def maximum_pool(g: Graph, kind: kinds.Pool, operation: Operation) -> Tensor:
+    image, windows, positions = _fitted(g, g.tensor(operation.operands[0]), kind.windows)
+    pooled = g.emit(
+        "MAX_POOL2D",
+        [image],
+        image.dtype,
+        (*positions, image.shape[3]),
+        kernel=[window.size for window in windows],
+        stride=[window.stride for window in windows],
+        pad=_padding(windows),
+        nan_mode="PROPAGATE",
+    )
+    return g.reshape(pooled, operation.result.shape)
+
+
+def _padding(windows: Sequence[Window]) -> list[int]:
+    return [width for window in windows for width in (window.before, window.after)]
+
+
+def _fitted(
+    g: Graph, image: Tensor, windows: Sequence[Window]
+) -> tuple[Tensor, list[Window], Shape]:
+    """TOSA wants two spatial axes, on which the last window ends just where the padding does."""
+    if len(windows) == 1:
+        image = g.reshape(image, (image.shape[0], 1, *image.shape[1:]))
+        windows = (Window(1), *windows)
+    fitted, positions = [], [image.shape[0]]
+    for axis, window in enumerate(windows, 1):
+        length, count = image.shape[axis], window.positions(image.shape[axis])
+        span = (count - 1) * window.stride + (window.size - 1) * window.dilation + 1
+        if span <= window.before:
+            raise Unsupported("every window lies wholly in the padding")
+        image = g.slice(image, axis, 0, min(span - window.before, length))
+        after = max(span - window.before - length, 0)
+        fitted.append(replace(window, after=after, stride=window.stride if count > 1 else 1))
+        positions.append(count)
+    return image, fitted, tuple(positions)
