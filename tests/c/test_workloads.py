@@ -113,3 +113,8 @@ def test_products_are_written_straight_into_a_concatenation():
 
     report = agrees(Joined(), workloads.noise(3, 8)[:2]).report
     assert (families(report), report.scratch_bytes) == (["matmul"] * 2, 0)
+
+
+def test_kernels_inside_a_branch_have_their_layers_names():
+    layers = [kernel.origin.layer for kernel in compiled("gated_spotter")[0].report.kernels]
+    assert {"network.0.0", "network.8.0", "network.11"} <= set(layers)

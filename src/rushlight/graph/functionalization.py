@@ -22,6 +22,7 @@ from rushlight.graph.functional_graph import FunctionalGraph, Value
 from rushlight.graph.functional_regions import call_regions
 from rushlight.graph.operators import modules_in, name_of, outputs_of
 from rushlight.graph.origins import origin_of
+from rushlight.graph.region_layers import name_layers_in_regions
 from rushlight.graph.signature import (
     check_counts,
     destinations,
@@ -105,6 +106,7 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
         range_constraints=dict(program.range_constraints),
         **data,
     )
+    name_layers_in_regions(result)
     isolate_write_backs(result)
     return rebuild_signature(result)
 

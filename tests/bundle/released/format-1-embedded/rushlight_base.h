@@ -1,0 +1,101 @@
+/* Types and scalar operations for the code that rushlight generates. */
+#ifndef RUSHLIGHT_BASE_H
+#define RUSHLIGHT_BASE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__GNUC__) /* builtins need no headers, which a bare-metal toolchain may lack */
+#define RL_ALIAS __attribute__((may_alias))
+#define RL_INLINE static inline __attribute__((always_inline))
+#define RL_APART __attribute__((noinline))
+#define RL_UNROLL _Pragma("GCC unroll 8")
+#define RL_LIBM(name) __builtin_##name
+#define RL_INFINITY __builtin_inff()
+#define RL_NAN __builtin_nanf("")
+#define copy_bytes __builtin_memcpy
+#else
+#include <math.h>
+#include <string.h>
+#define RL_ALIAS
+#define RL_INLINE static inline
+#define RL_APART
+#define RL_UNROLL
+#define RL_LIBM(name) name
+#define RL_INFINITY INFINITY
+#define RL_NAN NAN
+#define copy_bytes memcpy
+#endif
+
+/* Define this to time the steps of a call: it is reached before step `number` of the manifest. */
+#ifndef RL_STEP
+#define RL_STEP(number)
+#endif
+
+/* The same bytes of an arena hold tensors of different types in turn. */
+typedef uint8_t RL_ALIAS b8;
+typedef uint8_t RL_ALIAS u8;
+typedef int8_t RL_ALIAS i8;
+typedef int16_t RL_ALIAS i16;
+typedef int32_t RL_ALIAS i32;
+typedef int64_t RL_ALIAS i64;
+typedef uint16_t RL_ALIAS f16;
+typedef float RL_ALIAS f32;
+typedef ptrdiff_t idx;
+
+#define STATE(offset) ((void *)(state->bytes + (offset)))
+#define SCRATCH(offset) ((void *)(scratch->bytes + (offset)))
+#define WEIGHTS(offset) ((const void *)(weights + (offset)))
+#define FAILED(site, status) (*(i32 *)SCRATCH(0) = (site), (status))
+
+RL_INLINE idx wrap(idx i, idx length) { return i >= length ? i - length : i; }
+
+RL_INLINE uint32_t f_bits(float x) {
+    uint32_t bits;
+    copy_bytes(&bits, &x, sizeof bits);
+    return bits;
+}
+
+RL_INLINE float f_from_bits(uint32_t bits) {
+    float x;
+    copy_bytes(&x, &bits, sizeof x);
+    return x;
+}
+
+/* A finite float16. */
+RL_INLINE float f_from_half(uint32_t bits) {
+    return f_from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+}
+
+/* Unlike fmaxf and fminf, these keep a NaN. */
+RL_INLINE float f_maximum(float a, float b) { return a > b || a != a ? a : b; }
+RL_INLINE float f_minimum(float a, float b) { return a < b || a != a ? a : b; }
+
+/* C leaves the conversion of NaN and of large values undefined. */
+RL_INLINE int64_t f_to_integer(float x) {
+    if (x > -0x1p31f && x < 0x1p31f) return (int32_t)x;
+    return x > -0x1p63f && x < 0x1p63f ? (int64_t)x : INT64_MIN;
+}
+
+/* x * multiplier / 2^shift, rounded half up. */
+RL_INLINE int32_t rescale(int32_t x, int32_t multiplier, int32_t shift) {
+    return (int32_t)((((int64_t)x * multiplier >> (shift - 1)) + 1) >> 1);
+}
+
+/* Integer operations that are defined for every operand. They wrap around, as PyTorch's do. */
+#define RL_INTEGER_OPERATIONS(T, U)                                                            \
+    RL_INLINE T T##_quotient(T a, T b) { return b == -1 ? (T)(0 - (U)a) : b ? a / b : 0; }     \
+    RL_INLINE T T##_fmod(T a, T b) { return b == -1 || b == 0 ? 0 : a % b; }                   \
+    RL_INLINE T T##_abs(T a) { return a < 0 ? (T)(0 - (U)a) : a; }                             \
+    RL_INLINE T T##_maximum(T a, T b) { return a > b ? a : b; }                                \
+    RL_INLINE T T##_minimum(T a, T b) { return a < b ? a : b; }                                \
+    RL_INLINE int T##_equal(T a, T b) { return a == b; }                                       \
+    RL_INLINE int T##_less(T a, T b) { return a < b; }                                         \
+    RL_INLINE int T##_less_equal(T a, T b) { return a <= b; }                                  \
+    RL_INLINE T T##_shift_left(T a, T n) { return (U)n < 8 * sizeof a ? (T)((U)a << n) : 0; }  \
+    RL_INLINE T T##_shift_right(T a, T n) { return (U)n < 8 * sizeof a ? a >> n : -(a < 0); }
+
+RL_INTEGER_OPERATIONS(i32, uint32_t) /* also for the narrower types */
+RL_INTEGER_OPERATIONS(i64, uint64_t)
+
+#endif

@@ -1,0 +1,46 @@
+"""Compares one random program with eager PyTorch at every stage of the compiler."""
+
+import copy
+from importlib.util import find_spec
+
+import rushlight
+from rushlight import graph
+from rushlight.c.targets import TARGETS
+from rushlight.frontend.lower import lower
+from rushlight.frontend.tracing import export_module
+from rushlight.graph.quiet import quiet
+from rushlight.runtime.loading import runs_here
+from tests.frontend.harness import assert_evaluates_like_eager
+from tests.fuzz.oracle import EAGER, TRACED, build
+from tests.graph.harness import assert_matches
+from tests.harness import follows
+
+C_TARGETS = [name for name in ("c", "avx2") if runs_here(TARGETS[name])]
+
+
+def check(source):
+    """Gives the stages that ran. Only TOSA, which lacks some types, may refuse a program."""
+    eager, calls = build(source, EAGER)
+    with quiet():
+        exported = export_module(build(source, TRACED)[0], copy.deepcopy(calls[0]), {})
+    program = graph.functionalize(exported)
+    for step in (graph.fold_noops, graph.eliminate_common_subexpressions):
+        assert_matches(program, eager, calls)
+        step(program)
+    assert_matches(program, eager, calls)
+    assert_evaluates_like_eager(eager, calls, lower({"forward": program}))
+    assert_matches(graph.reinplace(program), eager, calls)
+    for target in C_TARGETS:
+        follows(rushlight.compile(exported, target=target), eager, calls)
+    return ["graph passes", "evaluator", *C_TARGETS, *_on_tosa(exported, eager, calls)]
+
+
+def _on_tosa(exported, eager, calls):
+    if not find_spec("tosa_tools"):
+        return []
+    try:
+        model = rushlight.compile(exported, target="tosa")
+    except rushlight.RushlightError:
+        return []
+    follows(model, eager, calls)
+    return ["tosa"]
