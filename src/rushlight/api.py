@@ -18,6 +18,7 @@ from rushlight.frontend.capture import capture
 from rushlight.frontend.lower import lower
 from rushlight.ir.passes.pipeline import optimise
 from rushlight.progress import progress
+from rushlight.runtime.footprint import with_footprint
 from rushlight.runtime.loading import host_target, start
 from rushlight.runtime.model import Model
 from rushlight.tosa.backend import compile_to_tosa
@@ -35,6 +36,8 @@ def compile(
     kernels: Sequence[CKernel] = (),
     weights: Literal["embedded", "external"] | None = None,
     weight_dtype: WeightType = "float32",
+    max_ram: int | None = None,
+    max_flash: int | None = None,
     trust: bool = False,
 ) -> Model:
     """Compiles a model. Neither `source` nor the example arguments are changed.
@@ -43,6 +46,7 @@ def compile(
     each method to one of those. `name` starts every name in the C, and `kernels` gives the C of
     custom operators. `weights` are embedded in the code if they are small, and otherwise external.
     `weight_dtype` rounds large weights to float16 or int8, while the arithmetic stays float32.
+    `max_ram` and `max_flash` are limits in bytes, beyond which the compile fails.
     `trust` allows a `.pt2` file whose loading may run code from it.
     """
     instruction_set = None if target == tosa.TARGET else _target(target)
@@ -62,11 +66,11 @@ def compile(
         program = optimise(lower(programs, {_overload(k.op): k.symbol for k in kernels}))
         stage("planning memory and generating code")
         if instruction_set is None:
-            return start(compile_to_tosa(program, name))
+            return start(with_footprint(compile_to_tosa(program, name), max_ram, max_flash))
         options = Options(name, instruction_set, weights, user_code, weight_dtype)
         bundle = compile_to_c(program, options)
         stage("building")
-        return start(bundle)
+        return start(with_footprint(bundle, max_ram, max_flash))
 
 
 def _target(name: str) -> Target:

@@ -55,7 +55,9 @@ def window(rng, length):
     dilation = pick(rng, 1, 1, 1, 2, 3)
     reach = (size - 1) * dilation + 1
     before, after = (int(pick(rng, 0, reach // 2, rng.integers(reach + 1))) for _ in "ab")
-    return Window(size, pick(rng, 1, 1, 2, 3), dilation, before, max(after, reach - length - before))
+    return Window(
+        size, pick(rng, 1, 1, 2, 3), dilation, before, max(after, reach - length - before)
+    )
 
 
 def space(rng):

@@ -42,6 +42,21 @@ class ScratchTensor:
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """What the model takes of a linked image, with the library functions that it calls."""
+
+    compiler: str
+    code_bytes: int
+    flash_bytes: int
+    """Code, constants and embedded weights."""
+    stack_bytes: int
+    """The most along any chain of calls."""
+    ram_bytes: int
+    """State, scratch, stack and any variables of custom operators."""
+    function_bytes: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
 class Report:
     state_bytes: int
     scratch_bytes: int
@@ -54,6 +69,8 @@ class Report:
     graphs: tuple[GraphUse, ...] = ()
     left_in_c: tuple[LeftInC, ...] = ()
     streams: tuple[CommandStream, ...] = ()
+    image: Footprint | None = None
+    """For a microcontroller, if there was a cross compiler to link it."""
 
     @property
     def copied_bytes(self) -> int:
@@ -67,13 +84,20 @@ class Report:
             ("scratch", f"{self.scratch_bytes:,}", f"at least {self.scratch_bound_bytes:,}"),
             ("weights", f"{self.weight_bytes:,}", ""),
         ]
+        if image := self.image:
+            sizes += [
+                ("code", f"{image.code_bytes:,}", f"as linked by {image.compiler}"),
+                ("stack", f"{image.stack_bytes:,}", "at its deepest"),
+                ("flash", f"{image.flash_bytes:,}", "code and embedded weights"),
+                ("RAM", f"{image.ram_bytes:,}", "state, scratch and stack"),
+            ]
         parts = [table(("memory", "bytes", ""), sizes, right=[1])]
         if self.kernels:
             parts.append(f"{len(self.kernels)} steps, {distinct} distinct kernels")
         copies = [(c.what, f"{c.bytes:,}", c.origin.place, c.reason) for c in self.copies]
         parts.append(table(("copy", "bytes", "at", "why"), copies, [1]) if copies else "no copies")
         if self.graphs and not self.kernels:  # scratch and copies are then the device's affair
-            parts = [table(("memory", "bytes"), [row[:2] for row in sizes[::2]], right=[1])]
+            parts = [table(("memory", "bytes"), [row[:2] for row in sizes[:3:2]], right=[1])]
         return "\n\n".join([*parts, *self._tosa_tables()])
 
     def _tosa_tables(self) -> Iterator[str]:

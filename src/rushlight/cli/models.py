@@ -66,6 +66,8 @@ def compile_model(options: Namespace) -> Compiled:
         name=options.name or subject.name,
         weights=options.weights,
         weight_dtype=options.weight_dtype,
+        max_ram=options.max_ram,
+        max_flash=options.max_flash,
     )
     return Compiled(model, subject)
 

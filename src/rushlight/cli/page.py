@@ -34,6 +34,7 @@ def write_page(path: Path, compiled: "Compiled", calls: Sequence[Any]) -> None:
         *(_arena(report, signature.name) for signature in manifest.signatures),
         _state(manifest),
         _layers(report),
+        *_code(report),
         _copies(report),
         _costs(compiled, calls),
     ]
@@ -82,6 +83,8 @@ def _totals(report: Report) -> str:
         "weights": report.weight_bytes,
         "copied": report.copied_bytes,
     }
+    if image := report.image:
+        totals |= {"flash": image.flash_bytes, "RAM": image.ram_bytes, "stack": image.stack_bytes}
     cards = (f"<div><b>{size:,} B</b>{label}</div>" for label, size in totals.items())
     return f'<div class="totals">{"".join(cards)}</div>'
 
@@ -153,6 +156,15 @@ def _layers(report: Report) -> str:
     rows = [(layer or "(top level)", _Bar(flash[layer]), _Bar(ram[layer])) for layer in layers]
     remark = "Flash is the weights that a layer reads. RAM is its largest tensor in the arena."
     return _section("Flash and RAM by layer", remark, _table(("layer", "flash", "RAM"), rows))
+
+
+def _code(report: Report) -> Iterator[str]:
+    if image := report.image:
+        uses = Counter(kernel.function for kernel in report.kernels)
+        functions = sorted(image.function_bytes, key=lambda function: -function[1])
+        rows = [(name, uses[name] or "", _Bar(size)) for name, size in functions]
+        remark = f"As linked by {image.compiler}. Steps of one shape share a kernel."
+        yield _section("Flash by kernel", remark, _table(("function", "steps", "bytes"), rows))
 
 
 def _copies(report: Report) -> str:

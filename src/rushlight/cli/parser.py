@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
-from argparse import ArgumentParser, RawDescriptionHelpFormatter
+import re
+from argparse import ArgumentParser, ArgumentTypeError, RawDescriptionHelpFormatter
 from pathlib import Path
 
 from rushlight import __version__
@@ -69,6 +70,12 @@ def make_parser() -> ArgumentParser:
     return parser
 
 
+def _byte_count(text: str) -> int:
+    if not (match := re.fullmatch(r"([0-9]+)([KM]?)", text.upper())):
+        raise ArgumentTypeError(f"{text!r} is not a number of bytes, such as 20000, 64K or 1M")
+    return int(match[1]) << {"": 0, "K": 10, "M": 20}[match[2]]
+
+
 def _taking_calls(parser: ArgumentParser) -> None:
     default = "the model's own, or seeded random ones"
     parser.add_argument(
@@ -88,5 +95,7 @@ def _taking_a_model(parser: ArgumentParser) -> ArgumentParser:
         default="float32",
         help="how large weights are stored; the arithmetic stays float32",
     )
+    add("--max-ram", type=_byte_count, metavar="BYTES", help="fail beyond this, as in 64K")
+    add("--max-flash", type=_byte_count, metavar="BYTES", help="fail beyond this, as in 1M")
     add("--trust", action="store_true", help="load a .pt2 file even if that can run code from it")
     return parser

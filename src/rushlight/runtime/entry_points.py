@@ -1,10 +1,22 @@
 """C that gives every model the same entry points, so that one harness can call any of them."""
 
-from rushlight.bundle.manifest import Manifest
+from rushlight.bundle.manifest import Bundle, Contents, Manifest
 from rushlight.c.writer import Writer
 
+PROFILING = ("-DRL_PROFILE", "-DRL_STEP(n)={extern void rl_step(int); rl_step(n);}")
 
-def entry_points(manifest: Manifest) -> bytes:
+
+def build_inputs(bundle: Bundle, harness: bytes) -> tuple[dict[str, Contents], list[str]]:
+    """The files that make a model and a harness into one program, and the compiler's arguments."""
+    manifest = bundle.manifest
+    needed = {name: each for name, each in bundle.files.items() if name != manifest.weights_file}
+    needed |= {"rushlight_entry.h": _entry_points(manifest), "rushlight_harness.c": harness}
+    includes = ["-I.", *(f"-I./{folder}" for folder in manifest.include_dirs)]
+    sources = [f"./{source}" for source in manifest.sources]
+    return needed, [*includes, *sources, "rushlight_harness.c"]
+
+
+def _entry_points(manifest: Manifest) -> bytes:
     """The text of `rushlight_entry.h`. A frame is the context, state, scratch and arguments."""
     w = Writer()
     w.lines(f'#include "{manifest.name}.h"', "")

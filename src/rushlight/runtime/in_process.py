@@ -11,11 +11,11 @@ from importlib.resources import files
 import numpy as np
 
 from rushlight.bundle.folder import OpenFile
-from rushlight.bundle.manifest import Bundle, Contents
+from rushlight.bundle.manifest import Bundle
 from rushlight.c.targets import TARGETS
 from rushlight.errors import RushlightError
 from rushlight.ir.types import Array
-from rushlight.runtime.entry_points import entry_points
+from rushlight.runtime.entry_points import PROFILING, build_inputs
 from rushlight.runtime.runner import Call, Runner, Timing
 from rushlight.runtime.toolchain import C_FLAGS, build, host_compiler
 
@@ -23,7 +23,6 @@ _ALIGNMENT = 64
 _CONTEXT_BYTES = 256
 _BENCHMARK_SECONDS = 0.25
 _FEWEST_PASSES = 3
-_PROFILING = ("-DRL_PROFILE", "-DRL_STEP(n)={extern void rl_step(int); rl_step(n);}")
 
 
 def aligned_bytes(size: int) -> Array:
@@ -55,19 +54,11 @@ class InProcess(Runner):
             self._library.rl_describe_weights(*addresses, ctypes.c_uint64(file.size))
 
     def _load(self, *extra_flags: str) -> ctypes.CDLL:
-        manifest = self.bundle.manifest
-        needed: dict[str, Contents] = {
-            name: contents
-            for name, contents in self.bundle.files.items()
-            if name != manifest.weights_file
-        }
-        needed["rushlight_entry.h"] = entry_points(manifest)
-        needed["rushlight_harness.c"] = files(__package__).joinpath("host_harness.c").read_bytes()
-        arguments = [*C_FLAGS, *TARGETS[manifest.target].flags, *extra_flags]
-        arguments += ["-shared", "-fPIC", "-fvisibility=hidden", "-I."]
-        arguments += [f"-I./{folder}" for folder in manifest.include_dirs]
-        arguments += [*(f"./{source}" for source in manifest.sources), "rushlight_harness.c", "-lm"]
-        path = build(host_compiler(), arguments, needed, ".so")
+        harness = files(__package__).joinpath("host_harness.c").read_bytes()
+        needed, sources = build_inputs(self.bundle, harness)
+        flags = [*C_FLAGS, *TARGETS[self.bundle.manifest.target].flags, *extra_flags]
+        flags += ["-shared", "-fPIC", "-fvisibility=hidden"]
+        path = build(host_compiler(), [*flags, *sources, "-lm"], needed, ".so")
         try:
             return ctypes.CDLL(str(path))
         except OSError as error:
@@ -76,7 +67,7 @@ class InProcess(Runner):
 
     @cached_property
     def _profiled(self) -> ctypes.CDLL:
-        return self._load(*_PROFILING)
+        return self._load(*PROFILING)
 
     def _scratch(self) -> Array:
         return aligned_bytes(max(self.bundle.manifest.report.scratch_bytes, _ALIGNMENT))

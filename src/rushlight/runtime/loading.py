@@ -10,6 +10,7 @@ from rushlight.bundle import folder, tosa
 from rushlight.bundle.manifest import Bundle
 from rushlight.c.targets import TARGETS, Target
 from rushlight.errors import RushlightError
+from rushlight.runtime.emulated import Emulated
 from rushlight.runtime.in_process import InProcess
 from rushlight.runtime.model import Model
 from rushlight.runtime.runner import Runner
@@ -42,6 +43,8 @@ def _runner(bundle: Bundle) -> Runner:
     target = TARGETS.get(bundle.manifest.target)
     if target and runs_here(target):
         return InProcess(bundle)
+    if target and target.cross:
+        return Emulated(bundle, target.cross)
     raise RushlightError(
         f"This machine cannot run code for {bundle.manifest.target}. Compile for the target host."
     )

@@ -15,7 +15,7 @@ from rushlight.errors import RushlightError
 from rushlight.ir.types import Array
 from rushlight.runtime.arguments import BoundCall, assemble
 from rushlight.runtime.in_process import aligned_bytes
-from rushlight.runtime.runner import CallFailed, Runner, Timing
+from rushlight.runtime.runner import CallFailed, CannotRun, Runner, Timing
 from rushlight.runtime.state import read_state, write_state
 
 Calls = Iterable[Any]
@@ -29,9 +29,13 @@ class _Instance:
         self.state = aligned_bytes(size)
         self.lock = threading.Lock()
         self.needs_reset = False
+        self.obstacle = ""
+        """Why the state could not be given its initial value on this machine."""
 
     def refuse_if_damaged(self) -> None:
         if self.needs_reset:
+            if self.obstacle:
+                raise CannotRun(self.obstacle)
             raise RushlightError(
                 "An earlier call failed after it had begun to write the state. "
                 "Call reset() or load_state_dict() first."
@@ -145,7 +149,10 @@ class Model:
         }
         only = next(iter(self.methods.values())) if len(self.methods) == 1 else None
         self._default = self.methods.get("forward", only)
-        self.reset()
+        try:
+            self.reset()
+        except CannotRun as error:  # saving it and its report need no emulator
+            self._instance.needs_reset, self._instance.obstacle = True, str(error)
 
     @property
     def report(self) -> Report:
@@ -175,7 +182,7 @@ class Model:
         """Gives the state its initial value."""
         with self._instance.lock:
             self._runner.reset(self._instance.state)
-            self._instance.needs_reset = False
+            self._instance.needs_reset, self._instance.obstacle = False, ""
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the mutated buffers, with their PyTorch names, shapes and types."""

@@ -38,6 +38,10 @@ class CallFailed(RushlightError):
         return type(self), (str(self), self.status)
 
 
+class CannotRun(RushlightError):
+    """This machine lacks a tool or the room to run the model, which can still be saved."""
+
+
 class Runner(ABC):
     """Holds no state of its own, so the clones of a model share one."""
 

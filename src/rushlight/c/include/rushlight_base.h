@@ -71,6 +71,12 @@ RL_INLINE float f_from_half(uint32_t bits) {
 RL_INLINE float f_maximum(float a, float b) { return a > b || a != a ? a : b; }
 RL_INLINE float f_minimum(float a, float b) { return a < b || a != a ? a : b; }
 
+/* To the nearest whole number, and a tie to the even one. Small cores have no such instruction. */
+RL_INLINE float f_rint(float x) {
+    const float size = RL_LIBM(fabsf)(x), moved = size + 0x1p23f;
+    return size < 0x1p23f ? RL_LIBM(copysignf)(moved - 0x1p23f, x) : x;
+}
+
 /* C leaves the conversion of NaN and of large values undefined. */
 RL_INLINE int64_t f_to_integer(float x) {
     if (x > -0x1p31f && x < 0x1p31f) return (int32_t)x;

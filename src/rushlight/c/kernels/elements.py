@@ -20,7 +20,7 @@ from rushlight.c.expression import (
     walk,
 )
 from rushlight.c.kernels.code import C_TYPES, Code
-from rushlight.c.kernels.functions import literal_text, scalar_call, vector_template
+from rushlight.c.kernels.functions import SPECIAL, literal_text, scalar_call, vector_template
 from rushlight.c.kernels.loops import Lanes, Nodes, nest
 from rushlight.ir.elementwise import identity_of
 from rushlight.ir.inference import InvalidProgram
@@ -108,6 +108,8 @@ def _scalar(code: Code, node: Expression) -> str:
             )
         case Apply(dtype, function, operands):
             names = [scalar(code, operand) for operand in operands]
+            if function in SPECIAL:
+                code.headers.add("rushlight_special.h")
             return code.define(c_type, scalar_call(function, operands[-1].dtype, dtype, names))
         case When():
             return _choice(code, node, c_type, lambda side: scalar(code, side))

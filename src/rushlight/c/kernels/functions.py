@@ -8,10 +8,16 @@ from rushlight.c.kernels.code import C_TYPES
 from rushlight.ir.types import BOOL, FLOAT32, DType
 
 _OWN = ("exp", "log", "tanh", "sigmoid", "erf")
+SPECIAL = {
+    *("expm1", "log1p", "sinh", "cosh", "asinh", "acosh", "atanh", "asin", "acos", "atan"),
+    *("atan2", "hypot", "pow", "erfc", "lgamma", "nextafter"),
+}
+"""These come through rushlight_special.h, since a bare-metal toolchain may lack them."""
 _EVERY_TYPE = {"select": "{0} ? {1} : {2}"}
 _FLOAT = {
     "negate": "-({0})",
     "abs": "RL_LIBM(fabsf)({0})",
+    "rint": "f_rint({0})",
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
     "multiply": "{0} * {1}",
@@ -61,7 +67,7 @@ def scalar_call(function: str, dtype: DType, result: DType, operands: Sequence[s
     listed = ", ".join(operands)
     if dtype == FLOAT32:
         spelling = _FLOAT.get(function)
-        return spelling.format(*operands) if spelling else f"RL_LIBM({function}f)({listed})"
+        return spelling.format(*operands) if spelling else f"{_library_name(function)}({listed})"
     if dtype == BOOL and function == "not":
         return f"!{operands[0]}"
     bits = 64 if dtype.itemsize == 8 else 32
@@ -69,6 +75,10 @@ def scalar_call(function: str, dtype: DType, result: DType, operands: Sequence[s
     if spelling:
         return f"({C_TYPES[result]})({spelling.format(*operands, unsigned=f'uint{bits}_t')})"
     return f"({C_TYPES[result]})i{bits}_{function}({listed})"
+
+
+def _library_name(function: str) -> str:
+    return f"RL_SPECIAL({function})" if function in SPECIAL else f"RL_LIBM({function}f)"
 
 
 def _converted(function: str, dtype: DType, result: DType, x: str) -> str:

@@ -47,7 +47,8 @@ def tile(geometry: Geometry, target: Target) -> Tiling:
     vectors = -(-geometry.columns // target.lanes)
     widths = {*range(target.panel_vectors, vectors, target.panel_vectors), vectors}
     tilings = []
-    for width in sorted((w for w in widths if w <= _WIDEST_TILE), reverse=True):
+    widest = min(_WIDEST_TILE, target.accumulators)
+    for width in sorted((w for w in widths if w <= widest), reverse=True):
         runs = cut_row(geometry, min(target.accumulators // width, _WIDEST_TILE))
         tilings.append(Tiling(runs, runs[0].pixels, width * target.lanes))
     return min(tilings, key=lambda tiling: _cost(tiling, geometry, target))

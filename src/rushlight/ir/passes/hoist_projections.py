@@ -1,8 +1,8 @@
 """Projects all the inputs of a scan at once before its loop, which reads the weights only once.
 
-    while:                                     %1 = mat_mul %sequence, weights
-      %2 = gather %sequence, %trip      ->     while:
-      %3 = mat_mul %2, weights                   %3 = gather %1, %trip
+while:                                     %1 = mat_mul %sequence, weights
+  %2 = gather %sequence, %trip      ->     while:
+  %3 = mat_mul %2, weights                   %3 = gather %1, %trip
 """
 
 from collections.abc import Iterator, Sequence

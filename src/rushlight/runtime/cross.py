@@ -1,0 +1,74 @@
+"""Links a model and the emulator's harness into one image, with a cross compiler."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from enum import IntEnum
+from importlib.resources import files
+from pathlib import Path
+
+from rushlight.bundle.manifest import Bundle, Manifest
+from rushlight.c.targets.boards import Cross
+from rushlight.errors import RushlightError
+from rushlight.runtime.entry_points import build_inputs
+from rushlight.runtime.runner import CannotRun
+from rushlight.runtime.toolchain import C_FLAGS, Compiler, build, zig_compiler
+
+GCC = "arm-none-eabi-gcc"
+CHOICE = "RUSHLIGHT_CROSS_COMPILER"
+_INSTALL = {
+    "clang": "pip install 'rushlight[zig]'",
+    "gcc": "sudo apt-get install gcc-arm-none-eabi libnewlib-arm-none-eabi",
+}
+_SECTIONS = ("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections")
+
+
+class Exit(IntEnum):
+    """How the harness ends when it cannot answer."""
+
+    FILES = 70
+    MEMORY = 71
+    FAULT = 72
+    ACCESS_FAULT = 73
+    ALIGNMENT_FAULT = 74
+
+
+def compiler_for(manifest: Manifest, cross: Cross) -> tuple[str, Compiler]:
+    """The user's C may need a C library, which only GCC brings to a bare board."""
+    own = {f"{manifest.name}.c", f"{manifest.name}_weights.c"}
+    return cross_compiler(cross, prefer_gcc=not own.issuperset(manifest.sources))
+
+
+def cross_compiler(cross: Cross, prefer_gcc: bool = False) -> tuple[str, Compiler]:
+    """Clang or GCC, by name and with the flags for this core."""
+    found: dict[str, Compiler | None] = {"clang": None}
+    if zig := zig_compiler():
+        found["clang"] = Compiler((*zig.command, *cross.clang_flags))
+    if cross.gcc_flags:
+        path = shutil.which(GCC)
+        found["gcc"] = Compiler((path, *cross.gcc_flags, "-nostartfiles")) if path else None
+    chosen = os.environ.get(CHOICE, "")
+    if chosen not in ("", *_INSTALL):
+        raise RushlightError(f"{CHOICE} must be clang or gcc, and is {chosen!r}.")
+    names = [chosen] if chosen in found else sorted(found, reverse=prefer_gcc)
+    for name in names:
+        if compiler := found[name]:
+            return name, compiler
+    raise CannotRun(f"This target needs a cross compiler. Install it with: {_INSTALL[names[0]]}")
+
+
+def link(bundle: Bundle, cross: Cross, extra_flags: Sequence[str] = ()) -> Path:
+    def own(name: str) -> bytes:
+        return files(__package__).joinpath(name).read_bytes()
+
+    manifest, board = bundle.manifest, cross.board
+    needed, sources = build_inputs(bundle, own("emulated_harness.c"))
+    needed["rushlight_platform.h"] = own("board_platform.h" if board else "linux_platform.h")
+    flags = [*C_FLAGS, *_SECTIONS, *(f"-DEXIT_{code.name}={code}" for code in Exit), *extra_flags]
+    if board:
+        script = own("board.ld").replace(b"@memory@", b"%#x" % board.memory)
+        needed["rushlight_board.ld"] = script.replace(b"@memory_bytes@", b"%d" % board.memory_bytes)
+        flags += [f"-DCOUNTERS={board.counters:#x}", f"-DMEGAHERTZ={board.megahertz}"]
+        flags += ["-Wl,-T,rushlight_board.ld"]
+    name, compiler = compiler_for(manifest, cross)
+    return build(compiler, [*flags, *sources, *["-lm"] * (name == "gcc")], needed, ".elf")

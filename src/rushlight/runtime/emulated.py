@@ -1,0 +1,229 @@
+"""Runs a model under QEMU. Each batch of calls starts the emulator once, and passes files."""
+
+import os
+import shutil
+import signal
+import struct
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from rushlight.bundle.manifest import Bundle
+from rushlight.c.targets.boards import Cross
+from rushlight.errors import RushlightError
+from rushlight.ir.types import Array
+from rushlight.runtime.cross import Exit, link
+from rushlight.runtime.entry_points import PROFILING
+from rushlight.runtime.runner import Call, CallFailed, CannotRun, Runner, Timing
+
+TIMEOUT = "RUSHLIGHT_EMULATOR_TIMEOUT"
+_DEFAULT_SECONDS = 60.0
+_RESET = -1
+_CLOCK_SHIFT = 7
+"""Each instruction takes 2 to this power of the board's nanoseconds, so clocks count them."""
+_BOARD_OPTIONS = (
+    "-display none -serial none -monitor none -nic none -semihosting-config enable=on,target=native"
+    f" -icount shift={_CLOCK_SHIFT},align=off,sleep=off -kernel"
+)
+_OUTCOME = struct.Struct("<iiQ")
+_FAULTS: dict[int, str] = {
+    Exit.FAULT: "a fault, at an invalid instruction or a trap",
+    Exit.ACCESS_FAULT: "a fault, at an invalid address",
+    Exit.ALIGNMENT_FAULT: "a fault, at a misaligned address",
+    Exit.FILES: "a failure to read or write its temporary files",
+}
+
+
+@dataclass(frozen=True)
+class _Response:
+    arguments: list[list[bytes]]
+    """After each call that was made."""
+    ticks: list[int]
+    state: Array
+    profile: Array
+    """The ticks and the runs of each step, then of an empty one."""
+    failure: CallFailed | None
+
+
+class Emulated(Runner):
+    def __init__(self, bundle: Bundle, cross: Cross) -> None:
+        super().__init__(bundle)
+        self._cross = cross
+
+    @cached_property
+    def _image(self) -> Path:
+        return link(self.bundle, self._cross)
+
+    @cached_property
+    def _initial_state(self) -> Array:
+        blank = np.zeros(self.bundle.manifest.report.state_bytes, np.uint8)
+        return self._succeed(_RESET, blank, [[]]).state
+
+    def reset(self, state: Array) -> None:
+        state[...] = self._initial_state
+
+    def run(self, method: int, state: Array, calls: Sequence[Call]) -> None:
+        response = self._exchange(method, state, calls)
+        signature = self.bundle.manifest.signatures[method]
+        written = [*(port.mutated for port in signature.inputs), *[True] * len(signature.outputs)]
+        for call, results in zip(calls, response.arguments, strict=False):
+            for array, data, is_written in zip(call, results, written, strict=True):
+                if is_written:
+                    array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+        state[...] = response.state
+        if response.failure:
+            raise response.failure
+
+    def benchmark(self, method: int, state: Array, calls: Sequence[Call]) -> Timing:
+        per_tick = self._instructions_per_tick()
+        ticks = np.array(self._succeed(method, state, calls).ticks)
+        return Timing(instructions=float(np.rint(ticks * per_tick).mean()))
+
+    def profile(self, method: int, state: Array, calls: Sequence[Call]) -> list[Timing]:
+        per_tick = self._instructions_per_tick()
+        *steps, (overhead, _) = self._succeed(method, state, calls, PROFILING).profile.tolist()
+        return [
+            Timing(
+                instructions=max(ticks - runs * overhead, 0) * per_tick / len(calls),
+                runs=runs / len(calls),
+            )
+            for ticks, runs in steps
+        ]
+
+    def _instructions_per_tick(self) -> float:
+        if not self._cross.board:
+            raise self._untimed()
+        return 1000 / (self._cross.board.megahertz << _CLOCK_SHIFT)
+
+    def _succeed(
+        self, method: int, state: Array, calls: Sequence[Call], flags: Sequence[str] = ()
+    ) -> _Response:
+        response = self._exchange(method, state, calls, flags)
+        if response.failure:
+            raise response.failure
+        return response
+
+    # ---- The files, which emulated_harness.c describes ----
+
+    def _exchange(
+        self, method: int, state: Array, calls: Sequence[Call], flags: Sequence[str] = ()
+    ) -> _Response:
+        command = self._command(flags)
+        sizes = [array.nbytes for array in calls[0]] if calls else []
+        with tempfile.TemporaryDirectory(prefix="rushlight-") as folder:
+            with Path(folder, "request").open("wb") as request:
+                self._write(request, method, state, sizes, calls)
+            self._emulate(command, Path(folder), _OUTCOME.size + sum(sizes))
+            with Path(folder, "response").open("rb") as response:
+                return self._read(response, state.size, sizes, len(calls))
+
+    def _write(
+        self, file: BinaryIO, method: int, state: Array, sizes: list[int], calls: Sequence[Call]
+    ) -> None:
+        manifest = self.bundle.manifest
+        inputs = 0 if method == _RESET else len(manifest.signatures[method].inputs)
+        weights = self.bundle.files[manifest.weights_file] if manifest.weights_file else b""
+        weight_bytes = manifest.report.weight_bytes if manifest.weights_file else 0
+        header = [method, len(calls), inputs, len(sizes), weight_bytes]
+        file.write(np.array([*header, len(manifest.report.kernels), *sizes]).astype("<u4").data)
+        file.writelines([weights] if isinstance(weights, bytes) else weights.chunks())
+        file.write(state.tobytes().ljust(_size_in_c(state.size), b"\0"))
+        file.writelines(array.tobytes() for call in calls for array in call[:inputs])
+
+    def _read(self, file: BinaryIO, state_bytes: int, sizes: list[int], calls: int) -> _Response:
+        arguments: list[list[bytes]] = []
+        ticks, failure = [], None
+        while len(arguments) < calls and not failure:
+            status, site, elapsed = _OUTCOME.unpack(file.read(_OUTCOME.size))
+            arguments.append([file.read(size) for size in sizes])
+            ticks.append(elapsed)
+            failure = self.failure(status, site) if status else None
+        state = np.frombuffer(file.read(_size_in_c(state_bytes)), np.uint8)[:state_bytes]
+        profile = np.frombuffer(file.read(), "<u8").reshape(-1, 2)[1:]
+        return _Response(arguments, ticks, state, profile, failure)
+
+    # ---- The emulator ----
+
+    def _command(self, flags: Sequence[str]) -> list[str]:
+        cross, report = self._cross, self.bundle.manifest.report
+        emulator = shutil.which(cross.emulator)
+        if not emulator:
+            raise CannotRun(
+                f"Running code for {self.bundle.manifest.target} on this machine needs "
+                f"{cross.emulator}. Install it with: sudo apt-get install {cross.package}"
+            )
+        least = report.weight_bytes + report.state_bytes + report.scratch_bytes
+        if (
+            cross.board
+            and least + (report.image.code_bytes if report.image else 0) > cross.board.memory_bytes
+        ):
+            raise self._too_large()
+        image = link(self.bundle, cross, flags) if flags else self._image
+        options = ["-M", cross.board.name, *_BOARD_OPTIONS.split()] if cross.board else []
+        return [os.path.abspath(emulator), *options, str(image)]
+
+    def _emulate(self, command: list[str], folder: Path, bytes_per_call: int) -> None:
+        """Waits for as long as calls keep on ending."""
+        seconds, response, answered = _patience(), folder / "response", 0
+        response.touch()
+        quiet = subprocess.DEVNULL
+        with subprocess.Popen(
+            command, cwd=folder, stdin=quiet, stdout=quiet, stderr=subprocess.PIPE
+        ) as process:
+            try:
+                while (said := _last_words(process, seconds)) is None:
+                    if answered == (answered := response.stat().st_size):
+                        raise RushlightError(
+                            f"Call {answered // bytes_per_call} had not ended after {seconds:g} "
+                            "seconds in the emulator, so a loop may be endless. The state is as "
+                            f"it was before this run. To wait longer, set {TIMEOUT} in seconds."
+                        )
+            finally:
+                process.kill()
+        if process.returncode == Exit.MEMORY:
+            raise self._too_large()
+        if code := process.returncode:
+            ending = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+            raise RushlightError(
+                f"Call {response.stat().st_size // bytes_per_call} stopped the emulator with "
+                f"{_FAULTS.get(code) or f'a fault ({ending}). {said}'.rstrip('. ')}.\n"
+                "The state is as it was before this run. Check the C of any custom operator."
+            )
+
+    def _too_large(self) -> CannotRun:
+        board, report = self._cross.board, self.bundle.manifest.report
+        room = f"the {board.memory_bytes:,} bytes of {board.name}" if board else "memory"
+        return CannotRun(
+            f"The model is too large to emulate: its weights ({report.weight_bytes:,} bytes), "
+            f"state ({report.state_bytes:,}), scratch ({report.scratch_bytes:,}), code and "
+            f"arguments do not fit in {room}. It can still be saved. Test it on the target c."
+        )
+
+
+def _size_in_c(state_bytes: int) -> int:
+    return max(-(-state_bytes // 16) * 16, 16)
+
+
+def _patience() -> float:
+    text = os.environ.get(TIMEOUT) or str(_DEFAULT_SECONDS)
+    try:
+        if 0 < float(text) < 1e6:
+            return float(text)
+    except ValueError:
+        pass
+    raise RushlightError(f"{TIMEOUT} must be a positive number of seconds, and is {text!r}.")
+
+
+def _last_words(process: "subprocess.Popen[bytes]", seconds: float) -> str | None:
+    """The first complaint of a process that ends within the time. None, if it goes on."""
+    try:
+        lines = process.communicate(timeout=seconds)[1].decode(errors="replace").splitlines()
+    except subprocess.TimeoutExpired:
+        return None
+    return next((line for line in lines if "warning" not in line), "")

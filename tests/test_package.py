@@ -1,0 +1,43 @@
+"""The wheel, installed outside the checkout, with no extras."""
+
+import importlib.metadata
+import shutil
+import sys
+import venv
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from tests import models
+from tests.c.programs import run
+
+ROOT = Path(__file__).parents[1]
+
+
+def needed_by(name):
+    """The installed distributions that `name` needs when no extra is asked for."""
+    for requirement in map(Requirement, importlib.metadata.requires(name) or []):
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            yield importlib.metadata.distribution(requirement.name)
+            yield from needed_by(requirement.name)
+
+
+def test_the_wheel_holds_every_file_and_runs_the_main_job(tmp_path):
+    source, home = tmp_path / "source", tmp_path / "home"
+    shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pyc*", "*-info"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    files = {path.relative_to(source / "src") for path in source.glob("src/**/*.*")}
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, source)
+    venv.create(home)
+    run(*pip, "--python", home / "bin/python", "install", "--no-deps", *tmp_path.glob("*.whl"))
+    (site,) = home.glob("lib/*/site-packages")
+    assert [name for name in files if not (site / name).exists()] == []
+
+    for distribution in needed_by("rushlight"):  # links, since torch is too large to copy
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (site / top).exists():
+                (site / top).symlink_to(distribution.locate_file(top))
+    model = f"{shutil.copy(models.__file__, tmp_path)}:notebook"
+    assert b"Matches PyTorch" in run(home / "bin/rushlight", "verify", model, cwd=tmp_path)
