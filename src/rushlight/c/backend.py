@@ -17,6 +17,7 @@ from rushlight.c.library import Library
 from rushlight.c.names import model_prefix
 from rushlight.c.planning import lay_out_state
 from rushlight.c.prepare import prepare
+from rushlight.c.prepare_codes import prepare_codes
 from rushlight.c.targets import Target
 from rushlight.c.writer import Writer
 from rushlight.ir.passes.fuse_attention import fuse_attention
@@ -26,7 +27,7 @@ from rushlight.ir.passes.rings import make_rings
 from rushlight.ir.program import Program
 from rushlight.ir.rewrite import run_passes
 
-PASSES = (fuse_attention, hoist_projections, make_rings, prepare)
+PASSES = (fuse_attention, hoist_projections, make_rings, prepare_codes, prepare)
 WeightType = Literal["float32", "float16", "int8"]
 
 
@@ -78,14 +79,14 @@ def compile_to_c(program: Program, options: Options) -> Bundle:
         arena=tuple(tensor for method in methods for tensor in arena_of(method)),
     )
     sizes = {"STATE_BYTES": state_bytes, "SCRATCH_BYTES": report.scratch_bytes, **home.macros()}
-    headers = ["rushlight_math.h", *sorted(emitter.kernels.headers)]
+    integers = [target.integers.header, "rushlight_codes.h"] * emitter.kernels.uses_integers
+    headers = [target.header, "rushlight_math.h", *integers, *sorted(emitter.kernels.headers)]
     declarations = [*home.declarations(), *emitter.externals.values()]
     support = ["rushlight_base.h", *headers, *["rushlight_weights.h"] * bool(home.external_file)]
     contents: dict[str, Contents] = {
         f"{prefix}.h": header_text(prefix, functions, sizes).encode(),
-        f"{prefix}.c": _source([f"{prefix}.h", target.header, *headers], declarations, code),
-        target.header: target.header_text.encode(),
-        **{name: _included(name).encode() for name in support},
+        f"{prefix}.c": _source([f"{prefix}.h", *headers], declarations, code),
+        **{name: included(name).encode() for name in support},
         **home.files(),
     }
     manifest = Manifest(
@@ -108,8 +109,10 @@ def compile_to_c(program: Program, options: Options) -> Bundle:
     return Bundle(manifest, contents)
 
 
-def _included(name: str) -> str:
-    return files(__package__).joinpath("include", name).read_text()
+def included(name: str) -> str:
+    """The text of a file that does not vary."""
+    places = (files(__package__).joinpath(folder, name) for folder in ("include", "targets"))
+    return next(place for place in places if place.is_file()).read_text()
 
 
 def _source(headers: Iterable[str], declarations: Iterable[str], code: str) -> bytes:
@@ -127,7 +130,7 @@ def _cmake(manifest: Manifest, target: Target) -> bytes:
             f"[==[{path}]==]" if set(path) & set(' $"\\;#()') else path for path in paths
         )
 
-    text = _included("model.cmake")
+    text = included("model.cmake")
     for key, value in (
         ("name", manifest.name),
         ("flags", " ".join(target.flags)),

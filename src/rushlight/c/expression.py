@@ -329,7 +329,9 @@ def as_index(value: Expression) -> Index:
 # ---- Traversal ----
 
 
-def walk(*roots: Node) -> Iterator[Node]:
+def walk(
+    *roots: Node, through: Callable[[Node], Sequence[Node]] = lambda node: node.children
+) -> Iterator[Node]:
     """Each distinct node once, in a fixed order."""
     seen: set[Node] = set()
     pending = list(reversed(roots))
@@ -337,7 +339,7 @@ def walk(*roots: Node) -> Iterator[Node]:
         if (node := pending.pop()) not in seen:
             seen.add(node)
             yield node
-            pending += reversed(node.children)
+            pending += reversed(through(node))
 
 
 def substitute(root: AnyNode, replacements: Mapping[Any, Node]) -> AnyNode:

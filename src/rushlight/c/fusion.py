@@ -16,7 +16,7 @@ from rushlight.c.indexing import Constants, Indexer
 from rushlight.c.operands import geometry_of, unreadable_operands
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Region, Value
-from rushlight.ir.types import INDEX
+from rushlight.ir.types import INDEX, INT8
 
 UPDATES = (kinds.UpdateSlice, kinds.Scatter)
 PRODUCTS = (kinds.MatMul, kinds.Convolution)
@@ -61,6 +61,10 @@ def same_bytes(value: Value) -> Value:
     return value.operands[0] if isinstance(value.kind, kinds.Reshape) else value
 
 
+def _nest_of(product: Value) -> Hashable:
+    return geometry_of(product), product.dtype
+
+
 def _is_view(value: Value) -> bool:
     if isinstance(value.kind, kinds.Elementwise):  # index arithmetic, as a ring's
         offsets = value.kind.function in ("add", "wrap") and value.operands[1].data is not None
@@ -75,7 +79,14 @@ class _Fusion:
         self.products: dict[Hashable, list[Hashable]] = defaultdict(list)
         self.levels: dict[Value, int] = defaultdict(int)
         """The most products on any path from the parameters."""
+        self.behind: dict[Value, set[Hashable]] = defaultdict(set)
+        """The nests of the products whose wide sums a value is made from, element by element."""
         for operation in body.walk():
+            if isinstance(operation.kind, PRODUCTS):
+                self.behind[operation.result] = {_nest_of(operation.result)}
+            elif isinstance(operation.kind, (kinds.Reshape, *kinds.POINTWISE)):
+                wide = (self.behind[v] for v in operation.operands if v.dtype != INT8)
+                self.behind[operation.result] = set().union(*wide)
             level = max((self.levels[value] for value in operation.uses), default=0)
             level += isinstance(operation.kind, PRODUCTS)
             self.levels.update(dict.fromkeys(operation.results, level))
@@ -120,7 +131,7 @@ class _Fusion:
                 self.ask(indices, replace(own, repeats=True))
         else:
             if isinstance(kind, PRODUCTS):
-                self.products[value].append(geometry_of(value))
+                self.products[value].append(_nest_of(value))
             self.pass_on(operation, own)
 
     def fuses(self, value: Value) -> bool:
@@ -136,7 +147,11 @@ class _Fusion:
             return False
         (demand,) = demands
         if isinstance(value.kind, PRODUCTS):
-            return demand.path is None and self.adopts(demand.kernel, geometry_of(value))
+            return demand.path is None and self.adopts(demand.kernel, _nest_of(value))
+        if value.dtype == INT8 and (nests := self.behind[value]):
+            # Unless its products can come too, storing these codes beats storing their sums.
+            if demand.path or not all(self.adopts(demand.kernel, nest) for nest in nests):
+                return False
         if isinstance(value.kind, kinds.POINTWISE):
             # Putting it off past a product would keep several operands alive in place of one.
             spread = kinds.Broadcast(value.shape)
@@ -144,12 +159,12 @@ class _Fusion:
             return len(whole) < 2 or self.levels[value] == demand.level
         return isinstance(value.kind, _REDUCTIONS)
 
-    def adopts(self, kernel: Hashable, geometry: Hashable) -> bool:
+    def adopts(self, kernel: Hashable, nest: Hashable) -> bool:
         """Products share a kernel when one loop nest fits them all."""
         others = self.products[kernel]
-        if len(others) >= _MOST_PRODUCTS or any(other != geometry for other in others):
+        if len(others) >= _MOST_PRODUCTS or any(other != nest for other in others):
             return False
-        others.append(geometry)
+        others.append(nest)
         return True
 
     def pass_on(self, operation: Operation, demand: _Demand) -> None:

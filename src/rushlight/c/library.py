@@ -5,8 +5,10 @@ from functools import partial
 
 import numpy as np
 
+from rushlight.c.code_packing import ChannelGroups, Chunks, pack_codes
 from rushlight.c.expression import ZERO, Apply, Expression, Load, when
 from rushlight.c.indexing import Constants, Indices
+from rushlight.c.operands import Geometry
 from rushlight.c.packing import Panels, pack
 from rushlight.c.targets import Target
 from rushlight.ir import kinds
@@ -23,20 +25,28 @@ class Library:
         self.target, self.halves = target, halves
         self.constants = Constants()
         self._panels: dict[tuple[Value, Shape], Panels] = {}
+        self._codes: dict[tuple[Value, Geometry], Chunks | ChannelGroups] = {}
 
     @property
     def size(self) -> int:
         """About how many bytes the weights take."""
-        return self.constants.size + sum(p.weight.data.nbytes for p in self._panels.values())
+        packed = [p.weight for p in self._panels.values()] + [
+            c.weight for c in self._codes.values()
+        ]
+        return self.constants.size + sum(each.data.nbytes for each in packed)
 
     def panels(self, weights: Value, batch: int, groups: int) -> Panels:
         key = weights, (batch, groups)
         if key not in self._panels:
-            assert weights.data is not None
-            split = weights.data.reshape(batch, -1, groups, weights.shape[-1] // groups)
-            matrices = split.swapaxes(1, 2).reshape(batch * groups, *split.shape[1::2])
-            self._panels[key] = pack(self._stored(matrices), self.target)
+            self._panels[key] = pack(self._stored(_matrices(weights, batch, groups)), self.target)
         return self._panels[key]
+
+    def codes(self, weights: Value, batch: int, geometry: Geometry) -> Chunks | ChannelGroups:
+        key = weights, geometry
+        if key not in self._codes:
+            matrices = _matrices(weights, batch, geometry.groups)
+            self._codes[key] = pack_codes(matrices, geometry, self.target.integers)
+        return self._codes[key]
 
     def share_tables(self, program: Program) -> None:
         """Lets a look-up read its rows from packed panels, where a product has the same weights."""
@@ -53,6 +63,13 @@ class Library:
             return matrices
         fits = max(matrices.max(), -matrices.min()) <= np.finfo(np.float16).max
         return matrices.astype(np.float16) if fits else matrices
+
+
+def _matrices(weights: Value, batch: int, groups: int) -> Array:
+    """One for each batch or for each group, as `[count, depth, columns]`."""
+    assert weights.data is not None
+    split = weights.data.reshape(batch, -1, groups, weights.shape[-1] // groups)
+    return split.swapaxes(1, 2).reshape(batch * groups, *split.shape[1::2])
 
 
 def _constant_operands(program: Program, kind: kinds.Kind, number: int) -> Iterator[Value]:

@@ -239,11 +239,11 @@ class _Lowering:
     def product(self, value: Value, indexer: Indexer) -> steps.Product:
         assert isinstance(value.kind, PRODUCTS)
         weights, image = value.operands[1], image_of(value, indexer)
-        kind = value.kind
-        zeros = kind.zero_points if isinstance(kind, kinds.MatMul) else (kind.zero_point, 0)
-        rest = weights.shape[-2], zeros if value.dtype.kind == "i" else None
+        depth, geometry = weights.shape[-2], geometry_of(value)
         if weights.data is None:
-            return steps.Product(image, matrix_of(value, indexer), *rest)
+            return steps.Product(image, matrix_of(value, indexer), depth)
         batch = prod(weights.shape[:-2]) if isinstance(value.kind, kinds.MatMul) else 1
-        panels = self.library.panels(weights, batch, geometry_of(value).groups)
-        return steps.Product(image, panels, *rest)
+        if value.dtype.kind == "f":
+            return steps.Product(image, self.library.panels(weights, batch, geometry.groups), depth)
+        fill = value.kind.fill if isinstance(value.kind, kinds.Convolution) else 0
+        return steps.Product(image, self.library.codes(weights, batch, geometry), depth, fill)

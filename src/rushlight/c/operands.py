@@ -38,6 +38,10 @@ class Geometry:
     """Whether each column reads only its own channel. There is then one group."""
 
     @property
+    def is_padded(self) -> bool:
+        return any(window.before or window.after for window in (self.down, self.across))
+
+    @property
     def shape(self) -> tuple[int, int, int, int, int]:
         """Of the result."""
         pixels = self.down.positions(self.height), self.across.positions(self.width)

@@ -65,7 +65,7 @@ def _convolution(b: Builder, kind: kinds.Convolution, x: Value, weights: Value) 
     *outer, last = kind.windows
     if last.size <= _MOST_PADDED_TAPS:
         return None
-    padded = b.pad(x, -2, last.before, last.after, kind.zero_point)
+    padded = b.pad(x, -2, last.before, last.after, kind.fill)
     return b.emit(
         replace(kind, windows=(*outer, replace(last, before=0, after=0))), padded, weights
     )

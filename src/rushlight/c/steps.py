@@ -7,6 +7,7 @@ update in place, by each arm of a branch, or by each trip of a loop.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from rushlight.c.code_packing import ChannelGroups, Chunks
 from rushlight.c.expression import Expression, Index, Load, Node, Variable, walk
 from rushlight.c.operands import Geometry, View
 from rushlight.c.packing import Panels
@@ -19,11 +20,15 @@ from rushlight.ir.types import Scalar
 @dataclass(frozen=True)
 class Product:
     image: View
-    matrix: Panels | View
+    matrix: Panels | View | Chunks | ChannelGroups
     depth: int
     """The channels that one column reads at each tap."""
-    zero_points: tuple[int, int] | None = None
-    """Of the two operands, if both are int8."""
+    fill: int = 0
+    """The code that padding holds."""
+
+    @property
+    def is_integer(self) -> bool:
+        return isinstance(self.matrix, Chunks | ChannelGroups)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,10 @@ def _quotient(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
+def _rescale(x: Array, multiplier: Array, shift: Array) -> Any:
+    return ((x * multiplier.astype(np.int64) >> (shift - 1)) + 1) >> 1
+
+
 def _log_gamma(x: float) -> float:
     return math.inf if x <= 0 and float(x).is_integer() else math.lgamma(x)
 
@@ -74,7 +78,9 @@ FUNCTIONS: dict[str, Function] = {
     "shift_right": Function(2, "iu", _shift(np.right_shift)),
     # `(x * multiplier + 2 ** (shift - 1)) >> shift` on int32, through 64 bits, as TOSA's RESCALE.
     # The multiplier is not negative, and the shift is from 2 to 62.
-    "rescale": Function(3, "i", lambda x, m, s: ((x * m.astype(np.int64) >> (s - 1)) + 1) >> 1),
+    "rescale": Function(3, "i", _rescale),
+    # The same for a shift over 32, where the product's upper half decides. It takes `32 - shift`.
+    "rescale_high": Function(3, "i", lambda x, m, n: _rescale(x, m, 32 - n)),
     "floor": Function(1, "f", np.floor),
     "ceil": Function(1, "f", np.ceil),
     "trunc": Function(1, "f", np.trunc),

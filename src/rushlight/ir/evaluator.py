@@ -179,7 +179,7 @@ def _taps(
 def _convolution(kind: kinds.Convolution, x: Array, weights: Array, result: TensorType) -> Array:
     groups, inputs = kind.groups, weights.shape[-2]
     total = np.zeros((groups, result.size // result.shape[-1], result.shape[-1] // groups))
-    for tap, seen in _taps(x, kind.windows, 0):
+    for tap, seen in _taps(x, kind.windows, kind.fill):
         rows = seen.reshape(total.shape[1], groups, inputs).swapaxes(0, 1)
         total += rows @ weights[tap].reshape(inputs, groups, total.shape[2]).swapaxes(0, 1)
     return total.swapaxes(0, 1).reshape(result.shape)

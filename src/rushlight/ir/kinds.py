@@ -221,6 +221,8 @@ class Convolution:
     windows: tuple[Window, ...]
     groups: int = 1
     zero_point: int = 0
+    fill: int = 0
+    """What padding holds instead, once the C back end has moved the zero point into the bias."""
 
 
 @dataclass(frozen=True)

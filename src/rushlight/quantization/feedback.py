@@ -26,7 +26,9 @@ def needing_precision(flow: Flow, roles: Mapping[Node, Role]) -> set[Node]:
     for start in (*flow.states, *flow.carries):
         cycle = flow.cycle_through(start)
         gain = _gain(start, cycle, flow, roles)
-        if (start in flow.carries and not tested.isdisjoint(cycle)) or (gain > LARGEST_GAIN and (start in flow.states or gain < inf)):
+        if (start in flow.carries and not tested.isdisjoint(cycle)) or (
+            gain > LARGEST_GAIN and (start in flow.states or gain < inf)
+        ):
             found.update(cycle)
     return found
 

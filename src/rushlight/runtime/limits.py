@@ -8,6 +8,7 @@ from importlib.resources import files
 import numpy as np
 
 from rushlight.bundle.report import KernelUse
+from rushlight.c.backend import included
 from rushlight.c.targets import Target
 from rushlight.runtime.in_process import aligned_bytes
 from rushlight.runtime.toolchain import C_FLAGS, build, host_compiler
@@ -32,8 +33,7 @@ def measure_limits(target: Target, working_bytes: int) -> Limits:
     """`working_bytes` decides which level of cache the reading comes from."""
     sources = {
         "limits.c": files(__package__).joinpath("limits.c").read_bytes(),
-        "rushlight_base.h": files("rushlight.c").joinpath("include/rushlight_base.h").read_bytes(),
-        target.header: target.header_text.encode(),
+        **{name: included(name).encode() for name in ("rushlight_base.h", target.header)},
     }
     flags = [*C_FLAGS, *target.flags, "-shared", "-fPIC", "-include", target.header, "limits.c"]
     library = ctypes.CDLL(str(build(host_compiler(), flags, sources, ".so")))

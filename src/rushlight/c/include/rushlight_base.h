@@ -10,6 +10,8 @@
 #define RL_INLINE static inline __attribute__((always_inline))
 #define RL_APART __attribute__((noinline))
 #define RL_UNROLL _Pragma("GCC unroll 8")
+#define RL_ROLLED _Pragma("GCC unroll 1")
+#define RL_UNUSED __attribute__((unused))
 #define RL_LIBM(name) __builtin_##name
 #define RL_INFINITY __builtin_inff()
 #define RL_NAN __builtin_nanf("")
@@ -21,6 +23,8 @@
 #define RL_INLINE static inline
 #define RL_APART
 #define RL_UNROLL
+#define RL_ROLLED
+#define RL_UNUSED
 #define RL_LIBM(name) name
 #define RL_INFINITY INFINITY
 #define RL_NAN NAN
@@ -83,9 +87,17 @@ RL_INLINE int64_t f_to_integer(float x) {
     return x > -0x1p63f && x < 0x1p63f ? (int64_t)x : INT64_MIN;
 }
 
+/* The same, for an x that is known to be small or NaN. */
+RL_INLINE int32_t f_to_small(float x) { return x == x ? (int32_t)x : 0; }
+
 /* x * multiplier / 2^shift, rounded half up. */
 RL_INLINE int32_t rescale(int32_t x, int32_t multiplier, int32_t shift) {
     return (int32_t)((((int64_t)x * multiplier >> (shift - 1)) + 1) >> 1);
+}
+
+/* The same for a shift of 32 - n, where n is negative. */
+RL_INLINE int32_t rescale_high(int32_t x, int32_t multiplier, int32_t n) {
+    return (((int32_t)((int64_t)x * multiplier >> 32) >> ~n) + 1) >> 1;
 }
 
 /* Integer operations that are defined for every operand. They wrap around, as PyTorch's do. */

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
 
-from rushlight.c.expression import Local, Source, Variable
+from rushlight.c.expression import Index, Local, Source, Variable
 from rushlight.c.targets import Target
 from rushlight.c.weights import Weight
 from rushlight.c.writer import Writer
@@ -39,6 +39,8 @@ class Code:
         self.writer = Writer(depth=1)
         self.parameters: dict[Hashable, Parameter] = {}
         self.headers: set[str] = set()
+        self.uses_integers = False
+        """Whether it needs the target's integer header."""
         self._place_of = place_of
         self._counts = Counter[str]()
         self._numbers = count(_FIRST_NEW_VARIABLE)
@@ -96,6 +98,13 @@ class Code:
             self.remember(variable, name)
             yield
         self._counts = counts
+
+    @contextmanager
+    def each(self, count: int) -> Iterator[Index]:
+        """A loop, if there is more than one trip."""
+        variable = self.variable(0, count)
+        with self.loop(variable) if count > 1 else nullcontext():
+            yield variable.index
 
     def output(self, value: Value) -> str:
         """Declares the pointer through which the kernel writes. It comes before any other."""

@@ -1,6 +1,6 @@
 """Writes the C that computes an index expression, for one element or for a vector of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rushlight.c.expression import (
     Apply,
@@ -12,6 +12,7 @@ from rushlight.c.expression import (
     Index,
     Literal,
     Load,
+    Node,
     Reduction,
     Variable,
     When,
@@ -20,11 +21,19 @@ from rushlight.c.expression import (
     walk,
 )
 from rushlight.c.kernels.code import C_TYPES, Code
-from rushlight.c.kernels.functions import SPECIAL, literal_text, scalar_call, vector_template
+from rushlight.c.kernels.functions import (
+    IN_VECTORS,
+    SPECIAL,
+    bounding,
+    fits,
+    literal_text,
+    scalar_call,
+    vector_template,
+)
 from rushlight.c.kernels.loops import Lanes, Nodes, nest
 from rushlight.ir.elementwise import identity_of
 from rushlight.ir.inference import InvalidProgram
-from rushlight.ir.types import BOOL, FLOAT32, INDEX
+from rushlight.ir.types import BOOL, FLOAT32, INDEX, INT8, INT32
 
 _ACROSS_LANES = {
     "add": "v_sum",
@@ -108,6 +117,12 @@ def _scalar(code: Code, node: Expression) -> str:
             )
         case Apply(dtype, function, operands):
             names = [scalar(code, operand) for operand in operands]
+            if function == "cast" and (operands[0].dtype, dtype) == (FLOAT32, INT8) and fits(node):
+                return code.define(c_type, f"(i8)f_to_small({names[0]})")
+            if bound := bounding(node):
+                return code.define(
+                    c_type, f"{names[0]} {bound} {names[1]} ? {names[1]} : {names[0]}"
+                )
             if function in SPECIAL:
                 code.headers.add("rushlight_special.h")
             return code.define(c_type, scalar_call(function, operands[-1].dtype, dtype, names))
@@ -175,10 +190,31 @@ def gains(node: Expression, variable: Variable) -> bool:
     reduced = walk(*(each for each in nodes if isinstance(each, Reduction)))
     if any(isinstance(n, Load) and n.position.stride(variable) not in (0, 1) for n in reduced):
         return False
-    return not nodes or any(
-        (isinstance(n, Load) and n.dtype == FLOAT32 and _is_consecutive(n, variable))
-        or (isinstance(n, Apply) and vector_template(n))
-        for n in nodes
+    if not isinstance(node, Load) and _streams_integers(node, variable):
+        return True
+    return node.dtype == FLOAT32 and (
+        not nodes
+        or any(
+            (isinstance(n, Load) and n.dtype == FLOAT32 and _is_consecutive(n, variable))
+            or (isinstance(n, Apply) and n.operands[-1].dtype.kind != "i" and vector_template(n))
+            for n in nodes
+        )
+    )
+
+
+def _streams_integers(node: Expression, variable: Variable) -> bool:
+    """Whether vector operations alone lead from it to consecutive integers, or to a rounding."""
+
+    def vector_operands(each: Node) -> Sequence[Node]:
+        passes = (
+            vector_template(each) if isinstance(each, Apply) else isinstance(each, When | Reduction)
+        )
+        return each.children if passes and variable in each.variables else ()
+
+    return any(
+        (isinstance(n, Load) and n.dtype in (INT8, INT32) and n.position.stride(variable) == 1)
+        or (isinstance(n, Apply) and vector_template(n) == "i_from_floats({0})")
+        for n in walk(node, through=vector_operands)
     )
 
 
@@ -195,37 +231,47 @@ def _ring_of(load: Load, variable: Variable) -> Division | None:
 
 
 def vector(code: Code, node: Expression, lanes: Lanes) -> str:
-    """The name of a `vf` for float elements, or of a `vm` for bools."""
+    """The name of a `vf` for float elements, a `vi` for integers, or a `vm` for bools."""
     return code.recall((node, lanes)) or code.remember((node, lanes), _vector(code, node, lanes))
 
 
 def _vector(code: Code, node: Expression, lanes: Lanes) -> str:
-    variable, c_type = lanes.variable, "vm" if node.dtype == BOOL else "vf"
+    variable, prefix = lanes.variable, IN_VECTORS.get(node.dtype, "v")
+    c_type = "vm" if node.dtype == BOOL else "vi" if prefix == "i" else "vf"
+    code.uses_integers |= prefix == "i"
     if variable not in node.variables:
-        return code.define(c_type, _from_floats(node, f"v_splat({scalar(code, node)})"), "v")
+        return code.define(c_type, _from_floats(node, f"{prefix}_splat({scalar(code, node)})"), "v")
     match node:
         case Load() if node.dtype == FLOAT32 and (text := _load(code, node, lanes)):
+            return code.define(c_type, text, "v")
+        case Load(dtype, _, position) if prefix == "i" and position.stride(variable) == 1:
+            text = f"i_load_{C_TYPES[dtype]}({address(code, node)}, {lanes.count})"
             return code.define(c_type, text, "v")
         case Apply(_, _, operands) if template := vector_template(node):
             names = [vector(code, operand, lanes) for operand in operands]
             return code.define(c_type, template.format(*names), "v")
         case When(_, index) if variable not in index.variables:
             return _choice(code, node, c_type, lambda side: vector(code, side, lanes))
-        case Reduction() if node.dtype == FLOAT32:
+        case Reduction(dtype, function, over, body, False) if step := vector_template(
+            Apply(dtype, function, (body, body))
+        ):
             total = code.name("v")
-            code.line(f"vf {total} = v_splat({_start(node)});")
-            for (body,), _ in nest(code, node.over, (node.body,)):
-                code.line(f"{total} = v_{node.function}({total}, {vector(code, body, lanes)});")
+            code.line(
+                f"{c_type} {total} = {_from_floats(node, f'{prefix}_splat({_start(node)})')};"
+            )
+            for (term,), _ in nest(code, over, (body,)):
+                code.line(f"{total} = {step.format(total, vector(code, term, lanes))};")
             return total
     # Anything else is computed lane by lane.
     array, lane = code.name("lanes"), code.variable(0, lanes.count)
-    code.line(f"float {array}[LANES] = {{0}};")
+    code.line(f"{'i32' if prefix == 'i' else 'float'} {array}[LANES] = {{0}};")
     with code.loop(lane):
         each = code.variable(variable.start, variable.stop)
         code.remember(each, code.define("idx", index_text(code, variable.index + lane.index)))
         element = scalar(code, substitute(node, {variable: each.index}))
         code.line(f"{array}[{index_text(code, lane.index)}] = {element};")
-    return code.define(c_type, _from_floats(node, f"v_load({array})"), "v")
+    text = f"i_read_i32({array})" if prefix == "i" else _from_floats(node, f"v_load({array})")
+    return code.define(c_type, text, "v")
 
 
 def _from_floats(node: Expression, floats: str) -> str:

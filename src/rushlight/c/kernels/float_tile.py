@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rushlight.c.expression import ZERO, Expression, Index, Load, substitute
 from rushlight.c.kernels.code import C_TYPES, Code
 from rushlight.c.kernels.elements import address, index_text, load_text
-from rushlight.c.operands import Geometry
+from rushlight.c.operands import Geometry, View
 from rushlight.c.packing import Panels
 from rushlight.c.steps import Product
 from rushlight.ir.types import FLOAT32
@@ -63,11 +63,12 @@ class FloatTile:
         """For each vector of columns: a pointer, an offset from it, and the stride of a step."""
         code, matrix, lanes = self.code, self.product.matrix, self.code.target.lanes
         offsets = range(0, self.columns, lanes)
-        if not isinstance(matrix, Panels):
+        if isinstance(matrix, View):
             at = (span.batch, span.first, span.group * self.geometry.columns + span.column)
             start = substitute(matrix.element, dict(zip(matrix.variables, at, strict=True)))
             pointer = code.define("f32 *", address(code, start), "b")
             return [(pointer, offset, matrix.stride(1) or 0) for offset in offsets]
+        assert isinstance(matrix, Panels)
         # Either there is a matrix for each batch, or one for each group.
         number = span.group if self.geometry.groups > 1 else span.batch
         number = number if len(matrix.weight.data) > 1 else ZERO

@@ -7,6 +7,7 @@ from math import prod
 
 from rushlight.c.expression import Apply, Reduction, walk
 from rushlight.c.kernels.code import Code
+from rushlight.c.kernels.code_products import write_code_products
 from rushlight.c.kernels.pointwise import write_check, write_stores
 from rushlight.c.kernels.products import write_products
 from rushlight.c.kernels.routines import write_attention, write_sort
@@ -30,6 +31,7 @@ class KernelSet:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.headers: set[str] = set()
+        self.uses_integers = False
         self._names: dict[tuple[str, str, str], str] = {}
         self._counts = Counter[str]()
 
@@ -40,6 +42,7 @@ class KernelSet:
         code = Code(self.target, place_of)
         _write(code, work)
         self.headers |= code.headers
+        self.uses_integers |= code.uses_integers
         parameters = code.parameters.values()
         prefix = "RL_SMALL_KERNEL" if _is_small(work) else "RL_KERNEL"
         prefix += " int" if isinstance(work, Check) else " void"
@@ -84,6 +87,8 @@ def _write(code: Code, work: Generated) -> None:
         write_attention(code, work)
     elif isinstance(work, Sort):
         write_sort(code, work)
+    elif work.products and work.products[0].is_integer:
+        write_code_products(code, work)
     elif work.products:
         write_products(code, work)
     else:

@@ -1,4 +1,4 @@
-"""The one loop nest of matrix-vector and matrix products, convolution and depthwise convolution.
+"""The loop nest of float matrix-vector and matrix products, convolution and depthwise convolution.
 
 Each tile of pixels by columns is summed in registers and left in a small array on the stack. The
 epilogue then reads that array, so it is written once however large the tile is. The input is read
@@ -9,23 +9,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from rushlight.c.expression import (
-    Accumulated,
-    Expression,
-    Index,
-    Load,
-    Local,
-    Node,
-    substitute,
-)
+from rushlight.c.expression import Expression, Index, substitute
 from rushlight.c.kernels.code import Code
 from rushlight.c.kernels.elements import index_text
 from rushlight.c.kernels.float_tile import FloatTile, Span
-from rushlight.c.kernels.integer_tile import IntegerTile
-from rushlight.c.kernels.pointwise import write_stores
+from rushlight.c.kernels.pointwise import write_epilogue
 from rushlight.c.kernels.tiling import CACHED_INPUT_BYTES, Run, Taps, tile
 from rushlight.c.steps import Product, Store
-from rushlight.ir.types import FLOAT32, INT32
 
 _MOST_UNROLLED_TAPS = 3
 
@@ -51,28 +41,19 @@ class _Nest:
 
     def write(self) -> None:
         code, geometry, tiling = self.code, self.geometry, self.tiling
-        for number, product in enumerate(self.store.products):
-            element = "i32" if product.zero_points else "f32"
-            code.line(f"{element} sums{number}[{tiling.pixels * tiling.columns}];")
-        with self.each(geometry.batch) as batch, self.each(geometry.groups) as group:
+        for number in range(len(self.store.products)):
+            code.line(f"f32 sums{number}[{tiling.pixels * tiling.columns}];")
+        with code.each(geometry.batch) as batch, code.each(geometry.groups) as group:
             for limits in self.cache_blocks():
                 whole, rest = divmod(geometry.columns, tiling.columns)
                 if whole:
-                    with self.each(whole) as block:
+                    with code.each(whole) as block:
                         first = block * tiling.columns
                         self.pixels(_Columns(batch, group, first, tiling.columns), *limits)
                 if rest:
                     first = Index((), whole * tiling.columns)
                     with code.block():
                         self.pixels(_Columns(batch, group, first, rest), *limits)
-
-    @contextmanager
-    def each(self, count: int) -> Iterator[Index]:
-        variable = self.code.variable(0, count)
-        with ExitStack() as stack:
-            if count > 1:
-                stack.enter_context(self.code.loop(variable))
-            yield variable.index
 
     def cache_blocks(self) -> Iterator[tuple[str, str]]:
         """Loops over parts of the image. Yields the headers of the loops over `y` and `x`."""
@@ -120,11 +101,9 @@ class _Nest:
         with ExitStack() as stack:
             if len(self.store.products) > 1:
                 stack.enter_context(code.block())
-            sums = (IntegerTile if product.zero_points else FloatTile)(
-                code, geometry, product, run.pixels, columns.count
-            )
+            sums = FloatTile(code, geometry, product, run.pixels, columns.count)
             with (
-                self.each(down.size) as tap,
+                code.each(down.size) as tap,
                 self.inside(y * down.stride + tap * down.dilation - down.before) as row,
             ):
                 for taps in run.taps:
@@ -174,26 +153,13 @@ class _Nest:
                 yield span(each.index, depth)
 
     def epilogue(self, columns: _Columns, y: Index, count: str) -> None:
-        code, store, tiling = self.code, self.store, self.tiling
+        code, tiling = self.code, self.tiling
         with code.block(f"for (idx pixel = 0; pixel < {count}; pixel++)" if count != "1" else ""):
-            pixel, column = (
-                code.variable(0, tiling.pixels, "pixel"),
-                code.variable(0, columns.count),
-            )
+            pixel = code.variable(0, tiling.pixels, "pixel")
             x = (
                 pixel
                 if self.width == tiling.pixels
                 else code.variable(0, self.width, "x" if count == "1" else "(x + pixel)")
             )
-            at = (columns.batch, y, x.index, columns.group, columns.first + column.index)
-            replacements: dict[Node, Node] = dict(zip(store.variables, at, strict=True))
-            for number, product in enumerate(store.products):
-                dtype = INT32 if product.zero_points else FLOAT32
-                place = pixel.index * tiling.columns + column.index
-                replacements[Accumulated(dtype, number)] = Load(
-                    dtype, Local(f"sums{number}"), place
-                )
-            position = substitute(store.position, replacements)
-            write_stores(
-                code, store.target, [column], position, substitute(store.element, replacements)
-            )
+            at = (columns.batch, y, x.index, columns.group, columns.first)
+            write_epilogue(code, self.store, at, columns.count, pixel.index * tiling.columns)

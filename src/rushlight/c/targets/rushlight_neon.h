@@ -35,10 +35,12 @@ RL_VECTOR void v_store_part(f32 *p, vf x, int count) {
     if (count > 3) p[3] = vgetq_lane_f32(x, 3);
 }
 
-RL_VECTOR vf v_load_i8(const i8 *p) {
-    const int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(*(const i32 *)(const void *)p));
-    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
+RL_VECTOR int32x4_t widen_bytes(const i8 *p) {
+    int32_t word;
+    copy_bytes(&word, p, sizeof word);
+    return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(word)))));
 }
+RL_VECTOR vf v_load_i8(const i8 *p) { return vcvtq_f32_s32(widen_bytes(p)); }
 RL_VECTOR vf v_load_f16(const f16 *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
 
 RL_VECTOR vf v_add(vf a, vf b) { return vaddq_f32(a, b); }

@@ -1,0 +1,63 @@
+/* What integer kernels need on every target, over that target's own integer header. */
+#ifndef RUSHLIGHT_CODES_H
+#define RUSHLIGHT_CODES_H
+
+/* These two take sizes that are known, and avoid the C library, which may go byte by byte. */
+#if defined(__GNUC__)
+typedef uint32_t RL_ALIAS __attribute__((vector_size(16), aligned(1))) q_piece;
+
+RL_INLINE void q_copy(i8 *restrict to, const i8 *restrict from, idx size) {
+    const idx whole = size - size % 16;
+    RL_UNROLL for (idx i = 0; i < whole; i += 16) {
+        *(q_piece *)(to + i) = *(const q_piece *)(from + i);
+        __asm__("" ::: "memory"); /* or the loop would become a call */
+    }
+    copy_bytes(to + whole, from + whole, (size_t)size % 16);
+}
+
+RL_INLINE void q_fill(void *to, i8 code, idx size) {
+    const idx whole = size - size % 16;
+    const uint32_t word = (uint8_t)code * 0x01010101u;
+    const q_piece piece = {word, word, word, word};
+    RL_UNROLL for (idx i = 0; i < whole; i += 16) {
+        *(q_piece *)((i8 *)to + i) = piece;
+        __asm__("" ::: "memory");
+    }
+    __builtin_memset((i8 *)to + whole, code, (size_t)size % 16);
+}
+#else
+#define q_copy memcpy
+#define q_fill memset
+#endif
+
+/* The channels from `first` on, which are too few for q_depthwise. */
+RL_ROUTINE void q_depthwise_rest(i32 *sums, const i8 *const *taps, idx count, const i8 *w, idx first,
+                                 idx channels) {
+    RL_ROLLED for (idx channel = first; channel < channels; channel++) {
+        int32_t sum = 0;
+        for (idx tap = 0; tap < count; tap++) sum += taps[tap][channel] * *w++;
+        sums[channel] = sum;
+    }
+}
+
+#if LANES > 1
+/* A `vi` holds int32 lanes, or int8 ones widened. Its operations are named as the IR's are.
+ * i_from_floats takes floats that are in range, and makes zero of a NaN. */
+#define RL_INTEGER_ACCESS(T)                                                  \
+    RL_VECTOR vi i_load_##T(const T *p, int count) {                          \
+        T part[LANES] = {0};                                                  \
+        if (count == LANES) return i_read_##T(p);                             \
+        copy_bytes(part, p, (size_t)count * sizeof *p);                       \
+        return i_read_##T(part);                                              \
+    }                                                                         \
+    RL_VECTOR void i_store_##T(T *p, vi x, int count) {                       \
+        T part[LANES];                                                        \
+        i_write_##T(count == LANES ? p : part, x);                            \
+        if (count < LANES) copy_bytes(p, part, (size_t)count * sizeof *p);    \
+    }
+
+RL_INTEGER_ACCESS(i8)
+RL_INTEGER_ACCESS(i32)
+#endif
+
+#endif

@@ -1,0 +1,57 @@
+"""Leaves only the int8 products that the tiles compute: plain sums, by constant weights.
+
+%1 = mat_mul %x, weights zero_points=(3, 0)        %1 = mat_mul %x, weights
+%2 = add %1, bias                            ->    %2 = add %1, (bias - 3 * sum(weights))
+%3 = rescale %2, multipliers, 40                   %3 = rescale_high %2, multipliers, -8
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rushlight.ir import kinds
+from rushlight.ir.builder import Builder
+from rushlight.ir.program import Operation, Program, Value
+from rushlight.ir.rewrite import rewrite
+from rushlight.ir.types import INT8, INT32, compact
+
+
+def prepare_codes(program: Program) -> Program:
+    operations = (operation for method in program.methods for operation in method.body.walk())
+    has_codes = any(value.dtype == INT8 for each in operations for value in each.operands)
+    return rewrite(program, _rule) if has_codes else program
+
+
+def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
+    match operation.kind, operands:
+        case kinds.MatMul((first, second)), [x, y] if x.dtype == INT8:
+            if y.data is None or second:
+                return _as_reduction(b, x, first, y, second)
+            return _less(b, b.matmul(x, y), first, y.data.sum(-2, INT32, keepdims=True))
+        case kinds.Convolution(zero_point=zero) as kind, [x, y] if x.dtype == INT8:
+            assert y.data is not None
+            sums = b.emit(replace(kind, zero_point=0, fill=zero), x, y)
+            return _less(b, sums, zero, y.data.reshape(-1, y.shape[-1]).sum(0, INT32))
+        case kinds.Elementwise("add"), [x, y] if x.kind == operation.kind and x.dtype == INT32:
+            if y.data is not None and x.operands[1].data is not None:
+                return b.apply("add", x.operands[0], b.apply("add", x.operands[1], y))
+        case kinds.Elementwise("rescale"), [x, multiplier, shift]:
+            if shift.data is not None and compact(shift.data).min() > 32:
+                return b.apply("rescale_high", x, multiplier, b.apply("subtract", 32, shift))
+    return None
+
+
+def _less(b: Builder, sums: Value, zero_point: int, totals: np.typing.ArrayLike) -> Value:
+    return b.apply("add", sums, b.apply("multiply", b.constant(totals), -zero_point))
+
+
+def _as_reduction(b: Builder, x: Value, first: int, y: Value, second: int) -> Value:
+    """Each operand is widened after it is repeated, so that neither is ever stored wide."""
+    shape = (*x.shape, y.shape[-1])
+    rows, columns = b.reshape(x, (*x.shape, 1)), b.reshape(y, (*y.shape[:-2], 1, *y.shape[-2:]))
+    factors = (
+        b.apply("subtract", b.cast(b.broadcast(codes, shape), INT32), zero)
+        for codes, zero in ((rows, first), (columns, second))
+    )
+    sums = b.reduce("add", b.apply("multiply", *factors), [-2])
+    return b.reshape(sums, (*x.shape[:-1], y.shape[-1]))

@@ -1,0 +1,84 @@
+/* Integers for AVX2. rushlight_scalar_int8.h explains the products, and rushlight_codes.h the
+ * vectors. */
+#ifndef RUSHLIGHT_INT8_H
+#define RUSHLIGHT_INT8_H
+
+typedef __m256i vi;
+
+RL_VECTOR vi i_splat(int32_t x) { return _mm256_set1_epi32(x); }
+RL_VECTOR vi i_read_i8(const i8 *p) { return _mm256_cvtepi8_epi32(_mm_loadu_si64(p)); }
+RL_VECTOR vi i_read_i32(const i32 *p) { return _mm256_loadu_si256((const vi *)(const void *)p); }
+RL_VECTOR void i_write_i8(i8 *p, vi x) {
+    const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+    _mm_storeu_si64(p, _mm_packs_epi16(words, words));
+}
+RL_VECTOR void i_write_i32(i32 *p, vi x) { _mm256_storeu_si256((vi *)(void *)p, x); }
+RL_VECTOR vi i_add(vi a, vi b) { return _mm256_add_epi32(a, b); }
+RL_VECTOR vi i_subtract(vi a, vi b) { return _mm256_sub_epi32(a, b); }
+RL_VECTOR vi i_multiply(vi a, vi b) { return _mm256_mullo_epi32(a, b); }
+RL_VECTOR vi i_maximum(vi a, vi b) { return _mm256_max_epi32(a, b); }
+RL_VECTOR vi i_minimum(vi a, vi b) { return _mm256_min_epi32(a, b); }
+RL_VECTOR vi i_rescale_high(vi x, vi m, vi n) {
+    const vi even = _mm256_srli_epi64(_mm256_mul_epi32(x, m), 32);
+    const vi odd = _mm256_mul_epi32(_mm256_srli_epi64(x, 32), _mm256_srli_epi64(m, 32));
+    const vi twice = _mm256_srav_epi32(_mm256_blend_epi32(even, odd, 0xaa), i_subtract(i_splat(-1), n));
+    return _mm256_srai_epi32(i_add(twice, i_splat(1)), 1);
+}
+RL_VECTOR vi i_from_floats(vf x) { return _mm256_cvttps_epi32(m_and(x, v_equal(x, x))); }
+RL_VECTOR vf i_to_floats(vi x) { return _mm256_cvtepi32_ps(x); }
+
+RL_VECTOR vi q_words(const i8 *p) {
+    return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(const void *)p));
+}
+
+/* Writes one pixel's inputs as pairs of 16-bit numbers, after those of the pixels before it. */
+RL_VECTOR void q_widen_1(i32 *pairs, idx pixel, const i8 *x, idx depth) {
+    for (idx k = 0; k < depth; k += 8) {
+        __m128i *to = (__m128i *)(void *)(pairs + (pixel * depth + k) / 2);
+        _mm_storeu_si128(to, _mm_cvtepi8_epi16(_mm_loadu_si64(x + k)));
+    }
+}
+#define q_widen_4 q_widen_1
+
+RL_VECTOR void q_dots(i32 *sums, const i32 *pairs, const i8 *w, idx depth, idx columns, int pixels) {
+    for (const i32 *end = sums + columns; sums < end; sums += 16) {
+        vi low[4], high[4];
+        RL_UNROLL for (int p = 0; p < pixels; p++)
+            low[p] = i_read_i32(sums + p * RL_BLOCK), high[p] = i_read_i32(sums + p * RL_BLOCK + 8);
+        for (idx k = 0; k < depth / 2; k++, w += 32) {
+            const vi a = q_words(w), b = q_words(w + 16);
+            RL_UNROLL for (int p = 0; p < pixels; p++) {
+                const vi x = i_splat(pairs[p * (depth / 2) + k]);
+                low[p] = i_add(low[p], _mm256_madd_epi16(x, a));
+                high[p] = i_add(high[p], _mm256_madd_epi16(x, b));
+#if defined(__GNUC__) /* or GCC keeps each sum in two registers */
+                __asm__("" : "+x"(low[p]), "+x"(high[p]));
+#endif
+            }
+        }
+        RL_UNROLL for (int p = 0; p < pixels; p++)
+            i_write_i32(sums + p * RL_BLOCK, low[p]), i_write_i32(sums + p * RL_BLOCK + 8, high[p]);
+    }
+}
+
+RL_ROUTINE void q_dots_1(i32 *sums, const i32 *pairs, const i8 *w, idx depth, idx columns) {
+    q_dots(sums, pairs, w, depth, columns, 1);
+}
+
+RL_ROUTINE void q_dots_4(i32 *sums, const i32 *pairs, const i8 *w, idx depth, idx columns) {
+    q_dots(sums, pairs, w, depth, columns, 4);
+}
+
+RL_ROUTINE void q_depthwise(i32 *sums, const i8 *const *taps, idx count, const i8 *w, idx channels) {
+    for (idx first = 0; first < channels; first += 16) {
+        vi low = i_splat(0), high = low;
+        for (idx tap = 0; tap < count; tap++, w += 16) {
+            const vi products = _mm256_mullo_epi16(q_words(taps[tap] + first), q_words(w));
+            low = i_add(low, _mm256_cvtepi16_epi32(_mm256_castsi256_si128(products)));
+            high = i_add(high, _mm256_cvtepi16_epi32(_mm256_extracti128_si256(products, 1)));
+        }
+        i_write_i32(sums + first, low), i_write_i32(sums + first + 8, high);
+    }
+}
+
+#endif
