@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import rushlight
 from benchmarks import workloads
 from rushlight.runtime.arguments import BoundCall
-from rushlight.runtime.entry_points import entry_points
+from rushlight.runtime.entry_points import entry_header
 from tests.c.programs import link, run
 from tests.corpus.cases import CASES
 from tests.harness import build, close
@@ -33,7 +33,8 @@ int main(void) {
     static rl_state state;
     static rl_scratch scratch;
     frame[1] = &state, frame[2] = &scratch;
-    for (int n = 0; n < COUNT; n++) frame[3 + n] = (blocks[n] = malloc(sizes[n] + items[n])) + items[n];
+    for (int n = 0; n < COUNT; n++)
+        frame[3 + n] = (blocks[n] = malloc(sizes[n] + items[n])) + items[n];
     memset(&state, 0xa5, sizeof state);
     if (rl_reset_frame(frame)) return 1;
     while (getchar() != EOF) {
@@ -53,7 +54,7 @@ int main(void) {
 def sanitized(model, calls, folder):
     """The results of each call, or None where it returned a failing status."""
     model.save(folder / "out")
-    (folder / "entry.h").write_bytes(entry_points(model.manifest))
+    (folder / "entry.h").write_bytes(entry_header(model.manifest))
     bound = [BoundCall(model.default_method.signature, copy.deepcopy(call), {}) for call in calls]
     driver = DRIVER
     for key, field in (("SIZES", "nbytes"), ("ITEMS", "itemsize")):

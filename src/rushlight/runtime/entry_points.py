@@ -10,13 +10,13 @@ def build_inputs(bundle: Bundle, harness: bytes) -> tuple[dict[str, Contents], l
     """The files that make a model and a harness into one program, and the compiler's arguments."""
     manifest = bundle.manifest
     needed = {name: each for name, each in bundle.files.items() if name != manifest.weights_file}
-    needed |= {"rushlight_entry.h": _entry_points(manifest), "rushlight_harness.c": harness}
+    needed |= {"rushlight_entry.h": entry_header(manifest), "rushlight_harness.c": harness}
     includes = ["-I.", *(f"-I./{folder}" for folder in manifest.include_dirs)]
     sources = [f"./{source}" for source in manifest.sources]
     return needed, [*includes, *sources, "rushlight_harness.c"]
 
 
-def _entry_points(manifest: Manifest) -> bytes:
+def entry_header(manifest: Manifest) -> bytes:
     """The text of `rushlight_entry.h`. A frame is the context, state, scratch and arguments."""
     w = Writer()
     w.lines(f'#include "{manifest.name}.h"', "")

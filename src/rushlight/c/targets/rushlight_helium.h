@@ -61,10 +61,15 @@ RL_VECTOR vf v_sqrt(vf x) {
     return x;
 }
 
-/* Helium's own "less" is true of a NaN, and its "greater" is not. */
+/* Helium's own "less" is true of a NaN, and its "greater" is not. Clang swaps one for the other
+ * when it can make a scalar of an operand, so it is kept from knowing that operand. */
+RL_VECTOR vf v_unknown(vf x) {
+    __asm__("" : "+w"(x));
+    return x;
+}
 RL_VECTOR vm v_equal(vf a, vf b) { return vcmpeqq_f32(a, b); }
-RL_VECTOR vm v_less(vf a, vf b) { return vcmpgtq_f32(b, a); }
-RL_VECTOR vm v_less_equal(vf a, vf b) { return vcmpgeq_f32(b, a); }
+RL_VECTOR vm v_less(vf a, vf b) { return vcmpgtq_f32(v_unknown(b), a); }
+RL_VECTOR vm v_less_equal(vf a, vf b) { return vcmpgeq_f32(v_unknown(b), a); }
 RL_VECTOR vf v_select(vm mask, vf a, vf b) { return vpselq_f32(a, b, mask); }
 RL_VECTOR vm m_not(vm a) { return (vm)~a; }
 RL_VECTOR vm m_and(vm a, vm b) { return a & b; }

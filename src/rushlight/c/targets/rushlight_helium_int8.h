@@ -16,7 +16,11 @@ RL_VECTOR vi i_multiply(vi a, vi b) { return vmulq_s32(a, b); }
 RL_VECTOR vi i_maximum(vi a, vi b) { return vmaxq_s32(a, b); }
 RL_VECTOR vi i_minimum(vi a, vi b) { return vminq_s32(a, b); }
 RL_VECTOR vi i_rescale_high(vi x, vi m, vi n) { return vrshlq_s32(vmulhq_s32(x, m), n); }
-RL_VECTOR vi i_from_floats(vf x) { return vcvtq_s32_f32(x); }
+RL_VECTOR vi i_from_floats(vf x) { /* to Clang, the intrinsic is undefined for a NaN */
+    vi whole;
+    __asm__("vcvt.s32.f32 %q0, %q1" : "=w"(whole) : "w"(x));
+    return whole;
+}
 RL_VECTOR vf i_to_floats(vi x) { return vcvtq_f32_s32(x); }
 
 /* Only the even registers can take these sums, and compilers copy them about. */
