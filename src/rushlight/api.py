@@ -21,7 +21,9 @@ from rushlight.progress import progress
 from rushlight.runtime.footprint import with_footprint
 from rushlight.runtime.loading import host_target, start
 from rushlight.runtime.model import Model
+from rushlight.tosa import partitioning
 from rushlight.tosa.backend import compile_to_tosa
+from rushlight.tosa.devices import Npu, npu_named
 
 Source = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
 
@@ -36,6 +38,8 @@ def compile(
     kernels: Sequence[CKernel] = (),
     weights: Literal["embedded", "external"] | None = None,
     weight_dtype: WeightType = "float32",
+    delegate: Literal["tosa"] | None = None,
+    vela: str | None = None,
     max_ram: int | None = None,
     max_flash: int | None = None,
     trust: bool = False,
@@ -46,6 +50,8 @@ def compile(
     each method to one of those. `name` starts every name in the C, and `kernels` gives the C of
     custom operators. `weights` are embedded in the code if they are small, and otherwise external.
     `weight_dtype` rounds large weights to float16 or int8, while the arithmetic stays float32.
+    `delegate` moves what TOSA supports out of the C. `vela` names an NPU, such as `ethos-u85-256`,
+    for which the TOSA is then compiled.
     `max_ram` and `max_flash` are limits in bytes, beyond which the compile fails.
     `trust` allows a `.pt2` file whose loading may run code from it.
     """
@@ -54,6 +60,7 @@ def compile(
         raise RushlightError(f"weights must be 'embedded' or 'external', and got {weights!r}.")
     if weight_dtype not in get_args(WeightType):
         raise RushlightError(f"weight_dtype must be one of {get_args(WeightType)}.")
+    npu = _npu(target, delegate, vela)
     user_code = gather_user_code(kernels)
     name = name or _default_name(source)
     methods = source if isinstance(source, Mapping) else {"forward": source}
@@ -66,9 +73,13 @@ def compile(
         program = optimise(lower(programs, {_overload(k.op): k.symbol for k in kernels}))
         stage("planning memory and generating code")
         if instruction_set is None:
-            return start(with_footprint(compile_to_tosa(program, name), max_ram, max_flash))
+            return start(with_footprint(compile_to_tosa(program, name, npu), max_ram, max_flash))
         options = Options(name, instruction_set, weights, user_code, weight_dtype)
-        bundle = compile_to_c(program, options)
+        if delegate:
+            delegation = partitioning.delegate(program, npu)
+            bundle = delegation.attach(compile_to_c(delegation.program, options))
+        else:
+            bundle = compile_to_c(program, options)
         stage("building")
         return start(with_footprint(bundle, max_ram, max_flash))
 
@@ -81,6 +92,16 @@ def _target(name: str) -> Target:
             f"There is no target {name!r}. Choose from: host, {', '.join(TARGETS)}, tosa."
         )
     return TARGETS[name]
+
+
+def _npu(target: str, delegate: str | None, vela: str | None) -> Npu | None:
+    if delegate not in (None, "tosa"):
+        raise RushlightError(f"There is no delegate {delegate!r}. The only one is 'tosa'.")
+    if delegate and target == tosa.TARGET:
+        raise RushlightError("A delegate needs a C target. The target tosa takes the whole model.")
+    if vela is not None and not delegate and target != tosa.TARGET:
+        raise RushlightError("Vela compiles TOSA, so choose the target tosa or the delegate tosa.")
+    return None if vela is None else npu_named(vela)
 
 
 def _default_name(source: object) -> str:

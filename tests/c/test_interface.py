@@ -77,7 +77,8 @@ def test_a_folder_works_through_add_subdirectory_and_from_cplusplus(folders):
     (place / "client.cpp").write_text(CLIENT)
     (place / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.13)\nproject(client C CXX)\n"
-        f"add_compile_options({' '.join(STRICT)})\nadd_subdirectory(book)\nadd_subdirectory(other)\n"
+        f"add_compile_options({' '.join(STRICT)})\n"
+        "add_subdirectory(book)\nadd_subdirectory(other)\n"
         "add_executable(client client.cpp)\ntarget_link_libraries(client book other)\n"
     )
     run("cmake", "-S", place, "-B", place / "build")

@@ -186,6 +186,7 @@ def test_every_function_and_cast_at_the_edges_of_its_type(dtype, target):
     pair = tuple(grid.copy() for grid in np.meshgrid(*[edge_values(dtype)] * 2))
     chosen = {n: f for n, f in FUNCTIONS.items() if dtype.kind in f.kinds and f.arity < 3}
     chosen.pop("wrap", None)  # only defined for the indices of a ring
+    chosen.pop("shift_round", None)  # and this for the counts of a softmax
     cases = [
         (pair[: f.arity], lambda b, *xs, name=name: b.apply(name, *xs))
         for name, f in chosen.items()

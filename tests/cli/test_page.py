@@ -13,7 +13,8 @@ class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
         name = "<script>x=1</script><img src=x>"
-        self.layers = torch.nn.ModuleDict({name: torch.nn.Linear(8, 32), "b": torch.nn.Linear(32, 8)})
+        layers = {name: torch.nn.Linear(8, 32), "b": torch.nn.Linear(32, 8)}
+        self.layers = torch.nn.ModuleDict(layers)
         self.register_buffer("left", torch.zeros(4, 8))
         self.register_buffer("right", torch.ones(4, 8))
 
@@ -41,7 +42,7 @@ def test_the_page_stands_alone_and_keeps_names_as_text(command, tmp_path):
 
     assert not {"script", "img", "link", "iframe"} & set(re.findall(r"<(\w+)", page))
     assert re.search(
-        r"(?s)<rect [^>]*><title>layers.&lt;script&gt;.*?net.py:14.*?&lt;b&gt;bold", page
+        r"(?s)<rect [^>]*><title>layers.&lt;script&gt;.*?net.py:15.*?&lt;b&gt;bold", page
     )
     sections = dict(re.findall(r"(?s)<h2>(.*?)</h2>(.*?)</section>", page))
     assert "left" in sections["State"]

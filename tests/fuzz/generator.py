@@ -145,7 +145,15 @@ class Body:
         length = self.draw(st.integers(1, shape[axis] - start))
         index = f"({self.fitted((1,), 'int64')} % {shape[axis]})"
         size = self.pick(SIZES)
-        return dict(x=x, axis=axis, other=other, start=start, length=length, index=index, size=size)
+        return {
+            "x": x,
+            "axis": axis,
+            "other": other,
+            "start": start,
+            "length": length,
+            "index": index,
+            "size": size,
+        }
 
     def elementwise(self):
         x = self.variable()

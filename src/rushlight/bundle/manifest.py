@@ -31,6 +31,7 @@ class Status(IntEnum):
     ERROR_WEIGHTS_MISALIGNED = 9
     ERROR_WEIGHTS_MISMATCH = 10
     ERROR_WEIGHTS_READ = 11
+    ERROR_DELEGATE_MISSING = 12
 
 
 STATUS_MEANINGS = {
@@ -46,6 +47,7 @@ STATUS_MEANINGS = {
     Status.ERROR_WEIGHTS_MISALIGNED: "the weights or their window are not aligned",
     Status.ERROR_WEIGHTS_MISMATCH: "the weights belong to another model or format",
     Status.ERROR_WEIGHTS_READ: "the reader of the weights failed",
+    Status.ERROR_DELEGATE_MISSING: "the context gives no hook for the TOSA partitions",
 }
 
 

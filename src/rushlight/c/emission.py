@@ -54,6 +54,9 @@ class Emitter:
         w.line(
             " ".join(f"(void){name};" for name in [*fixed.get(function.role, ["state"]), *names])
         )
+        if body.delegates:
+            missing = f"{self.prefix.upper()}_{Status.ERROR_DELEGATE_MISSING.name}"
+            w.line(f"if (!context || !context->delegate) return {missing};")
         w.lines(*self.access.opening(body.most_weights) if body.most_weights else [])
         ending = f"    return {self.prefix.upper()}_OK;\n" if function.role in fixed else ""
         return f"{prototype(self.prefix, function, names)} {{\n{w.text}{body.w.text}{ending}}}\n"
@@ -64,6 +67,7 @@ class _Body:
         self.emitter, self.function, self.places = emitter, function, function.plan.places
         self.w = Writer(depth=1)
         self.most_weights = 0
+        self.delegates = False
         self.lasting = {STATE, *(a.place.area for a in function.arguments if a.port.mutated)}
         self.has_written = False
         """Whether state or a mutated input may have changed by this point."""
@@ -145,6 +149,26 @@ class _Body:
         tensors = [value for value in work.arguments if isinstance(value, Value) and value.size]
         sources = [value if value.data is None else weight(value.data) for value in tensors]
         pointers = dict(zip(tensors, self.pointers(sources, kernel.origin), strict=True))
+        if work.partition is None:
+            call, failure = self.user_call(work, pointers), f"the C function {work.symbol}"
+        else:
+            call, failure = self.hook_call(work, pointers), f"TOSA partition {work.partition}"
+        self.has_written |= self.writes_lasting([kernel])
+        self.fail_if(
+            call, Status.ERROR_KERNEL, Site(kernel.origin, f"{failure} reported a failure")
+        )
+
+    def hook_call(self, work: External, pointers: dict[Value, str]) -> str:
+        self.delegates = True
+        tensors = [value for value in work.arguments if isinstance(value, Value)]
+        inputs, outputs = (
+            ", ".join(pointers[v] for v in tensors if (v in work.written) == written) or "NULL"
+            for written in (False, True)
+        )
+        lists = f"(const void *const[]){{{inputs}}}, (void *const[]){{{outputs}}}"
+        return f"context->delegate(context->user, {work.partition}, {lists})"
+
+    def user_call(self, work: External, pointers: dict[Value, str]) -> str:
         types, texts = [], []
         for argument in work.arguments:
             if isinstance(argument, Value):
@@ -164,9 +188,7 @@ class _Body:
             # Calls that differ in an optional tensor or an element type share one prototype.
             loose = ["const void *" if t.endswith("*") else t for t in types]
             self.emitter.externals[work.symbol] = f"int {work.symbol}({', '.join(loose)});"
-        self.has_written |= self.writes_lasting([kernel])
-        site = Site(kernel.origin, f"the C function {work.symbol} reported a failure")
-        self.fail_if(f"{work.symbol}({', '.join(texts)})", Status.ERROR_KERNEL, site)
+        return f"{work.symbol}({', '.join(texts)})"
 
     def moves(self, step: Moves) -> None:
         purposes = {self.places[move.destination]: move.purpose for move in step.moves}

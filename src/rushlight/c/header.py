@@ -67,7 +67,7 @@ def _types(w: Writer, prefix: str, sizes: Mapping[str, int]) -> None:
         for status, meaning in STATUS_MEANINGS.items():
             w.line(f"{macro}_{status.name} = {status.value}, /* {meaning} */")
     w.line()
-    w.comment("Where external weights are. A model that needs nothing from it takes NULL.")
+    w.comment("External weights and delegated partitions. A model that has neither takes NULL.")
     with w.block("typedef struct", f"}} {prefix}_context;"):
         w.lines(
             "const void *weights; /* the blob in memory, or NULL to go through `read` */",
@@ -76,7 +76,10 @@ def _types(w: Writer, prefix: str, sizes: Mapping[str, int]) -> None:
             "int (*read)(void *user, uint64_t address, void *to, size_t size); /* 0 is success */",
             "void *window; /* room for what `read` brings */",
             "size_t window_size;",
-            "void *user;",
+            "void *user; /* passed to `read` and `delegate` */",
+            "/* Runs partition_N.tosa on tensors in the file's order. 0 is success. */",
+            "int (*delegate)(void *user, int partition, const void *const *inputs,",
+            "                void *const *outputs);",
         )
 
 

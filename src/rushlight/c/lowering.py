@@ -174,7 +174,7 @@ class _Lowering:
         arguments = [given[a.number] if isinstance(a, kinds.Operand) else a for a in kind.arguments]
         written = tuple(value for value in operation.results if value.size)
         work = steps.External(
-            kind.symbol, (*arguments, *operation.results[len(mutated) :]), written
+            kind.symbol, (*arguments, *operation.results[len(mutated) :]), written, kind.partition
         )
         return [*made, Kernel(work, origin, keeps=tuple(value for value in mutated if value.size))]
 

@@ -81,6 +81,7 @@ class External:
     symbol: str
     arguments: tuple[Value | Scalar | tuple[int, ...] | None, ...]
     written: tuple[Value, ...]
+    partition: int | None = None
 
 
 Work = Store | Check | Attend | Sort | External

@@ -76,6 +76,8 @@ FUNCTIONS: dict[str, Function] = {
     # A count outside the type's width shifts every bit out.
     "shift_left": Function(2, "iu", _shift(np.left_shift)),
     "shift_right": Function(2, "iu", _shift(np.right_shift)),
+    # Divides an int32 by two to a power from 0 to 31, and rounds half up.
+    "shift_round": Function(2, "i", lambda x, n: _rescale(x, np.full_like(x, 2), n + 1)),
     # `(x * multiplier + 2 ** (shift - 1)) >> shift` on int32, through 64 bits, as TOSA's RESCALE.
     # The multiplier is not negative, and the shift is from 2 to 62.
     "rescale": Function(3, "i", _rescale),

@@ -284,6 +284,8 @@ class Call:
     arguments: tuple[Operand | Scalar | tuple[int, ...] | None, ...]
     mutated: tuple[int, ...]
     returned: tuple[TensorType, ...]
+    partition: int | None = None
+    """If set, the function is the context's hook, which runs the TOSA file of this number."""
 
 
 Kind = (

@@ -78,7 +78,8 @@ class Editor:
             first = next(each for each in region.graph.nodes if each.op != "placeholder")
             with region.graph.inserting_before(first):
                 set_value(_placeholder(region.graph, node.name), node.meta["val"])
-        return [each for each in graph.nodes if each.op == "placeholder"][-1]
+        last: Node = graph.find_nodes(op="placeholder")[-1]
+        return last
 
     def finish(self) -> ExportedProgram:
         """Drops the weights and the operands of regions that nothing reads any more."""

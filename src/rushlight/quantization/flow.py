@@ -15,7 +15,7 @@ from rushlight.graph.operators import is_pure, outputs_of, overload_of, regions_
 from rushlight.graph.signature import destinations, inputs_of, stored_tensor
 from rushlight.graph.torch_internals import higher_order, pytree
 
-CAPTURED_AT = {
+CAPTURED_AT: dict[Any, int] = {
     higher_order.cond: 3,
     higher_order.while_loop: 3,
     higher_order.scan: 3,

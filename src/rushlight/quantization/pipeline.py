@@ -12,6 +12,7 @@ from rushlight.frontend.capture import Source, capture
 from rushlight.graph.operators import name_of, regions_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import register_quantized_operators
+from rushlight.ir.interface import Quantization
 from rushlight.quantization.batch_norms import fold_batch_norms
 from rushlight.quantization.calibration import activation_scale, observe, observers
 from rushlight.quantization.flow import Flow
@@ -50,7 +51,7 @@ def quantize(
             "Nothing was quantised: the model has no float32 layer with weights that can be.",
             stacklevel=2,
         )
-    scales = {}
+    scales: dict[Node, Quantization] = {}
     for group in selection.groups:
         scales |= dict.fromkeys(group, activation_scale(ranges[node] for node in group))
     return insert(program, flow, selection, scales, int8_io)

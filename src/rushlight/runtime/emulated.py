@@ -114,6 +114,11 @@ class Emulated(Runner):
     def _exchange(
         self, method: int, state: Array, calls: Sequence[Call], flags: Sequence[str] = ()
     ) -> _Response:
+        if self.bundle.manifest.tosa_files and method != _RESET:
+            raise CannotRun(
+                "The emulator has no NPU for the TOSA partitions. The model can be saved. To test "
+                "it, compile with the same options for the target host, which gives the same bits."
+            )
         command = self._command(flags)
         sizes = [array.nbytes for array in calls[0]] if calls else []
         with tempfile.TemporaryDirectory(prefix="rushlight-") as folder:

@@ -42,6 +42,11 @@ EXPORTED void rl_describe_weights(rl_context *context, const void *weights, uint
     context->weights_size = size;
 }
 
+EXPORTED void rl_describe_delegate(rl_context *context,
+                                   int (*hook)(void *, int, const void *const *, void *const *)) {
+    context->delegate = hook;
+}
+
 EXPORTED int rl_reset(void *const *frame) { return rl_reset_frame(frame); }
 
 /* The frame follows the method's number, so that Python passes one argument. */

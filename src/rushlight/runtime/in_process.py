@@ -15,8 +15,9 @@ from rushlight.bundle.manifest import Bundle
 from rushlight.c.targets import TARGETS
 from rushlight.errors import RushlightError
 from rushlight.ir.types import Array
+from rushlight.runtime.delegate import Delegate
 from rushlight.runtime.entry_points import PROFILING, build_inputs
-from rushlight.runtime.runner import Call, Runner, Timing
+from rushlight.runtime.runner import Call, CallFailed, Runner, Timing
 from rushlight.runtime.toolchain import C_FLAGS, build, host_compiler
 
 _ALIGNMENT = 64
@@ -52,6 +53,10 @@ class InProcess(Runner):
             )
             addresses = (c_void_p(_address(a)) for a in (self._context, self._weights))
             self._library.rl_describe_weights(*addresses, ctypes.c_uint64(file.size))
+        self._delegate = Delegate(bundle) if bundle.manifest.tosa_files else None
+        if self._delegate:
+            context = c_void_p(_address(self._context))
+            self._library.rl_describe_delegate(context, self._delegate.hook)
 
     def _load(self, *extra_flags: str) -> ctypes.CDLL:
         harness = files(__package__).joinpath("host_harness.c").read_bytes()
@@ -72,8 +77,12 @@ class InProcess(Runner):
     def _scratch(self) -> Array:
         return aligned_bytes(max(self.bundle.manifest.report.scratch_bytes, _ALIGNMENT))
 
-    def _fail(self, status: int, scratch: Array) -> Exception:
-        return self.failure(status, int(scratch[:4].view(np.int32)[0]))
+    def _fail(self, status: int, scratch: Array) -> BaseException:
+        failure = self.failure(status, int(scratch[:4].view(np.int32)[0]))
+        cause = self._delegate.take_error() if self._delegate else None
+        if isinstance(cause, Exception):
+            return CallFailed(f"{cause}\n{failure}", failure.status)
+        return cause or failure
 
     def reset(self, state: Array) -> None:
         if status := self._library.rl_reset(
@@ -118,6 +127,8 @@ class InProcess(Runner):
         self, library: ctypes.CDLL, method: int, state: Array, calls: Sequence[Call]
     ) -> Iterator[Callable[[], float]]:
         """Yields the batch again and again, each time from the same state and inputs."""
+        if self._delegate:
+            raise self._untimed()
         inputs, trial = self.bundle.manifest.signatures[method].inputs, aligned_bytes(state.size)
         outputs = calls[0][len(inputs) :]
         own = [

@@ -69,9 +69,10 @@ class Runner(ABC):
         raise self._untimed()
 
     def _untimed(self) -> RushlightError:
+        manifest = self.bundle.manifest
         return RushlightError(
-            f"The target {self.bundle.manifest.target} is only simulated on this machine, so its "
-            "time would mean nothing. Benchmark the saved folder on the device."
+            f"{'TOSA' if manifest.tosa_files else manifest.target} is only simulated on this "
+            "machine, so its time would mean nothing. Benchmark the saved folder on the device."
         )
 
     def failure(self, code: int, site: int) -> CallFailed:

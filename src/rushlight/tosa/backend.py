@@ -1,24 +1,22 @@
 """From a whole program to one TOSA file for each method."""
 
-import re
 from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
-from rushlight.bundle.manifest import Bundle, Contents, Manifest, StoredState
+from rushlight.bundle.manifest import Bundle, Manifest, StoredState
 from rushlight.bundle.report import Report
-from rushlight.bundle.tosa import INITIAL_STATE, TARGET, GraphUse
+from rushlight.bundle.tosa import INITIAL_STATE, TARGET
 from rushlight.errors import Origin, refusals
 from rushlight.ir.program import Method, Program, Region, Value
 from rushlight.ir.types import INT32, INT64
 from rushlight.tosa.bounds import limits, within
 from rushlight.tosa.devices import Npu
-from rushlight.tosa.files import Label, draft
+from rushlight.tosa.files import Label, Written, draft
 from rushlight.tosa.graph import Problems
 from rushlight.tosa.preparation import prepare
 from rushlight.tosa.serialisation import constant_bytes
-from rushlight.tosa.vela import compile_for_npu
 
 _DELEGATE = "With a C target and delegate='tosa', these stay in C and the rest becomes TOSA."
 _QUANTISE = "An NPU takes only a model that is quantised throughout, with int8_io=True. "
@@ -33,22 +31,13 @@ def compile_to_tosa(program: Program, name: str, npu: Npu | None = None) -> Bund
         raise refusals(problems, _QUANTISE * needs_int8 + _DELEGATE)
 
     states, initial = _lay_out_state(program)
-    contents: dict[str, Contents] = {INITIAL_STATE: initial}
-    files, uses, streams = [], [], []
+    written = Written(npu)
     for method, each, (_, inputs, outputs) in zip(program.methods, drafts, bodies, strict=True):
-        path = _unused_path(method.name, contents)
-        file, contents[path] = each.write(path, inputs, outputs)
-        files.append(file)
-        uses.append(GraphUse(path, method.name, (), each.operators))
-        if npu and file.outputs:
-            stream, made = compile_for_npu(file, contents[path], each, npu)
-            streams.append(stream)
-            contents |= made
-    weight_bytes = sum(constant_bytes(each.main) for each in drafts)
-    report = Report(len(initial), 0, 0, weight_bytes, graphs=tuple(uses), streams=tuple(streams))
+        written.add(method.name, each, inputs, outputs, method.name)
+    report = Report(len(initial), 0, 0, sum(constant_bytes(each.main) for each in drafts))
     signatures = tuple(method.signature for method in program.methods)
-    manifest = Manifest(name, TARGET, signatures, states, (), report)
-    return Bundle(replace(manifest, tosa_files=tuple(files)), contents)
+    manifest = written.listed_in(Manifest(name, TARGET, signatures, states, (), report))
+    return Bundle(manifest, {INITIAL_STATE: initial, **written.contents})
 
 
 def _body(program: Program, method: Method) -> tuple[Region, list[Label], list[Label]]:
@@ -95,10 +84,3 @@ def _lay_out_state(program: Program) -> tuple[tuple[StoredState, ...], bytes]:
         for state in program.states
     )
     return stored, b"".join(np.ascontiguousarray(state.initial).tobytes() for state in order)
-
-
-def _unused_path(method: str, contents: dict[str, Contents]) -> str:
-    stem = re.sub(r"\W", "_", method, flags=re.ASCII)
-    while f"{stem}.tosa".lower() in map(str.lower, contents):
-        stem += "_"
-    return f"{stem}.tosa"

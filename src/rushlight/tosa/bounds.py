@@ -139,7 +139,7 @@ class Bounds:
                 return 0, size
             case "and" if last[0] >= 0:
                 return 0, last[1]
-            case "shift_right":
+            case "shift_right" | "shift_round":
                 return _hull([*first, 0])
             case "shift_left":
                 return _hull([0, *(end << min(max(last[1], 0), 64) for end in first)])

@@ -1,10 +1,12 @@
 """From one region to one TOSA file. This is the pipeline that methods and partitions share."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rushlight.bundle.tosa import Check, Role, TosaFile, TosaPort
+from rushlight.bundle.manifest import Contents, Manifest
+from rushlight.bundle.tosa import Check, CommandStream, GraphUse, Role, TosaFile, TosaPort
 from rushlight.ir.program import Region
 from rushlight.tosa.devices import Npu
 from rushlight.tosa.expansion import expand
@@ -13,6 +15,7 @@ from rushlight.tosa.narrowing import narrow
 from rushlight.tosa.serialisation import serialise
 from rushlight.tosa.status import add_status
 from rushlight.tosa.translation import translate
+from rushlight.tosa.vela import compile_for_npu
 
 Label = tuple[str, Role, int]
 """What a port's name starts with, its role and its number."""
@@ -44,6 +47,42 @@ class Draft:
 
         file = TosaFile(path, ports(self.main.inputs), ports(self.main.outputs), self.checks)
         return file, contents
+
+
+class Written:
+    """The TOSA files of one model, and what Vela makes of them if there is an NPU."""
+
+    def __init__(self, npu: Npu | None) -> None:
+        self.npu = npu
+        self.contents: dict[str, Contents] = {}
+        self.files: list[TosaFile] = []
+        self._uses: list[GraphUse] = []
+        self._streams: list[CommandStream] = []
+
+    def add(
+        self,
+        name: str,
+        graph: Draft,
+        inputs: Sequence[Label],
+        outputs: Sequence[Label],
+        method: str,
+        regions: tuple[str, ...] = (),
+    ) -> None:
+        stem = re.sub(r"\W", "_", name, flags=re.ASCII)
+        while f"{stem}.tosa".lower() in map(str.lower, self.contents):
+            stem += "_"
+        file, data = graph.write(f"{stem}.tosa", inputs, outputs)
+        self.contents[file.path] = data
+        self.files.append(file)
+        self._uses.append(GraphUse(file.path, method, regions, graph.operators))
+        if self.npu and file.outputs:
+            stream, made = compile_for_npu(file, data, [*dict(graph.operators)], self.npu)
+            self._streams.append(stream)
+            self.contents |= made
+
+    def listed_in(self, manifest: Manifest) -> Manifest:
+        report = replace(manifest.report, graphs=tuple(self._uses), streams=tuple(self._streams))
+        return replace(manifest, report=report, tosa_files=tuple(self.files))
 
 
 def draft(region: Region, npu: Npu | None) -> Draft:

@@ -34,7 +34,7 @@ class Tensor:
     shape: Shape
     data: Array | None = None
     is_weight: bool = False
-    """A weight lies in the main block and is passed down. Other constants lie where they are used."""
+    """A weight lies in the main block and is passed down. Other constants lie where used."""
 
 
 @dataclass(frozen=True, eq=False)

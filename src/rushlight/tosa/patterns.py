@@ -9,11 +9,9 @@ from rushlight.ir.types import FLOAT32, INT8, INT32, Array, compact
 
 
 def peel(value: Value, function: str, neutral: float) -> tuple[Value, float]:
-    """`x` and `n` if the value is `function(x, n)` for one number `n`, else itself and `neutral`."""
-    if value.kind == kinds.Elementwise(function):
-        if (number := uniform(value.operands[1])) is not None:
-            return value.operands[0], number
-    return value, neutral
+    """`x` and `n` if the value is `function(x, n)` for a number `n`, else itself and `neutral`."""
+    number = uniform(value.operands[1]) if value.kind == kinds.Elementwise(function) else None
+    return (value, neutral) if number is None else (value.operands[0], number)
 
 
 def per_channel(value: Value) -> Array | None:

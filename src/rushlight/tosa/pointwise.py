@@ -45,9 +45,9 @@ def elementwise(g: Graph, kind: kinds.Elementwise, operation: Operation) -> Tens
     if function == "rescale":
         return _rescale(g, result, INT32, 0)
     if function in ("maximum", "minimum") and result.dtype == INT8:
-        x, high = peel(result, "minimum", 127)
-        x, low = peel(x, "maximum", -128)
-        return _clamp(g, g.tensor(x), min(int(low), int(high)), int(high))
+        inner, high = peel(result, "minimum", 127)
+        inner, low = peel(inner, "maximum", -128)
+        return _clamp(g, g.tensor(inner), min(int(low), int(high)), int(high))
     operands = [_unrepeated(g, value) for value in operation.operands]
     x, y = operands[0], operands[-1]
     match function:
@@ -59,6 +59,9 @@ def elementwise(g: Graph, kind: kinds.Elementwise, operation: Operation) -> Tens
             made = _apply(g, "RECIPROCAL", [_apply(g, "RSQRT", [x])])
         case "fmod":
             made = _apply(g, "SUB", [x, _apply(g, "MUL", [_apply(g, "INTDIV", operands), y])])
+        case "shift_round":
+            shape = np.broadcast_shapes(x.shape, y.shape)
+            made = g.emit(DIRECT["shift_right"], operands, INT32, shape, round=True)
         case "less" | "less_equal":
             made = _apply(g, DIRECT[function], [y, x])
         case _ if function in DIRECT:

@@ -39,6 +39,7 @@ _INTEGER = {
     "multiply": "({unsigned}){0} * ({unsigned}){1}",
     "wrap": "wrap({0}, {1})",
     "rescale": "rescale({0}, {1}, {2})",
+    "shift_round": "rescale({0}, 2, {1} + 1)",
     "rescale_high": "rescale_high({0}, {1}, {2})",
     "not": "~{0}",
     "and": "{0} & {1}",

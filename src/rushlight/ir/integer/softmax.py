@@ -1,4 +1,4 @@
-"""Softmax from codes to codes, with only tables, 32-bit products and shifts."""
+"""Softmax from codes to codes, with only tables, 32-bit products and rounding shifts."""
 
 from math import ceil, log2
 
@@ -26,12 +26,12 @@ def softmax(b: Builder, codes: Value, scale: float, axis: int, largest: float) -
 
     # The total is `mantissa * 2 ** exponent`, where the mantissa is from one to two.
     total = b.reduce("add", powers, [-1])
-    halved = b.apply("shift_right", total, b.constant(bits + 1 + np.arange(doublings), INT32))
+    halved = b.apply("shift_round", total, b.constant(bits + 2 + np.arange(doublings), INT32))
     exponent = b.reduce("add", b.apply("minimum", halved, 1), [-1])
-    mantissa = b.apply("shift_right", total, b.apply("add", exponent, bits - _MANTISSA_BITS))
+    mantissa = b.apply("shift_round", total, b.apply("add", exponent, bits - _MANTISSA_BITS))
 
     dropped = max(bits - _MANTISSA_BITS + ceil(log2(min(largest, 1))), 0)
-    shares = b.apply("shift_right", powers, b.apply("add", exponent, dropped))
+    shares = b.apply("shift_round", powers, b.apply("add", exponent, dropped))
     shares = b.apply("minimum", shares, 2 << _MANTISSA_BITS)
     result = b.move_axis(b.apply("multiply", shares, _reciprocal(b, mantissa)), -1, axis)
     return Sum.of(result, 2.0 ** (dropped - bits - _MANTISSA_BITS - 1), 2**30 + 2**20)
@@ -40,7 +40,8 @@ def softmax(b: Builder, codes: Value, scale: float, axis: int, largest: float) -
 def _exponentials(b: Builder, codes: Value, scale: float, bits: int) -> Value:
     """`2 ** bits * exp(x - max(x))`, from three tables, since an NPU's tables hold int8."""
     peak = b.cast(b.reduce("maximum", codes, [-1]), INT32)
-    gaps = b.cast(b.apply("add", b.apply("subtract", b.cast(codes, INT32), peak), 127), INT8)
+    below = b.apply("minimum", b.apply("subtract", b.cast(codes, INT32), peak), 0)
+    gaps = b.cast(b.apply("add", below, 127), INT8)  # the minimum shows a back end that this fits
     exact = np.rint(np.exp((ALL_CODES - 127.0) * scale) * 2**bits).astype(INT32)
     total = b.full(codes.shape, 0, INT32)
     for place in (14, 7, 0):
@@ -53,9 +54,9 @@ def _reciprocal(b: Builder, mantissa: Value) -> Value:
     """Two steps of Newton's method from the best straight line. The result has one more bit."""
     one = 2 << _MANTISSA_BITS
     slope = b.apply("multiply", mantissa, round(8 / 17 * one))
-    guess = b.apply("subtract", round(24 / 17 * one), b.apply("shift_right", slope, _MANTISSA_BITS))
+    guess = b.apply("subtract", round(24 / 17 * one), b.apply("shift_round", slope, _MANTISSA_BITS))
     for _ in range(2):
-        near_one = b.apply("shift_right", b.apply("multiply", mantissa, guess), _MANTISSA_BITS)
+        near_one = b.apply("shift_round", b.apply("multiply", mantissa, guess), _MANTISSA_BITS)
         corrected = b.apply("multiply", guess, b.apply("subtract", 2 * one, near_one))
-        guess = b.apply("shift_right", corrected, _MANTISSA_BITS + 1)
+        guess = b.apply("shift_round", corrected, _MANTISSA_BITS + 1)
     return guess

@@ -1,0 +1,164 @@
+"""Moves whatever TOSA supports out of a program, and leaves calls of the firmware's hook.
+
+    %1 = mat_mul %x, weights           %1 = call %x partition=0
+    %2 = tanh %1                 ->    %2 = arg_sort %1
+    %3 = arg_sort %2
+
+What is supported is found by trying: each partition is drafted, whatever it cannot hold stays in C,
+and the rest is grouped anew.
+"""
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+
+from rushlight.bundle.manifest import Bundle, Contents
+from rushlight.bundle.tosa import LeftInC
+from rushlight.ir import kinds
+from rushlight.ir.builder import Builder
+from rushlight.ir.program import Method, Operation, Program, Region, Value
+from rushlight.ir.rewrite import Rewriter, rewrite
+from rushlight.ir.types import INT32, INT64, TensorType
+from rushlight.ir.verifier import verify_program
+from rushlight.tosa.bounds import Bounds, limits
+from rushlight.tosa.devices import Npu
+from rushlight.tosa.files import Draft, Label, Written, draft
+from rushlight.tosa.grouping import Partition, Reasons, group
+from rushlight.tosa.narrowing import require_fit
+from rushlight.tosa.preparation import prepare
+from rushlight.tosa.support import better_in_c, never_delegated
+
+
+@dataclass(frozen=True)
+class Delegation:
+    program: Program
+    """What is left for the C back end."""
+    written: Written
+    left_in_c: tuple[LeftInC, ...]
+
+    def attach(self, bundle: Bundle) -> Bundle:
+        """Adds the partitions to what the C back end made."""
+        manifest = self.written.listed_in(bundle.manifest)
+        report = replace(manifest.report, left_in_c=self.left_in_c)
+        files: dict[str, Contents] = {**bundle.files, **self.written.contents}
+        return Bundle(replace(manifest, report=report), files)
+
+
+def delegate(program: Program, npu: Npu | None) -> Delegation:
+    program, b = rewrite(prepare(program, npu), _with_its_own_origin), Builder()
+    written, left_in_c, methods = Written(npu), list[LeftInC](), []
+    for method in program.methods:
+        plan = _plan(method.body, npu)
+        methods.append(_Replacer(b, method, plan, written).method(method))
+        kept = (each for each in plan.kept if each in plan.left)
+        left_in_c += [LeftInC(method.name, each.origin, plan.left[each]) for each in kept]
+    program = replace(program, methods=tuple(methods))
+    verify_program(program)
+    return Delegation(program, written, tuple(dict.fromkeys(left_in_c)))
+
+
+def _with_its_own_origin(b: Builder, operation: Operation, operands: list[Value]) -> None:
+    """A draft's problems name origins, and the identity of each now names one operation."""
+    b.origin = copy(operation.origin)
+
+
+@dataclass
+class _Plan:
+    left: Reasons
+    orders: dict[Region, list[Operation | Partition]] = field(default_factory=dict)
+    """For each region that is in C."""
+    drafts: dict[Partition, Draft] = field(default_factory=dict)
+
+    @property
+    def kept(self) -> Iterator[Operation]:
+        items = (item for order in self.orders.values() for item in order)
+        return (item for item in items if isinstance(item, Operation))
+
+
+def _plan(body: Region, npu: Npu | None) -> _Plan:
+    unsupported, bounds = dict(never_delegated(body)), Bounds(body)
+    by_origin = {id(operation.origin): operation for operation in body.walk()}
+    while True:
+        plan, known = _Plan(dict(unsupported)), len(unsupported)
+        for partition in _partitions(body, plan, bounds):
+            plan.drafts[partition] = made = draft(_as_region(partition), npu)
+            for origin, problem in made.problems:
+                culprit = by_origin.get(id(origin), partition.operations[-1])
+                unsupported.setdefault(culprit, problem)
+        if len(unsupported) == known:
+            return plan
+
+
+def _partitions(region: Region, plan: _Plan, bounds: Bounds) -> Iterator[Partition]:
+    for operation in region.operations:
+        inner = (each for part in operation.regions for each in part.walk())
+        if blocking := next((each for each in inner if each in plan.left), None):
+            what = blocking.origin.operator or "an operator"
+            plan.left.setdefault(operation, f"{what}, inside it, stays in C")
+    plan.left |= dict(better_in_c(region, bounds)) | plan.left
+    plan.orders[region] = group(region, plan.left)
+    for item in plan.orders[region]:
+        if isinstance(item, Partition):
+            yield item
+        else:
+            for part in item.regions:
+                yield from _partitions(part, plan, bounds)
+
+
+def _filled(values: Sequence[Value]) -> tuple[Value, ...]:
+    return tuple(value for value in values if value.size)
+
+
+def _as_region(partition: Partition) -> Region:
+    return Region(partition.inputs, partition.operations, _filled(partition.outputs))
+
+
+def _narrowed(value: Value) -> TensorType:
+    return TensorType(INT32, value.shape) if value.dtype == INT64 else value.type
+
+
+class _Replacer(Rewriter):
+    def __init__(self, b: Builder, method: Method, plan: _Plan, written: Written) -> None:
+        super().__init__(b)
+        self.name, self.plan, self.written = method.name, plan, written
+        self.bounds = Bounds(method.body)
+        self.paths: dict[Region, tuple[str, ...]] = {method.body: ()}
+
+    def inline(self, region: Region, arguments: Sequence[Value]) -> list[Value]:
+        self.new.update(zip(region.parameters, arguments, strict=True))
+        for item in self.plan.orders[region]:
+            if isinstance(item, Partition):
+                self.call(item, self.paths[region])
+                continue
+            titles = ("then", "else") if isinstance(item.kind, kinds.If) else ("test", "body")
+            for title, part in zip(titles, item.regions, strict=False):
+                self.paths[part] = (*self.paths[region], title)
+            super().inline(Region((), (item,), ()), ())
+        return [self.value(result) for result in region.results]
+
+    def call(self, partition: Partition, path: tuple[str, ...]) -> None:
+        b, made, number = self.b, self.plan.drafts[partition], len(self.written.files)
+        inputs, outputs = _filled(partition.inputs), _filled(partition.outputs)
+        taken: list[Label] = [("input", "input", n) for n in range(len(inputs))]
+        given: list[Label] = [("output", "output", n) for n in range(len(outputs))]
+        self.written.add(f"partition_{number}", made, taken, given, self.name, path)
+
+        b.origin = replace(partition.operations[0].origin, operator=f"TOSA partition {number}")
+        returned = (*map(_narrowed, outputs), *[TensorType(INT32, ())] * bool(made.checks))
+        arguments = tuple(map(kinds.Operand, range(len(inputs))))
+        kind = kinds.Call("delegate", arguments, (), returned, partition=number)
+        results = list(b.emit_all(kind, [*map(self.argument, inputs)]))
+        status = results.pop() if made.checks else b.constant(0, INT32)
+        for code, check in enumerate(made.checks, 1):
+            b.origin, passed = check.origin, b.apply("not", b.apply("equal", status, code))
+            results = [b.guard(x, passed, check.fault, check.message) for x in results or [status]]
+        self.new |= {value: b.full(value.shape, 0, value.dtype) for value in partition.outputs}
+        self.new |= {
+            old: b.cast(new, old.dtype) for old, new in zip(outputs, results, strict=False)
+        }
+
+    def argument(self, old: Value) -> Value:
+        value = self.value(old)
+        if not self.bounds.fits_int32(old):
+            value = require_fit(self.b, value, *limits(INT32))
+        return self.b.cast(value, _narrowed(old).dtype)

@@ -1,0 +1,34 @@
+"""The operations that stay in C whatever TOSA could make of them, each with the reason."""
+
+from collections.abc import Iterator
+
+from rushlight.ir import kinds
+from rushlight.ir.program import Operation, Region
+from rushlight.ir.types import INT32, INT64
+from rushlight.tosa.bounds import Bounds
+from rushlight.tosa.patterns import peel
+
+VIEWS = (kinds.Reshape, kinds.Transpose, kinds.Broadcast, kinds.Slice)
+_LARGEST_COUNTING_STEP = 1024
+_TOO_WIDE = "its integers may not fit in int32, which is TOSA's widest"
+
+
+def never_delegated(body: Region) -> Iterator[tuple[Operation, str]]:
+    """At any depth. A loop's counter is not among these: it is narrowed, with a check."""
+    exact, narrow = Bounds(body), Bounds(body, int64_as=INT32)
+    for operation in body.walk():
+        result = operation.results[0]
+        if result.dtype == INT64 and result in narrow.overflowing and not exact.fits_int32(result):
+            counted, step = peel(result, "add", 0)
+            if counted is result or abs(step) > _LARGEST_COUNTING_STEP:
+                yield operation, _TOO_WIDE
+
+
+def better_in_c(region: Region, bounds: Bounds) -> Iterator[tuple[Operation, str]]:
+    """Of a region that is itself in C, where a check costs nothing and int64 is exact."""
+    for operation in region.operations:
+        values = (*operation.operands, *operation.results)
+        if isinstance(operation.kind, kinds.Guard):
+            yield operation, "a check ends the call, which only C can do"
+        elif not operation.regions and not all(map(bounds.fits_int32, values)):
+            yield operation, _TOO_WIDE
