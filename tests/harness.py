@@ -110,3 +110,11 @@ def agrees_with_evaluator(program, calls, target="host", **tolerances):
         same_arrays(map(np.asarray, outputs), expected, **tolerances)
     same_arrays(model.state_dict().values(), states, **tolerances)
     return model
+
+
+def relative_error(actual, expected):
+    """In the L2 norm, over all the tensors of both."""
+    mine, theirs = (
+        torch.cat([x.detach().flatten() for x in tree_leaves(t)]) for t in (actual, expected)
+    )
+    return float((mine - theirs).norm() / theirs.norm())

@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -16,14 +18,15 @@ from rushlight.custom_kernels import CKernel, gather_user_code
 from rushlight.errors import RushlightError
 from rushlight.frontend.capture import capture
 from rushlight.frontend.lower import lower
+from rushlight.ir.passes.narrow_carries import is_quantized
 from rushlight.ir.passes.pipeline import optimise
 from rushlight.progress import progress
 from rushlight.runtime.footprint import with_footprint
 from rushlight.runtime.loading import host_target, start
 from rushlight.runtime.model import Model
-from rushlight.tosa import partitioning
 from rushlight.tosa.backend import compile_to_tosa
 from rushlight.tosa.devices import Npu, npu_named
+from rushlight.tosa.partitioning import compile_with_delegate
 
 Source = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
 
@@ -62,7 +65,7 @@ def compile(
         raise RushlightError(f"weight_dtype must be one of {get_args(WeightType)}.")
     npu = _npu(target, delegate, vela)
     user_code = gather_user_code(kernels)
-    name = name or _default_name(source)
+    name = name or default_name(source)
     methods = source if isinstance(source, Mapping) else {"forward": source}
     if not methods or not all(isinstance(key, str) and key for key in methods):
         raise RushlightError("A dict of methods needs at least one, and each needs a name.")
@@ -70,17 +73,19 @@ def compile(
         stage("capturing the model")
         programs = {key: capture(each, args, kwargs, trust=trust) for key, each in methods.items()}
         stage("lowering and optimising")
-        program = optimise(lower(programs, {_overload(k.op): k.symbol for k in kernels}))
+        program = lower(programs, {_overload(k.op): k.symbol for k in kernels})
+        quantized, program = is_quantized(program), optimise(program)
         stage("planning memory and generating code")
         if instruction_set is None:
-            return start(with_footprint(compile_to_tosa(program, name, npu), max_ram, max_flash))
-        options = Options(name, instruction_set, weights, user_code, weight_dtype)
-        if delegate:
-            delegation = partitioning.delegate(program, npu)
-            bundle = delegation.attach(compile_to_c(delegation.program, options))
+            bundle = compile_to_tosa(program, name, npu)
         else:
-            bundle = compile_to_c(program, options)
+            to_c = partial(
+                compile_to_c,
+                options=Options(name, instruction_set, weights, user_code, weight_dtype),
+            )
+            bundle = compile_with_delegate(program, npu, to_c) if delegate else to_c(program)
         stage("building")
+        bundle = replace(bundle, manifest=replace(bundle.manifest, quantized=quantized))
         return start(with_footprint(bundle, max_ram, max_flash))
 
 
@@ -104,7 +109,7 @@ def _npu(target: str, delegate: str | None, vela: str | None) -> Npu | None:
     return None if vela is None else npu_named(vela)
 
 
-def _default_name(source: object) -> str:
+def default_name(source: object) -> str:
     if isinstance(source, str | os.PathLike):
         return Path(source).stem
     if isinstance(source, torch.nn.Module):

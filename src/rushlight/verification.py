@@ -19,6 +19,8 @@ from rushlight.runtime.model import Method, Model, as_arguments
 
 TOLERANCES = {"float32": (1e-4, 2e-5), "float16": (1e-2, 1e-2), "bfloat16": (5e-2, 5e-2)}
 """By type: the relative tolerance, and the absolute one as a share of the largest value."""
+INT8_TOLERANCE = 0.05
+"""As a share of the largest value that a tensor takes in any call: about six of its steps."""
 _LEAST_ABSOLUTE_TOLERANCE = 1e-5
 
 
@@ -37,19 +39,38 @@ def verify(
     first difference, and otherwise gives the largest absolute error of each tensor. For a dict of
     methods, each call is a pair of the method's name and its arguments.
     """
+    calls, peaks = list(calls), dict[str, float]()
+    if not calls:
+        raise RushlightError("There is nothing to verify: give at least one call.")
+    types = [model.manifest.weight_dtype, *(p.torch_dtype or "float32" for p in _ports(model))]
+    coarse = max(types, key=_coarseness)
+    if model.manifest.quantized or "int8" in types:
+        for _, label, _, expected in _tensors_of(model, source, calls, trust):
+            peaks[label] = max(peaks.get(label, 0.0), _peak(as_array(expected)))
+    errors: dict[str, float] = {}
+    for number, label, actual, expected in _tensors_of(model, source, calls, trust):
+        wanted = as_array(expected)
+        relative, absolute = _default_tolerances(wanted, coarse, peaks.get(label))
+        given = relative if rtol is None else rtol, absolute if atol is None else atol
+        error = _compare(f"{_at(number)} {label}", as_array(actual), wanted, *given)
+        errors[label] = max(errors.get(label, 0.0), error)
+    return errors
+
+
+def _at(number: int) -> str:
+    return f"At call {number} (counting from 0),"
+
+
+def _tensors_of(
+    model: Model, source: Source | Mapping[str, Source], calls: list[Any], trust: bool
+) -> Iterator[tuple[int, str, Any, Any]]:
+    """After each call: its number, and each tensor's name with its value here and in PyTorch."""
     model = model.clone()
     model.reset()
     sources = (
         source if isinstance(source, Mapping) else {model.default_method.signature.name: source}
     )
     references = {name: _reference(each, trust) for name, each in sources.items()}
-    coarse = max(
-        (port.torch_dtype or "float32" for port in _ports(model)),
-        key=_coarseness,
-        default="float32",
-    )
-    errors: dict[str, float] = {}
-    number = -1
     for number, call in enumerate(calls):
         name, args = call if isinstance(source, Mapping) else (next(iter(sources)), call)
         if name not in model.methods or name not in references:
@@ -57,14 +78,9 @@ def verify(
         try:
             pairs = [*_call(model.methods[name], references[name], args)]
             pairs += _state(model, references[name], references.values())
-            for label, actual, expected in pairs:
-                error = _compare(label, actual, expected, coarse, rtol, atol)
-                errors[label] = max(errors.get(label, 0.0), error)
         except RushlightError as error:
-            raise RushlightError(f"At call {number} (counting from 0), {error}") from None
-    if number < 0:
-        raise RushlightError("There is nothing to verify: give at least one call.")
-    return errors
+            raise RushlightError(f"{_at(number)} {error}") from None
+        yield from ((number, *pair) for pair in pairs)
 
 
 def _ports(model: Model) -> Iterator[Port]:
@@ -160,15 +176,10 @@ def _state(
     return pairs
 
 
-def _compare(
-    label: str, got: Any, wanted: Any, coarse: str, rtol: float | None, atol: float | None
-) -> float:
-    actual, expected = as_array(got), as_array(wanted)
+def _compare(label: str, actual: Array, expected: Array, relative: float, absolute: float) -> float:
     if actual.shape != expected.shape or actual.dtype.kind != expected.dtype.kind:
         found, due = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
         raise RushlightError(f"{label} is {found}, and PyTorch gives {due}.")
-    relative, absolute = _default_tolerances(expected, coarse)
-    relative, absolute = relative if rtol is None else rtol, absolute if atol is None else atol
     with np.errstate(all="ignore"):
         same = (actual == expected) | ((actual != actual) & (expected != expected))
         distance = np.abs(actual.astype(np.longdouble) - expected.astype(np.longdouble))
@@ -184,7 +195,14 @@ def _compare(
     return float(distance.max(initial=0))
 
 
-def _default_tolerances(expected: Array, coarse: str) -> tuple[float, float]:
+def _peak(array: Array) -> float:
+    return float(np.abs(array[np.isfinite(array)] * 1.0).max(initial=0))
+
+
+def _default_tolerances(expected: Array, coarse: str, peak: float | None) -> tuple[float, float]:
+    """`peak` is given for int8 models, whose steps follow a tensor's range over all calls."""
+    if peak is not None and (expected.dtype.kind == "f" or expected.dtype == np.int8):
+        return 0.0, max(INT8_TOLERANCE * peak, _LEAST_ABSOLUTE_TOLERANCE)
     if expected.dtype.kind != "f":
         return 0.0, 0.0
     relative, share = TOLERANCES.get(coarse, TOLERANCES["float32"])

@@ -89,6 +89,7 @@ class Manifest:
     weights_file: str | None = None
     """The blob that the caller must provide, if the weights are external."""
     weight_dtype: str = "float32"
+    quantized: bool = False
     tosa_files: tuple[TosaFile, ...] = ()
     """One for each method on the target tosa. With a delegate, the partitions by number."""
 

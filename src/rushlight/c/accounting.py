@@ -7,7 +7,7 @@ from rushlight.bundle.report import Copy, KernelUse, ScratchTensor
 from rushlight.c.expression import Computed, walk
 from rushlight.c.functions import Function
 from rushlight.c.kernels.generation import Invocation, family_of
-from rushlight.c.steps import Kernel, Store, leaves
+from rushlight.c.steps import Kernel, Store, leaves, writes_of
 from rushlight.c.weights import Weight
 from rushlight.errors import Origin
 
@@ -39,8 +39,10 @@ def copies_of(function: Function) -> Iterator[Copy]:
 
 
 def arena_of(function: Function) -> Iterator[ScratchTensor]:
+    steps = reversed(list(leaves(function.plan.steps)))
+    writers = {value: leaf.origin for leaf in steps for value in writes_of(leaf)}
     for value, spans in function.plan.spans.items():
-        origin = value.operation.origin if value.operation else Origin()
+        origin = writers.get(value, Origin(operator="a value set aside"))
         where = function.plan.places[value].offset, value.type.nbytes
         yield ScratchTensor(function.subject, str(value.type), origin, *where, tuple(spans))
 

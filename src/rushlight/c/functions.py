@@ -127,7 +127,10 @@ class _Planner:
     def buffer(self, number: int, written: bool) -> Argument:
         state = self.states[number]
         shape = state.initial.transpose(inverse(state.format.permutation)).shape
-        return Argument("value", Port("value", state.initial.dtype.name, shape), written)
+        port = Port(
+            "value", state.initial.dtype.name, shape, quantization=state.format.quantization
+        )
+        return Argument("value", port, written)
 
     def plan(
         self, body: Region, assigned: Mapping[Destination, Value], homes: Mapping[Value, Place]

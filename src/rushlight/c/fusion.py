@@ -148,10 +148,10 @@ class _Fusion:
         (demand,) = demands
         if isinstance(value.kind, PRODUCTS):
             return demand.path is None and self.adopts(demand.kernel, _nest_of(value))
-        if value.dtype == INT8 and (nests := self.behind[value]):
-            # Unless its products can come too, storing these codes beats storing their sums.
-            if demand.path or not all(self.adopts(demand.kernel, nest) for nest in nests):
-                return False
+        # Unless their products can come too, storing codes beats storing the sums behind them.
+        nests = self.behind[value] if value.dtype == INT8 else ()
+        if any(demand.path or not self.adopts(demand.kernel, nest) for nest in nests):
+            return False
         if isinstance(value.kind, kinds.POINTWISE):
             # Putting it off past a product would keep several operands alive in place of one.
             spread = kinds.Broadcast(value.shape)

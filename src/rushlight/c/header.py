@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from rushlight.bundle.manifest import STATUS_MEANINGS
 from rushlight.c.functions import Argument, Function
 from rushlight.c.names import parameter_name
@@ -89,6 +91,10 @@ def _declare(w: Writer, prefix: str, function: Function) -> None:
         w.line(f"#define {macro}_SIZE {port.type.size} /* {port.dtype} {list(port.shape)} */")
         for axis, length in enumerate(port.shape):
             w.line(f"#define {macro}_DIM{axis} {length}")
+        if codes := port.quantization:
+            scale = np.float32(codes.scale)
+            w.line(f"#define {macro}_SCALE {scale!s}f /* real = (code - zero point) * scale */")
+            w.line(f"#define {macro}_ZERO_POINT ({codes.zero_point})")
 
     if function.role != "set":
         w.line()

@@ -113,6 +113,8 @@ def _converted(path: Path, port: Port, array: Array) -> Array:
         raise RushlightError(
             f"{path}: {port.name} must have shape [{wanted}], and has {list(array.shape)}."
         )
+    if port.quantization and array.dtype.kind == "f":
+        return port.quantization.quantize(array)
     with np.errstate(all="ignore"):
         converted = array.astype(port.dtype, order="C")
     if converted.dtype.kind == "f":

@@ -36,11 +36,12 @@ def _compiled(options: Namespace) -> "Compiled":
 
 
 def _compile(options: Namespace) -> Outcome:
-    model = _compiled(options).model
+    compiled = _compiled(options)
+    model = compiled.model
     model.save(options.output)
     name, target = model.manifest.name, model.manifest.target
-    facts = {"folder": str(options.output), "name": name, "target": target, **asdict(model.report)}
-    return f"Wrote {name} for {target} to {options.output}\n\n{model.report}", facts
+    facts = {"folder": str(options.output), "name": name, "target": target, **compiled.facts}
+    return f"Wrote {name} for {target} to {options.output}\n\n{compiled}", facts
 
 
 def _verify(options: Namespace) -> Outcome:
@@ -103,10 +104,9 @@ def _bench(options: Namespace) -> Outcome:
 
 def _report(options: Namespace) -> Outcome:
     compiled = _compiled(options)
-    report = compiled.model.report
     if options.html:
         write_page(options.html, compiled, compiled.calls(options.inputs))
-    return str(report), asdict(report)
+    return str(compiled), compiled.facts
 
 
 _COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {

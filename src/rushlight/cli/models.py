@@ -4,7 +4,7 @@ import runpy
 import sys
 import traceback
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch.export import ExportedProgram
 
 import rushlight
+from rushlight.api import default_name
 from rushlight.cli.call_files import read_calls
 from rushlight.errors import RushlightError
 from rushlight.frontend.archive import load_program
@@ -20,6 +21,9 @@ from rushlight.frontend.lower import lower
 from rushlight.graph.quiet import first_line, quiet
 from rushlight.graph.torch_internals import pytree
 from rushlight.ir.interface import Signature
+from rushlight.ir.passes.narrow_carries import narrow_carries
+from rushlight.progress import progress
+from rushlight.quantization.comparison import QuantizationError
 from rushlight.runtime.arguments import assemble
 from rushlight.runtime.model import Model
 
@@ -36,7 +40,12 @@ class Subject:
 
     def signature(self) -> Signature:
         """For reading calls before the model is compiled."""
-        return lower({"forward": capture(self.source, self.first_call)}).methods[0].signature
+        program = lower({"forward": capture(self.source, self.first_call)})
+        return narrow_carries(program).methods[0].signature
+
+    @property
+    def model_name(self) -> str:
+        return self.name or default_name(self.source)
 
     @property
     def first_call(self) -> tuple[Any, ...]:
@@ -48,17 +57,34 @@ class Compiled:
     model: Model
     subject: Subject
     """What the model was compiled from, after any pass that the options ask for."""
+    delay: Any = None
+    """Of a streamed model."""
+    error: QuantizationError | None = None
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        error = self.error and asdict(self.error)
+        return {**asdict(self.model.report), "delay": self.delay, "quantization_error": error}
+
+    def __str__(self) -> str:
+        delay = f"The delay of the outputs, in their own frames: {self.delay}"
+        parts = [self.model.report, delay * (self.delay is not None), self.error]
+        return "\n\n".join(str(part) for part in parts if part)
 
     def calls(self, path: Path | None) -> Calls:
         signature = self.model.default_method.signature
         if path:
             return read_calls(path, signature)
         examples = self.subject.examples
-        return examples if len(examples) > 1 else _random_calls(signature, examples)
+        return examples if len(examples) > 1 or self.error else _random_calls(signature, examples)
 
 
 def compile_model(options: Namespace) -> Compiled:
-    subject = open_model(options.model, options.trust)
+    subject, delay, error = open_model(options.model, options.trust), None, None
+    if options.stream:
+        subject, delay = _streamed(subject, *options.stream)
+    if options.int8:
+        subject, error = _quantized(subject, options)
     model = rushlight.compile(
         subject.source,
         subject.first_call,
@@ -66,10 +92,32 @@ def compile_model(options: Namespace) -> Compiled:
         name=options.name or subject.name,
         weights=options.weights,
         weight_dtype=options.weight_dtype,
+        delegate=options.delegate,
+        vela=options.vela,
         max_ram=options.max_ram,
         max_flash=options.max_flash,
     )
-    return Compiled(model, subject)
+    return Compiled(model, subject, delay, error)
+
+
+def _streamed(subject: Subject, axis: int, chunk: int) -> tuple[Subject, Any]:
+    program, delay = rushlight.stream(subject.source, subject.first_call, axis=axis, chunk=chunk)
+    return Subject(program, _examples_of(program), subject.model_name), delay
+
+
+def _quantized(subject: Subject, options: Namespace) -> tuple[Subject, QuantizationError]:
+    """Its examples are the calls of the calibration, since others may leave the calibrated range."""
+    calls = read_calls(options.int8, subject.signature())
+    int8_io = options.int8_io or (options.target == "tosa" and bool(options.vela))
+    with progress() as stage:
+        stage("calibrating")
+        program = rushlight.quantize(
+            subject.source, calls, keep_float=options.keep_float, int8_io=int8_io
+        )
+        stage("measuring the error")
+        error = rushlight.quantization_error(program, subject.source, calls)
+    made = Subject(program, [], subject.model_name)
+    return replace(made, examples=read_calls(options.int8, made.signature())), error
 
 
 def open_model(text: str, trust: bool) -> Subject:

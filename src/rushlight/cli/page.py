@@ -37,6 +37,7 @@ def write_page(path: Path, compiled: "Compiled", calls: Sequence[Any]) -> None:
         *_code(report),
         _copies(report),
         _costs(compiled, calls),
+        *_errors(compiled),
     ]
     title = escape(f"{manifest.name} for {manifest.target}")
     frame = files(__package__).joinpath("page.html").read_text("utf-8").replace("@title@", title)
@@ -181,3 +182,16 @@ def _costs(compiled: "Compiled", calls: Sequence[Any]) -> str:
     rows = [(k.layer, k.operator, k.place, k.kernel, _Bar(k.cost)) for k in costs.kernels]
     listed = _table(("layer", "operator", "at", "kernel", costs.unit), rows)
     return _section("Cost by kernel", f"The mean over {len(calls)} calls.", listed)
+
+
+def _errors(compiled: "Compiled") -> Iterator[str]:
+    if error := compiled.error:
+        layers = error.layers.items()
+        rows = [(name, _Bar(100 * each.own), _Bar(100 * each.accumulated)) for name, each in layers]
+        remark = (
+            f"Relative L2 error against float: {error.overall:.2%} overall. A layer with a large "
+            "error of its own is the one to keep in float."
+        )
+        yield _section(
+            "int8 error by layer", remark, _table(("layer", "own %", "accumulated %"), rows)
+        )

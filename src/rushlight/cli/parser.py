@@ -1,7 +1,8 @@
 """The commands and their flags."""
 
 import re
-from argparse import ArgumentParser, ArgumentTypeError, RawDescriptionHelpFormatter
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Sequence
 from pathlib import Path
 
 from rushlight import __version__
@@ -76,6 +77,23 @@ def _byte_count(text: str) -> int:
     return int(match[1]) << {"": 0, "K": 10, "M": 20}[match[2]]
 
 
+def _axis_and_chunk(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(-?[0-9]+):([1-9][0-9]*)", text)):
+        raise ArgumentTypeError(f"{text!r} is not an axis and a number of frames, such as -1:4")
+    return int(match[1]), int(match[2])
+
+
+def parse(arguments: Sequence[str]) -> Namespace:
+    given, parser = list(arguments), make_parser()
+    if "--stream" in given[:-1]:  # argparse would take a negative axis for a flag
+        at = given.index("--stream")
+        given[at : at + 2] = [f"--stream={given[at + 1]}"]
+    options = parser.parse_args(given)
+    if "int8" in options and not options.int8 and (options.keep_float or options.int8_io):
+        parser.error("--keep-float and --int8-io need --int8")
+    return options
+
+
 def _taking_calls(parser: ArgumentParser) -> None:
     default = "the model's own, or seeded random ones"
     parser.add_argument(
@@ -95,6 +113,23 @@ def _taking_a_model(parser: ArgumentParser) -> ArgumentParser:
         default="float32",
         help="how large weights are stored; the arithmetic stays float32",
     )
+    add(
+        "--stream",
+        type=_axis_and_chunk,
+        metavar="AXIS:CHUNK",
+        help="make a whole-sequence model take CHUNK frames a call, as in -1:4",
+    )
+    add("--int8", type=Path, metavar="CALLS", help="quantise, calibrating over these calls")
+    add(
+        "--keep-float",
+        action="append",
+        default=[],
+        metavar="LAYER",
+        help="with --int8, leave this layer in float; may be repeated",
+    )
+    add("--int8-io", action="store_true", help="with --int8, take and give int8 codes")
+    add("--delegate", choices=["tosa"], help="move what TOSA supports out of the C")
+    add("--vela", metavar="NPU", help="compile the TOSA for an NPU, as in ethos-u85-256")
     add("--max-ram", type=_byte_count, metavar="BYTES", help="fail beyond this, as in 64K")
     add("--max-flash", type=_byte_count, metavar="BYTES", help="fail beyond this, as in 1M")
     add("--trust", action="store_true", help="load a .pt2 file even if that can run code from it")

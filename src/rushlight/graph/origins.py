@@ -22,6 +22,7 @@ _LIBRARIES = (
     "torch/",
     contextlib.__file__,
 )
+_PROVENANCE = ("nn_module_stack", "stack_trace", "torch_fn", "source_fn_stack")
 _EXPORT = torch.export.__file__
 _INSTALLED_TORCH = re.compile(r"-packages[/\\]torch[/\\]")
 """A saved program names the files of the machine that exported it."""
@@ -33,6 +34,12 @@ def origin_of(node: Node) -> Origin:
     layer, _ = next(reversed(layers.values()))
     place = _parse(node.meta.get("stack_trace") or "")
     return replace(place, layer=layer, operator=_operator_name(node))
+
+
+def copy_origin(source: Node, made: Node) -> None:
+    """Makes a new node seem to come from the same line and layer of the model."""
+    made.meta["nn_module_stack"] = {}
+    made.meta |= {key: source.meta[key] for key in _PROVENANCE if key in source.meta}
 
 
 def innermost(frames: Iterable[FrameSummary]) -> Origin:

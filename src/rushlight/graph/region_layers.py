@@ -6,6 +6,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from rushlight.graph.operators import regions_of
+from rushlight.graph.origins import origin_of
 
 
 def name_layers_in_regions(program: ExportedProgram) -> None:
@@ -25,6 +26,10 @@ def _name_regions(graph: Graph, owners: Mapping[Node, str]) -> None:
             inner = {own: owners[outer] for own, outer in pairs if outer in owners}
             for parameter, layer in inner.items():
                 for reader in parameter.users:
-                    if not regions_of(reader) and not reader.meta.get("nn_module_stack"):
-                        reader.meta["nn_module_stack"] = {layer: (layer, "torch.nn.Module")}
+                    if not regions_of(reader) and layer.startswith(origin_of(reader).layer):
+                        outer = reader.meta.get("nn_module_stack") or {}
+                        reader.meta["nn_module_stack"] = {
+                            **outer,
+                            layer: (layer, "torch.nn.Module"),
+                        }
             _name_regions(region.graph, inner)

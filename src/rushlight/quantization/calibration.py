@@ -43,7 +43,8 @@ def observe(
         ranges[node] = low, high
         return value
 
-    run(program, calls, step)
+    for _ in run(program, calls, step):
+        pass
     return ranges
 
 

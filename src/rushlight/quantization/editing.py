@@ -11,12 +11,12 @@ from torch.fx import Graph, Node
 
 from rushlight.graph.dead_code import remove_dead_code
 from rushlight.graph.operators import modules_in, regions_of
+from rushlight.graph.origins import copy_origin
 from rushlight.graph.signature import destinations, inputs_of, rebuild_signature
 from rushlight.graph.torch_internals import reserve_names, update_program
 from rushlight.graph.values import fake_mode_of, set_value
 from rushlight.quantization.flow import CAPTURED_AT, nodes_in_order, placeholders_of
 
-_PROVENANCE = ("nn_module_stack", "stack_trace", "torch_fn", "source_fn_stack")
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
@@ -60,8 +60,7 @@ class Editor:
             place = place.next
         with place.graph.inserting_after(place):
             node: Node = place.graph.call_function(target, args)
-        node.meta = {key: like.meta[key] for key in _PROVENANCE if key in like.meta}
-        node.meta.setdefault("nn_module_stack", {})
+        copy_origin(like, node)
         values = [each.meta["val"] if isinstance(each, Node) else each for each in args]
         with self._mode:
             set_value(node, target(*values))

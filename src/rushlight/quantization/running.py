@@ -1,6 +1,6 @@
 """Runs a functional program over successive calls, showing the value of each node to a watcher."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ def as_calls(calls: Any) -> list[tuple[Any, ...]]:
     return found
 
 
-def flat_inputs(program: ExportedProgram, calls: Sequence[tuple[Any, ...]]) -> list[list[Any]]:
+def flat_inputs(program: ExportedProgram, calls: Sequence[Sequence[Any]]) -> list[list[Any]]:
     """For each call, the values of the program's inputs, checked against what it was traced on."""
     specs = inputs_of(program)
     nodes = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
@@ -65,13 +65,12 @@ def _fitted(number: int, node: Node, given: Any) -> Any:
     return value.detach().to(traced.dtype).contiguous()
 
 
-def run(program: ExportedProgram, calls: Iterable[list[Any]], step: Step) -> list[list[Any]]:
+def run(program: ExportedProgram, calls: Iterable[list[Any]], step: Step) -> Iterator[list[Any]]:
     """The flat results of each call, from the initial state. Nothing that it is given changes."""
     specs, writes = inputs_of(program), destinations(program)
     held = {node: stored_tensor(program, spec) for node, spec in specs.items()}
     inputs = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
     kinds = [spec.kind for spec in program.graph_signature.output_specs]
-    results = []
     for number, call in enumerate(calls):
         held.update(zip(inputs, call, strict=True))
         try:
@@ -83,8 +82,7 @@ def run(program: ExportedProgram, calls: Iterable[list[Any]], step: Step) -> lis
             ) from error
         held.update({node: outputs[at] for at, node in writes.items()})
         pairs = zip(kinds, outputs, strict=True)
-        results.append([value for kind, value in pairs if kind is OutputKind.USER_OUTPUT])
-    return results
+        yield [value for kind, value in pairs if kind is OutputKind.USER_OUTPUT]
 
 
 def _run_graph(module: GraphModule, step: Step, *arguments: Any) -> Any:

@@ -8,11 +8,11 @@ What is supported is found by trying: each partition is drafted, whatever it can
 and the rest is grouped anew.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 
-from rushlight.bundle.manifest import Bundle, Contents
+from rushlight.bundle.manifest import Bundle
 from rushlight.bundle.tosa import LeftInC
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
@@ -29,22 +29,10 @@ from rushlight.tosa.preparation import prepare
 from rushlight.tosa.support import better_in_c, never_delegated
 
 
-@dataclass(frozen=True)
-class Delegation:
-    program: Program
-    """What is left for the C back end."""
-    written: Written
-    left_in_c: tuple[LeftInC, ...]
-
-    def attach(self, bundle: Bundle) -> Bundle:
-        """Adds the partitions to what the C back end made."""
-        manifest = self.written.listed_in(bundle.manifest)
-        report = replace(manifest.report, left_in_c=self.left_in_c)
-        files: dict[str, Contents] = {**bundle.files, **self.written.contents}
-        return Bundle(replace(manifest, report=report), files)
-
-
-def delegate(program: Program, npu: Npu | None) -> Delegation:
+def compile_with_delegate(
+    program: Program, npu: Npu | None, to_c: Callable[[Program], Bundle]
+) -> Bundle:
+    """`to_c` compiles what is left."""
     program, b = rewrite(prepare(program, npu), _with_its_own_origin), Builder()
     written, left_in_c, methods = Written(npu), list[LeftInC](), []
     for method in program.methods:
@@ -54,7 +42,10 @@ def delegate(program: Program, npu: Npu | None) -> Delegation:
         left_in_c += [LeftInC(method.name, each.origin, plan.left[each]) for each in kept]
     program = replace(program, methods=tuple(methods))
     verify_program(program)
-    return Delegation(program, written, tuple(dict.fromkeys(left_in_c)))
+    bundle = to_c(program)
+    manifest = written.listed_in(bundle.manifest)
+    report = replace(manifest.report, left_in_c=tuple(dict.fromkeys(left_in_c)))
+    return Bundle(replace(manifest, report=report), {**bundle.files, **written.contents})
 
 
 def _with_its_own_origin(b: Builder, operation: Operation, operands: list[Value]) -> None:

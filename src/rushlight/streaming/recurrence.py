@@ -1,0 +1,73 @@
+"""Operators that carry a value from each frame to the next: running totals and recurrent layers."""
+
+import operator
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from rushlight.graph.operators import arguments_of, name_of, nodes_in
+from rushlight.streaming.editor import Editor, Timed, aten
+from rushlight.streaming.frames import steady, whole_shape
+from rushlight.streaming.windows import Rule
+
+_RUNNING = {"aten::cumsum": (0, aten.add.Tensor), "aten::cumprod": (1, aten.mul.Tensor)}
+
+
+def _running(editor: Editor, node: Node, x: Timed) -> Timed | None:
+    if arguments_of(node)["dim"] % len(x.shape) != x.axis:
+        return None
+    (neutral, combine), function = _RUNNING[name_of(node)], list[Any]([node.target])[0]
+    x = editor.padded(editor.delayed(x, 0), neutral)
+    own = editor.call(function, x.node, x.axis, **node.kwargs)
+    shape = [1 if axis == x.axis else size for axis, size in enumerate(x.shape)]
+    total = editor.state("total", torch.full(shape, neutral, dtype=own.meta["val"].dtype))
+    made = editor.call(combine, own, total)
+    editor.write(total, editor.slice(made, x.axis, x.frames - 1, 1))
+    return replace(x, node=made, fill=0.0)
+
+
+def _recurrent(editor: Editor, node: Node, x: Timed) -> Timed:
+    """Gives the layer's output alone. Its last state belongs to the end of the sequence."""
+    given, x = arguments_of(node), editor.delayed(x, 0)
+    starts, function = nodes_in(given["hx"]), list[Any]([node.target])[0]
+    if any(user.args[1] and user.users for user in node.users):
+        raise editor.refuse("its final state is read, and a stream has no end", "Use its output.")
+
+    def run(inputs: Node, hidden: list[Node]) -> list[Node]:
+        made = editor.call(function, inputs, hidden if hidden[1:] else hidden[0], *node.args[2:])
+        return [editor.call(operator.getitem, made, n) for n in range(1 + len(hidden))]
+
+    if x.axis == 1 - given["batch_first"]:  # each frame is a sequence of its own
+        return replace(x, node=run(x.node, [steady(editor, h, 1, x.frames) for h in starts])[0])
+    if x.axis == 2 or given["bidirectional"]:
+        reason = "time is its axis of features" if x.axis == 2 else "it is bidirectional"
+        raise editor.refuse(f"{reason}, so it needs the whole sequence")
+
+    states = [
+        editor.state(role, torch.zeros(whole_shape(h), dtype=h.meta["val"].dtype))
+        for role, h in zip(("hidden", "cell"), starts, strict=False)
+    ]
+    # The sequence begins within one call. Up to that place, the state is put back to its start.
+    call, frame = divmod(x.delay, x.frames)
+    hidden, outputs = states, []
+    for first, stop in pairwise(sorted({0, frame, x.frames})):
+        if first == frame and (x.delay or not all("zeros" in name_of(h) for h in starts)):
+            early = editor.call(aten.le.Scalar, editor.calls(call + 1), call)
+            hidden = [
+                editor.call(aten.where.self, early, *p) for p in zip(starts, hidden, strict=True)
+            ]
+        output, *hidden = run(editor.slice(x.node, x.axis, first, stop - first), hidden)
+        outputs.append(output)
+    for state, value in zip(states, hidden, strict=True):
+        editor.write(state, value)
+    return replace(x, node=editor.call(aten.cat.default, outputs, x.axis) if frame else outputs[0])
+
+
+RECURRENT = {f"aten::{name}" for name in ("gru", "lstm", "rnn_relu", "rnn_tanh")}
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(_RUNNING, _running),
+    **dict.fromkeys(RECURRENT, _recurrent),
+}

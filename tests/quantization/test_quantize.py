@@ -1,0 +1,172 @@
+"""`quantize` and `quantization_error`, from the float model to the compiled one."""
+
+import copy
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import rushlight
+from benchmarks import workloads
+from rushlight import RushlightError
+from rushlight.frontend.capture import capture
+from rushlight.frontend.lower import lower
+from rushlight.ir.passes.pipeline import optimise
+from tests.graph.harness import module_of, reloaded
+from tests.harness import close, relative_error
+from tests.tools import use_target
+
+
+@cache
+def quantized(name, int8_io=False):
+    module, calls = workloads.load(name)
+    return module, calls[:32], rushlight.quantize(module, calls[:32], int8_io=int8_io)
+
+
+def eager(module, calls):
+    module = copy.deepcopy(module)
+    with torch.no_grad():
+        return [module(*call) for call in calls]
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in workloads.ALL if name not in ("silero_vad", "greedy_loop")]
+)
+def test_a_workload_stays_near_float_and_follows_its_own_program(name):
+    module, calls, program = quantized(name)
+    model = rushlight.compile(program)
+    measured = relative_error(model.run(calls), eager(module, calls))
+    assert measured < 0.05
+    assert rushlight.quantization_error(program, module, calls).overall == pytest.approx(
+        measured, rel=0.3
+    )
+    assert rushlight.verify(model, program, calls)
+    floats = sum(parameter.nbytes for parameter in module.parameters())
+    assert model.report.weight_bytes < 0.36 * floats
+
+
+@pytest.mark.parametrize("target", ["c", "cortex-m4", "cortex-m55"])
+@pytest.mark.parametrize("name", ["gated_spotter", "streaming_tcn", "gru_denoiser"])
+def test_a_device_gives_what_the_host_gives(name, target, monkeypatch):
+    _, calls, program = quantized(name)
+    device = rushlight.compile(program, target=use_target(target, monkeypatch))
+    has_floats = name == "gru_denoiser"
+    tolerances = {"rtol": 0, "atol": 2e-3 * has_floats}
+    close(device.run(calls[:9]), rushlight.compile(program).run(calls[:9]), **tolerances)
+
+
+@pytest.mark.parametrize("name", ["gated_spotter", "streaming_tcn", "ds_cnn"])
+def test_with_int8_ports_no_float_is_left(name, tmp_path):
+    module, calls, program = quantized(name, int8_io=True)
+    (method,) = optimise(lower({"forward": capture(program)})).methods
+    assert all(t.dtype.kind != "f" for each in method.body.walk() for t in each.types)
+
+    model = rushlight.compile(reloaded(program), name="net")
+    (taken,), (given,) = method.signature.inputs, method.signature.outputs
+    codes = model.run([(taken.quantization.quantize(x.numpy()),) for (x,) in calls])
+    reals = [torch.from_numpy(given.quantization.dequantize(y)) for y in codes]
+    assert relative_error(reals, eager(module, calls)) < 0.05
+    model.save(tmp_path)
+    header, macro = (tmp_path / "net.h").read_text(), f"NET_FORWARD_{given.name.upper()}"
+    assert f"#define {macro}_SCALE {np.float32(given.quantization.scale)!s}f" in header
+    assert f"#define {macro}_ZERO_POINT ({given.quantization.zero_point})" in header
+
+
+@pytest.mark.parametrize("name", ["streaming_tcn", "kv_decoder"])
+def test_histories_and_caches_are_int8_and_start_as_registered(name):
+    module, calls, program = quantized(name)
+    model = rushlight.compile(program)
+    state = model.state_dict()
+    assert model.report.state_bytes < 0.26 * sum(array.nbytes for array in state.values())
+    assert not any(array.any() for array in state.values())
+    model.run(calls[:5])
+    twin = rushlight.compile(program)
+    twin.load_state_dict(model.state_dict())
+    close(twin.run(calls[5:9]), model.run(calls[5:9]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["gru_denoiser", "lstm_masker"])
+def test_recurrent_state_does_not_drift_over_ten_thousand_steps(name):
+    module, calls, program = quantized(name)
+    long = [(torch.randn_like(calls[0][0]),) for _ in range(10_000)]
+    actual, expected = (
+        rushlight.compile(program).run(long),
+        rushlight.compile(module, calls[0]).run(long),
+    )
+    early, late = (
+        relative_error(actual[part], expected[part])
+        for part in (slice(100, 600), slice(-500, None))
+    )
+    assert late < min(1.2 * early, 0.02)
+
+
+def test_a_loop_carries_int8_and_is_calibrated_inside():
+    def forward(self, x, trips):
+        def body(count, h):
+            return count + 1, self.layer(h).tanh()
+
+        return torch.while_loop(lambda count, h: count < trips, body, (torch.tensor(0), x))[1]
+
+    module = module_of(forward, layer=nn.Linear(16, 16))
+    calls = [(torch.randn(2, 16).tanh(), torch.tensor(n % 4)) for n in range(16)]
+    model = rushlight.compile(program := rushlight.quantize(module, calls))
+    (method,) = optimise(lower({"forward": capture(program)})).methods
+    (loop,) = (each for each in method.body.walk() if each.regions)
+    assert [t.dtype.name for t in loop.types] == ["int64", "int8"]
+    assert relative_error(model.run(calls), eager(module, calls)) < 0.05
+
+
+def test_the_error_points_at_the_layer_to_keep_in_float():
+    torch.manual_seed(0)
+    module = nn.Sequential(
+        nn.Linear(16, 16), nn.Sequential(nn.Linear(16, 16)), nn.Linear(16, 4)
+    ).eval()
+    with torch.no_grad():  # one huge input, which the layer ignores, takes all of its steps
+        module[0].bias[0], module[1][0].weight[:, 0] = 200, 0
+    calls = [(torch.randn(4, 16),) for _ in range(8)]
+    error = rushlight.quantization_error(rushlight.quantize(module, calls), module, calls)
+    assert max(error.layers, key=lambda name: error.layers[name].own) == "1.0"
+    assert [line.split()[0] for line in str(error).splitlines() if "largest" in line] == ["1.0"]
+    kept = rushlight.quantize(module, calls, keep_float=["1"])
+    assert rushlight.quantization_error(kept, module, calls).overall < error.overall / 5
+
+
+def test_the_source_is_left_as_it_was():
+    module, calls = workloads.load("gated_spotter")
+    before = copy.deepcopy(module.state_dict())
+    rushlight.quantize(module, calls[:5])
+    close(tree_leaves(module.state_dict()), tree_leaves(before), rtol=0, atol=0)
+
+
+def test_a_branch_that_calibration_never_takes_is_named():
+    module, calls = workloads.load("gated_spotter")
+    with pytest.warns(UserWarning) as caught:
+        rushlight.quantize(module, calls[1:4])
+    assert "never ran during calibration" in str(caught[0].message)
+
+
+def test_verify_allows_for_rounding_but_not_for_another_model():
+    module, calls, program = quantized("autoencoder")
+    model, other = rushlight.compile(program), copy.deepcopy(module)
+    assert max(rushlight.verify(model, module, calls).values()) > 1e-4
+    other[-1].bias[3] += 0.05
+    with pytest.raises(RushlightError, match="At call 0"):
+        rushlight.verify(model, other, calls)
+
+
+@pytest.mark.parametrize(
+    "calls, options, message",
+    [
+        ([], {}, "is empty"),
+        (torch.ones(3, 1, 4), {}, "list of argument tuples"),
+        ([(torch.ones(1, 4),), (torch.ones(2, 4),)], {}, "In call 1"),
+        ([(torch.full((1, 4), torch.nan),)], {}, "NaN"),
+        ([(torch.ones(1, 4),)], {"keep_float": ["00"]}, "no such layer"),
+    ],
+)
+def test_bad_calibration_is_explained(calls, options, message):
+    with pytest.raises(RushlightError, match=message):
+        rushlight.quantize(nn.Sequential(nn.Linear(4, 4)).eval(), calls, **options)
