@@ -51,6 +51,31 @@ def with_dilations(factor: int) -> float:
     return best(model, calls * 160)
 
 
+class OfflineTcn(workloads.StreamingTcn):
+    """The same layers as they would be trained: on whole sequences, with padding on the left."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        for block in self.blocks:
+            padding = torch.nn.ConstantPad1d((block[0].reach, 0), 0.0)
+            block[0] = torch.nn.Sequential(padding, block[0].conv)
+
+    def forward(self, frames: torch.Tensor) -> torch.Tensor:
+        x = self.stem(frames)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(x.mT).softmax(2)
+
+
+def compare_streamed() -> None:
+    by_hand, calls, _ = compiled(workloads.ALL["streaming_tcn"])
+    module, clips = workloads.build(lambda: (OfflineTcn(), noise(1, 40, 100)))
+    models = by_hand, rushlight.compile(rushlight.stream(module, clips[0])[0])
+    title = "streaming_tcn by hand, and by `stream`"
+    compare(title, "us", *(best(model, calls * 16) for model in models))
+    compare(title, "KB", *((m.report.state_bytes + m.report.scratch_bytes) / 1e3 for m in models))
+
+
 def python_overhead(name: str) -> float:
     model, calls, _ = compiled(workloads.ALL[name])
     arrays = [tuple(np.asarray(x) for x in call) for call in calls]
@@ -76,6 +101,7 @@ def main() -> None:
         "kv_decoder at position 100, context times ten", "us", *map(at_position_100, (512, 5120))
     )
     compare("streaming_tcn, dilations times ten", "us", *map(with_dilations, (1, 10)))
+    compare_streamed()
     for name in ("gru_denoiser", "greedy_loop"):
         print(f"{name}: a Python call costs {python_overhead(name):.1f} us more than its C")
 

@@ -3,10 +3,12 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 from rushlight.c.targets import TARGETS
-from tests.tools import require
+from tests.tools import require, require_arm_gcc
 
+FIRMWARE = Path(__file__).parents[2] / "examples" / "firmware"
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 COMPILERS = {"gcc": ["gcc"], "clang": [sys.executable, "-m", "ziglang", "cc"]}
 
@@ -41,3 +43,16 @@ def link(source, folders, *extra, compiler="gcc"):
         program,
     )
     return program
+
+
+def run_on_a_board(source, folder, *extra):
+    """On a 32-bit core, with the example firmware's start-up code. Gives what it printed."""
+    require_arm_gcc()
+    require(program="qemu-system-arm", install="sudo apt-get install qemu-system-arm")
+    main, image = folder.with_name("main.c"), folder.with_name("main.elf")
+    main.write_text(source)
+    flags = [*TARGETS["cortex-m4"].cross.gcc_flags, "-O2", *STRICT, f"-I{folder}", "-nostartfiles"]
+    flags += ["--specs=rdimon.specs", f"-T{FIRMWARE / 'board.ld'}", FIRMWARE / "startup.c"]
+    run("arm-none-eabi-gcc", *flags, main, *folder.glob("*.c"), *extra, "-lm", "-o", image)
+    options = "-M mps2-an386 -display none -serial none -monitor none -nic none -semihosting"
+    return run("qemu-system-arm", *options.split(), "-kernel", image, timeout=60)

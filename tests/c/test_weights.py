@@ -6,7 +6,7 @@ import torch
 
 import rushlight
 from rushlight.c import backend, embedding
-from tests.c.programs import link, run
+from tests.c.programs import link, run, run_on_a_board
 from tests.harness import agrees, follows
 from tests.models import notebook
 
@@ -67,10 +67,13 @@ int main(void) {
 """
 
 
-def test_external_weights_come_by_pointer_or_by_reader_and_bad_ones_get_a_status(tmp_path):
+@pytest.mark.parametrize("target", ["host", "cortex-m4"])
+def test_external_weights_come_by_pointer_or_by_reader_and_bad_ones_get_a_status(target, tmp_path):
     module, calls = notebook()
-    agrees(module, calls, name="m0", weights="external").save(tmp_path / "out")
-    output = run(link(CLIENT, [tmp_path / "out"], tmp_path / "out" / "m0_weights.S"))
+    folder, blob = tmp_path / "out", tmp_path / "out" / "m0_weights.S"
+    rushlight.compile(module, calls[0], target=target, name="m0", weights="external").save(folder)
+    on_host = target == "host"
+    output = run(link(CLIENT, [folder], blob)) if on_host else run_on_a_board(CLIENT, folder, blob)
     expected = module(torch.arange(1.0, 7)[None], torch.tensor([0]))[0].detach()
     np.testing.assert_allclose(np.frombuffer(output, np.float32), expected.repeat(2), rtol=1e-5)
 

@@ -45,7 +45,7 @@ def test_a_workload_stays_near_float_and_follows_its_own_program(name):
     )
     assert rushlight.verify(model, program, calls)
     floats = sum(parameter.nbytes for parameter in module.parameters())
-    assert model.report.weight_bytes < 0.36 * floats
+    assert model.report.weight_bytes < 0.4 * floats  # a byte a weight, and twelve a channel
 
 
 @pytest.mark.parametrize("target", ["c", "cortex-m4", "cortex-m55"])
@@ -77,7 +77,7 @@ def test_with_int8_ports_no_float_is_left(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["streaming_tcn", "kv_decoder"])
 def test_histories_and_caches_are_int8_and_start_as_registered(name):
-    module, calls, program = quantized(name)
+    _, calls, program = quantized(name)
     model = rushlight.compile(program)
     state = model.state_dict()
     assert model.report.state_bytes < 0.26 * sum(array.nbytes for array in state.values())

@@ -106,7 +106,7 @@ def _streamed(subject: Subject, axis: int, chunk: int) -> tuple[Subject, Any]:
 
 
 def _quantized(subject: Subject, options: Namespace) -> tuple[Subject, QuantizationError]:
-    """Its examples are the calls of the calibration, since others may leave the calibrated range."""
+    """Its examples are the calibration's calls, since others may leave the calibrated range."""
     calls = read_calls(options.int8, subject.signature())
     int8_io = options.int8_io or (options.target == "tosa" and bool(options.vela))
     with progress() as stage:

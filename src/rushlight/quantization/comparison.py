@@ -139,7 +139,12 @@ class _Watcher:
             rounds = twin and any(
                 "dequantize" in name_of(flow.outermost(x)) for x in twin.all_input_nodes
             )
-            if twin and rounds and role not in (Role.MOVE, Role.CLAMP) and holds_floats(node):
+            if (
+                twin
+                and rounds
+                and role not in (Role.FLOAT, Role.MOVE, Role.CLAMP)
+                and holds_floats(node)
+            ):
                 self.twins[node] = twin
         self.names = {twin: names[node] for node, twin in self.twins.items()}
         self.own, self.accumulated = (defaultdict[str, _Distance](_Distance) for _ in range(2))

@@ -47,7 +47,7 @@ def stream(
     for written in destinations(whole).values():
         raise RushlightError(
             f"This model writes to `{inputs_of(whole)[written].target or written.name}`, so it "
-            "keeps state already. Stream a model that takes whole sequences, or compile it as it is."
+            "keeps state already. Compile it as it is."
         )
     with quiet():
         try:

@@ -107,9 +107,9 @@ def _transposed(
 
     y = _convolve(b, x, weight, inner, groups)
     batch, *positions, _ = y.shape
-    y = b.reshape(y, (batch, *positions, groups, *strides, outputs))
-    interleaved = [axis for n in range(axes) for axis in (1 + n, axes + 2 + n)]
-    y = b.transpose(y, (0, *interleaved, axes + 1, -1))
+    y = b.reshape(y, (batch * positions[0], *positions[1:], groups, *strides, outputs))
+    interleaved = [axis for n in range(axes) for axis in (n, axes + 1 + n)]
+    y = b.transpose(y, (*interleaved, axes, -1))
     spread = [count * stride for count, stride in zip(positions, strides, strict=True)]
     y = b.reshape(y, (batch, *spread, groups * outputs))
     for axis, (start, length) in enumerate(zip(starts, lengths, strict=True), 1):

@@ -1,0 +1,22 @@
+"""Checks of TOSA files by tools other than the ones that wrote and ran them."""
+
+import sys
+from pathlib import Path
+
+from tests.c.programs import run
+
+TOOLS = Path(sys.executable).parent
+TARGET = "--tosa-attach-target=specification_version=1.0 level={level} profiles={profiles}"
+
+
+def validate(path, profiles="pro_int,pro_fp"):
+    """The file as MLIR text, once it has passed the strict validation."""
+    text = run(TOOLS / "tosa-translate", "--deserialize", path)
+    target = TARGET.format(level="none", profiles=profiles) + " extensions=controlflow"
+    run(TOOLS / "tosa-opt", target, "--tosa-validate=strict-op-spec-alignment=true", input=text)
+    return text.decode()
+
+
+def validated(model, folder, **options):
+    model.save(folder)
+    return [validate(folder / file.path, **options) for file in model.manifest.tosa_files]
