@@ -96,14 +96,15 @@ def test_int8_builds_without_a_warning_or_libm_and_the_stack_is_as_reported(
     model = rushlight.compile(program, target=target)
     model.save(tmp_path)
     _, compiler = cross_compiler(TARGETS[target].cross)
-    flags = ["-std=c99", "-O2", "-fno-math-errno", "-S", "-o", "-"]
-    text = run(
+    flags = ["-std=c99", "-O2", "-fno-math-errno", "-S", "-o", tmp_path / "model.s"]
+    run(
         *compiler.command,
         *flags,
         *STRICT,
         "-Wno-unused-command-line-argument",
         tmp_path / "model.c",
-    ).decode()
+    )
+    text = (tmp_path / "model.s").read_text()
     assert not re.search(r"\bbl\s+(?!q_|mem|__aeabi_mem|\w+_\d)", text)
     largest = max(int(size) for size in re.findall(r"sub\S*\s+sp, (?:sp, )?#(\d+)", text))
     assert largest < model.report.image.stack_bytes < largest + 400
@@ -173,3 +174,15 @@ def test_without_the_emulator_a_model_can_still_be_saved(tmp_path, monkeypatch):
     model.save(tmp_path)
     with pytest.raises(RushlightError, match="apt-get install qemu-system-arm"):
         model(*calls[0])
+
+
+@pytest.mark.parametrize("target", ["cortex-m55", "cortex-m55 gcc"])
+def test_a_conversion_beside_a_power_of_two_is_right_on_helium(target, monkeypatch):
+    def forward(self, whole, short, x):
+        scaled = [whole / 2, whole * 0.25, short * 0.5, (x * 2).int(), (x * 4).clamp(-9, 9).char()]
+        return [*scaled, whole + 1, short + 2]
+
+    whole = torch.tensor([7, -1, -10, 2], dtype=torch.int32)
+    runs_like(
+        module_of(forward), [(whole, whole.short(), whole / 3)], use_target(target, monkeypatch)
+    )

@@ -11,7 +11,8 @@ TARGET = "--tosa-attach-target=specification_version=1.0 level={level} profiles=
 
 def validate(path, profiles="pro_int,pro_fp"):
     """The file as MLIR text, once it has passed the strict validation."""
-    text = run(TOOLS / "tosa-translate", "--deserialize", path)
+    printed = run(TOOLS / "tosa-translate", "--deserialize", path).splitlines(keepends=True)
+    text = b"".join(line for line in printed if not line.startswith(b"WARNING: Different TOSA"))
     target = TARGET.format(level="none", profiles=profiles) + " extensions=controlflow"
     run(TOOLS / "tosa-opt", target, "--tosa-validate=strict-op-spec-alignment=true", input=text)
     return text.decode()

@@ -81,14 +81,23 @@ RL_INLINE float f_rint(float x) {
     return size < 0x1p23f ? RL_LIBM(copysignf)(moved - 0x1p23f, x) : x;
 }
 
+/* Keeps a conversion apart from a product by a power of two. For Helium, Clang 22 may join them
+ * into one instruction with the wrong power. */
+RL_INLINE float f_apart(float x) {
+#if defined(__clang__) && defined(__ARM_FEATURE_MVE) && defined(__ARM_FP)
+    __asm__("" : "+t"(x));
+#endif
+    return x;
+}
+
 /* C leaves the conversion of NaN and of large values undefined. */
 RL_INLINE int64_t f_to_integer(float x) {
-    if (x > -0x1p31f && x < 0x1p31f) return (int32_t)x;
+    if (x > -0x1p31f && x < 0x1p31f) return (int32_t)f_apart(x);
     return x > -0x1p63f && x < 0x1p63f ? (int64_t)x : INT64_MIN;
 }
 
 /* The same, for an x that is known to be small or NaN. */
-RL_INLINE int32_t f_to_small(float x) { return x == x ? (int32_t)x : 0; }
+RL_INLINE int32_t f_to_small(float x) { return x == x ? (int32_t)f_apart(x) : 0; }
 
 /* x * multiplier / 2^shift, rounded half up. */
 RL_INLINE int32_t rescale(int32_t x, int32_t multiplier, int32_t shift) {

@@ -100,7 +100,7 @@ def _converted(function: str, dtype: DType, result: DType, x: str) -> str:
         x = f"f_bits({x})" if function == "bitcast" else f"f_to_integer({x})"
     if function == "bitcast" and result == FLOAT32:
         return f"f_from_bits((uint32_t){x})"
-    return f"({C_TYPES[result]}){x}"
+    return f"f_apart((f32){x})" if result == FLOAT32 else f"({C_TYPES[result]}){x}"
 
 
 def bounding(node: Apply) -> str | None:

@@ -21,7 +21,7 @@ RL_VECTOR vi i_from_floats(vf x) { /* to Clang, the intrinsic is undefined for a
     __asm__("vcvt.s32.f32 %q0, %q1" : "=w"(whole) : "w"(x));
     return whole;
 }
-RL_VECTOR vf i_to_floats(vi x) { return vcvtq_f32_s32(x); }
+RL_VECTOR vf i_to_floats(vi x) { return v_unknown(vcvtq_f32_s32(x)); } /* as f_apart */
 
 /* Only the even registers can take these sums, and compilers copy them about. */
 RL_ROUTINE RL_APART void q_dots_1(i32 *sums, const i8 *x, const i8 *w, idx depth, idx columns) {
