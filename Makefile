@@ -1,7 +1,11 @@
 PYTHON ?= python3
+PROGRAMS ?= 2000
+SEED ?= 0
 BIN := .venv/bin
+IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
+CORE_TESTS := $(addprefix tests/,bundle c/test_corpus.py cli frontend graph ir runtime/test_model.py streaming)
 
-.PHONY: setup tools demo test lint bench fuzz opinfo models test-newest-torch clean
+.PHONY: setup tools demo test lint bench bench-scaling bench-cortex-m fuzz opinfo models test-newest-torch clean
 
 setup: .venv/installed
 
@@ -19,7 +23,7 @@ demo: setup
 	$(BIN)/python -m examples.voice_activity.detect $(WAV)
 
 test: setup tools
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet -rs --numprocesses auto --maxprocesses 8 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet -rs $(IN_PARALLEL)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -29,6 +33,28 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.peers $(WORKLOADS)
+
+bench-scaling: setup
+	$(BIN)/python -m benchmarks.scaling
+
+bench-cortex-m: setup tools
+	$(BIN)/python -m benchmarks.cortex_m
+
+fuzz: setup
+	$(BIN)/python -m tests.fuzz.campaign --programs $(PROGRAMS) --seed $(SEED)
+
+opinfo: setup
+	$(BIN)/python -m tests.frontend.opinfo
+
+models: setup
+	$(BIN)/python -m benchmarks.published_models
+	$(BIN)/python -m benchmarks.language_models
+
+# PyPI's torch brings several gigabytes of CUDA libraries on Linux.
+test-newest-torch:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --upgrade torch --editable '.[dev,zig]'
+	CI= OMP_NUM_THREADS=1 .venv-newest/bin/pytest --quiet $(IN_PARALLEL) $(CORE_TESTS)
 
 clean:
 	rm -rf .venv .venv-newest build
