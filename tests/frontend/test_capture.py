@@ -333,6 +333,18 @@ def newer_schema(data):
     return json.dumps(json.loads(data) | {"schema_version": {"major": 99, "minor": 0}})
 
 
+def nested(data):
+    regions = json.loads('{"as_graph": ' * 33 + "{}" + "}" * 33)
+    return json.dumps(json.loads(data) | {"regions": regions})
+
+
+def claim_size(path, suffix, size):
+    """Makes the archive's directory say that a record unpacks to this size."""
+    with zipfile.ZipFile(path, "a") as archive:
+        next(r for r in archive.infolist() if r.filename.endswith(suffix)).file_size = size
+        archive.comment = b"changed"
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -344,6 +356,10 @@ def newer_schema(data):
         (lambda path: rewrite(path, "archive_version", lambda _: "7"), "newer torch"),
         (lambda path: rewrite(path, "model.json", newer_schema), "newer torch"),
         (lambda path: rewrite(path, "model.json", lambda data: data[:99]), "is damaged"),
+        (lambda path: rewrite(path, "model.json", nested), "limit of 32 levels"),
+        (lambda path: rewrite(path, "model.json", lambda _: "[" * 10**6), "limit of 32 levels"),
+        (lambda path: claim_size(path, "model.json", 2 << 30), "limit of 1 GiB"),
+        (lambda path: claim_size(path, "weight_0", 65 << 30), "limit of 64 GiB"),
         (lambda path: rewrite(path, "weight_0", lambda data: data[:4]), "is damaged"),
         (
             lambda path: rewrite(

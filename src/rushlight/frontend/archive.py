@@ -25,6 +25,11 @@ from rushlight.graph.torch_internals import (
     register_quantized_operators,
 )
 
+LARGEST_ARCHIVE_BYTES = 64 << 30
+LARGEST_RECORD_BYTES = 1 << 30
+"""Of any record but a tensor."""
+DEEPEST_NESTING = 32
+
 _NAME = r"\w*"
 _PATH = r"[^'\"\\\n\r]*"
 _INERT = {
@@ -46,6 +51,8 @@ def load_program(path: str | os.PathLike[str], *, trust: bool = False) -> Export
         problem = str(error)
     except OSError as error:
         problem = f"cannot be read: {(error.strerror or first_line(error)).lower()}"
+    except RecursionError:
+        problem = f"is nested beyond the limit of {DEEPEST_NESTING} levels"
     except Exception as error:
         problem = f"is damaged: {first_line(error)[:200]}"
     raise RushlightError(f"{os.fspath(path)} {problem}")
@@ -66,6 +73,7 @@ def _read(file: io.BufferedReader, trust: bool) -> ExportedProgram:
     name = "model" if "model" in names else names[0]
     description = json.loads(archive.read_bytes(f"models/{name}.json"))
     _check_version(description["schema_version"]["major"], schema)
+    _check_nesting(description)
     if not trust and (danger := _danger(archive, name, description)):
         raise RushlightError(
             f"holds {danger}, so loading it could run any code. "
@@ -85,8 +93,29 @@ def _check_container(file: io.BufferedReader) -> None:
     else:
         with zipfile.ZipFile(file) as archive:
             if any(name.endswith("/archive_format") for name in archive.namelist()):
-                return
+                return _check_sizes(archive.infolist())
     raise RushlightError("is not a .pt2 file. Write one with torch.export.save")
+
+
+def _check_sizes(records: list[zipfile.ZipInfo]) -> None:
+    if sum(record.file_size for record in records) > LARGEST_ARCHIVE_BYTES:
+        raise RushlightError(f"unpacks to more than the limit of {LARGEST_ARCHIVE_BYTES >> 30} GiB")
+    for record in records:
+        is_tensor = re.search(r"/data/\w+/(weight|tensor)_\d+$", record.filename)
+        if record.file_size > LARGEST_RECORD_BYTES and not is_tensor:
+            limit = f"{LARGEST_RECORD_BYTES >> 30} GiB"
+            raise RushlightError(f"holds {record.filename!r}, which is over the limit of {limit}")
+
+
+def _check_nesting(tree: Any, depth: int = 0) -> None:
+    if depth > DEEPEST_NESTING:
+        raise RecursionError
+    if isinstance(tree, list):
+        for item in tree:
+            _check_nesting(item, depth)
+    elif isinstance(tree, dict):
+        for name, item in tree.items():
+            _check_nesting(item, depth + (name == "as_graph"))
 
 
 def _check_version(found: int, supported: int) -> None:

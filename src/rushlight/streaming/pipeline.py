@@ -125,9 +125,11 @@ def _axes_of_time(inputs: list[Node], axis: Axes) -> dict[Node, int]:
         fits = isinstance(along, int) and -len(shapes[node]) <= along < len(shapes[node])
         return shapes[node][along] if fits else None
 
-    first, given = next(iter(shapes)), axis
-    if not isinstance(given, tuple | list):
-        given = [given if length(n, given) == length(first, given) else None for n in shapes]
+    def like_the_first(along: Any) -> list[int | None]:
+        first = length(next(iter(shapes)), along)
+        return [along if length(node, along) == first else None for node in shapes]
+
+    given = axis if isinstance(axis, tuple | list) else like_the_first(axis)
     if len(given) != len(shapes) or all(along is None for along in given):
         raise RushlightError(f"`axis` must be one axis, or one for each of {len(shapes)} inputs.")
     chosen = {node: along for node, along in zip(shapes, given, strict=True) if along is not None}

@@ -103,8 +103,8 @@ class _Nest:
         assert isinstance(chunks, Chunks)
         tile, source = chunks.tile, f"patch{number}"
         columns = -(-count // tile.columns) * tile.columns
-        for row in range(tile.pixels):
-            code.line(f"q_fill(sums{number} + {row * BLOCK}, 0, {4 * columns});")
+        for lane in range(tile.pixels):
+            code.line(f"q_fill(sums{number} + {lane * BLOCK}, 0, {4 * columns});")
         with code.each(prod(chunks.counts)) as chunk:
             corner = unflatten(chunk, chunks.counts)
             with self.each_pixel(batch, first) as (within, pixel):
