@@ -63,6 +63,11 @@ class Editor:
         fix = fix or "Stream the layers before it, or use one that sees a bounded past."
         return RushlightError(describe(origin, f"{layer} cannot be streamed: {reason}.", fix))
 
+    def again(self, *args: Any, **kwargs: Any) -> Node:
+        """Calls the operator of the node that is being streamed, with other arguments."""
+        assert callable(self.node.target)
+        return self.call(self.node.target, *args, **kwargs)
+
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         with self.program.graph.inserting_before(self.node):
             made: Node = self.program.graph.call_function(target, args, kwargs)

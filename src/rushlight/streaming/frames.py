@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -177,9 +177,9 @@ def _reshape(editor: Editor, node: Node, x: Timed) -> Timed:
 
 
 def _repeat(editor: Editor, node: Node, x: Timed) -> Timed:
-    sizes, function = list[Any](node.args)[1].copy(), list[Any]([node.target])[0]
+    sizes = list(cast(list[int], node.args[1]))
     axis = x.axis + len(sizes) - len(x.shape)
     if whole_shape(node)[axis] != whole_shape(node.all_input_nodes[0])[x.axis]:
         raise editor.refuse(_SPANS_TIME)
     sizes[axis] = 1 if name_of(node) == "aten::repeat" else x.frames
-    return replace(x, node=editor.call(function, x.node, sizes), axis=axis)
+    return replace(x, node=editor.again(x.node, sizes), axis=axis)

@@ -3,7 +3,6 @@
 import operator
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -19,9 +18,9 @@ _RUNNING = {"aten::cumsum": (0, aten.add.Tensor), "aten::cumprod": (1, aten.mul.
 def _running(editor: Editor, node: Node, x: Timed) -> Timed | None:
     if arguments_of(node)["dim"] % len(x.shape) != x.axis:
         return None
-    (neutral, combine), function = _RUNNING[name_of(node)], list[Any]([node.target])[0]
+    neutral, combine = _RUNNING[name_of(node)]
     x = editor.padded(editor.delayed(x, 0), neutral)
-    own = editor.call(function, x.node, x.axis, **node.kwargs)
+    own = editor.again(x.node, x.axis, **node.kwargs)
     shape = [1 if axis == x.axis else size for axis, size in enumerate(x.shape)]
     total = editor.state("total", torch.full(shape, neutral, dtype=own.meta["val"].dtype))
     made = editor.call(combine, own, total)
@@ -32,12 +31,12 @@ def _running(editor: Editor, node: Node, x: Timed) -> Timed | None:
 def _recurrent(editor: Editor, node: Node, x: Timed) -> Timed:
     """Gives the layer's output alone. Its last state belongs to the end of the sequence."""
     given, x = arguments_of(node), editor.delayed(x, 0)
-    starts, function = nodes_in(given["hx"]), list[Any]([node.target])[0]
+    starts = nodes_in(given["hx"])
     if any(user.args[1] and user.users for user in node.users):
         raise editor.refuse("its final state is read, and a stream has no end", "Use its output.")
 
     def run(inputs: Node, hidden: list[Node]) -> list[Node]:
-        made = editor.call(function, inputs, hidden if hidden[1:] else hidden[0], *node.args[2:])
+        made = editor.again(inputs, hidden if hidden[1:] else hidden[0], *node.args[2:])
         return [editor.call(operator.getitem, made, n) for n in range(1 + len(hidden))]
 
     if x.axis == 1 - given["batch_first"]:  # each frame is a sequence of its own
