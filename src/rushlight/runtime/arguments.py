@@ -3,8 +3,9 @@
 import dataclasses
 import sys
 from collections import namedtuple
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -179,6 +180,15 @@ def _input(port: Port, value: Any) -> Array:
             "elements. Pass a copy."
         )
     return np.require(array, dtype, ["C", "A"])
+
+
+def assembler(structure: Structure) -> Callable[[list[Any]], Any]:
+    """`assemble` for one structure, and quicker for the two commonest."""
+    if structure.kind == "tensor":
+        return itemgetter(0)
+    if structure.kind == "tuple" and all(child.kind == "tensor" for child in structure.children):
+        return tuple
+    return lambda outputs: assemble(structure, iter(outputs))
 
 
 def assemble(structure: Structure, outputs: Iterator[Any]) -> Any:

@@ -49,8 +49,15 @@ EXPORTED void rl_describe_delegate(rl_context *context,
 
 EXPORTED int rl_reset(void *const *frame) { return rl_reset_frame(frame); }
 
-/* The frame follows the method's number, so that Python passes one argument. */
-EXPORTED int rl_call(void *const *words) { return rl_call_frame((int)(uintptr_t)words[0], words + 1); }
+/* Everything is in one array, since ctypes charges for each argument: the method's number, the size
+ * of a Python object's head, the length of the frame, and the frame. Its tensors arrive as NumPy
+ * objects. In NumPy's ABI the pointer to the data follows the head, and Python is slow to read it. */
+EXPORTED int rl_call(void **words) {
+    const uintptr_t head = (uintptr_t)words[1], length = (uintptr_t)words[2];
+    void **const frame = words + 3;
+    for (uintptr_t slot = 3; slot < length; slot++) frame[slot] = *(void **)((char *)frame[slot] + head);
+    return rl_call_frame((int)(uintptr_t)words[0], frame);
+}
 
 EXPORTED int rl_run(int method, void *const *frames, size_t count, size_t slots, double *elapsed) {
     const double start = microseconds();

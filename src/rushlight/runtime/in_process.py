@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import time
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import addressof, c_char, c_void_p
+from ctypes import c_void_p
 from functools import cached_property
 from importlib.resources import files
 
@@ -32,12 +32,8 @@ def aligned_bytes(size: int) -> Array:
     return room[start : start + size]
 
 
-def _address(array: Array) -> int:
-    try:
-        # Several times faster than `ctypes.data`.
-        return addressof(c_char.from_buffer(array))  # type: ignore[arg-type]
-    except (TypeError, ValueError):  # it is read-only or empty
-        return array.ctypes.data
+def _addresses(*arrays: Array) -> list[int]:
+    return [array.ctypes.data for array in arrays]
 
 
 class InProcess(Runner):
@@ -51,11 +47,11 @@ class InProcess(Runner):
             self._weights = np.frombuffer(
                 mmap.mmap(file.descriptor, 0, prot=mmap.PROT_READ), np.uint8
             )
-            addresses = (c_void_p(_address(a)) for a in (self._context, self._weights))
+            addresses = map(c_void_p, _addresses(self._context, self._weights))
             self._library.rl_describe_weights(*addresses, ctypes.c_uint64(file.size))
         self._delegate = Delegate(bundle) if bundle.manifest.tosa_files else None
         if self._delegate:
-            context = c_void_p(_address(self._context))
+            context = c_void_p(self._context.ctypes.data)
             self._library.rl_describe_delegate(context, self._delegate.hook)
 
     def _load(self, *extra_flags: str) -> ctypes.CDLL:
@@ -85,19 +81,19 @@ class InProcess(Runner):
         return cause or failure
 
     def reset(self, state: Array) -> None:
-        if status := self._library.rl_reset(
-            (c_void_p * 2)(_address(self._context), _address(state))
-        ):
+        if status := self._library.rl_reset((c_void_p * 2)(*_addresses(self._context, state))):
             raise self.failure(status, -1)
 
     def stepper(self, method: int, state: Array) -> Callable[[Call], None]:
         signature, scratch = self.bundle.manifest.signatures[method], self._scratch()
-        words = (c_void_p * (4 + len(signature.inputs) + len(signature.outputs)))()
-        words[:4] = [method, *map(_address, (self._context, state, scratch))]
+        length = 3 + len(signature.inputs) + len(signature.outputs)
+        words = (c_void_p * (3 + length))(
+            method, object.__basicsize__, length, *_addresses(self._context, state, scratch)
+        )
         function = self._library.rl_call
 
         def step(call: Call) -> None:
-            words[4:] = [*map(_address, call)]
+            words[6:] = [*map(id, call)]
             if status := function(words):
                 raise self._fail(status, scratch)
 
@@ -111,12 +107,12 @@ class InProcess(Runner):
     ) -> Callable[[], float]:
         """A function that makes all the calls without leaving C, and gives the time they took."""
         scratch, elapsed = self._scratch(), ctypes.c_double()
-        fixed = [*map(_address, (self._context, state, scratch))]
-        frames = np.array([[*fixed, *map(_address, call)] for call in calls], np.uintp)
+        fixed = _addresses(self._context, state, scratch)
+        frames = np.array([[*fixed, *_addresses(*call)] for call in calls], np.uintp)
         sizes = [ctypes.c_size_t(size) for size in (len(frames), frames.shape[-1])]
 
         def run() -> float:
-            pointer = c_void_p(_address(frames))
+            pointer = c_void_p(frames.ctypes.data)
             if status := library.rl_run(method, pointer, *sizes, ctypes.byref(elapsed)):
                 raise self._fail(status, scratch)
             return elapsed.value
@@ -158,7 +154,7 @@ class InProcess(Runner):
         clock = min(self._profiled.rl_clock_cost() for _ in range(10))
         for run in self._passes(self._profiled, method, state, calls):
             slots = np.zeros((len(best) + 1, 2))  # the time and the count of each step
-            self._profiled.rl_profile_into(c_void_p(_address(slots)))
+            self._profiled.rl_profile_into(c_void_p(slots.ctypes.data))
             run()
             best = np.minimum(best, slots[1:, 0])
         net = np.maximum(best - clock * slots[1:, 1], 0) / len(calls)

@@ -13,7 +13,7 @@ from rushlight.bundle.manifest import Status
 from rushlight.bundle.report import Report
 from rushlight.errors import RushlightError
 from rushlight.ir.types import Array
-from rushlight.runtime.arguments import BoundCall, assemble
+from rushlight.runtime.arguments import BoundCall, assembler
 from rushlight.runtime.in_process import aligned_bytes
 from rushlight.runtime.runner import CallFailed, CannotRun, Runner, Timing
 from rushlight.runtime.state import read_state, write_state
@@ -53,11 +53,16 @@ class Method:
         self._runner, self._number, self._instance = runner, number, instance
         self._step = runner.stepper(number, instance.state)
         self._inputs = [(port.shape, np.dtype(port.dtype)) for port in signature.inputs]
-        self._outputs = [(port.shape, np.dtype(port.dtype)) for port in signature.outputs]
+        self._shapes = [port.shape for port in signature.outputs]
+        self._dtypes = [np.dtype(port.dtype) for port in signature.outputs]
+        self._assemble = assembler(signature.results)
         tensors = all(child.kind == "tensor" for child in signature.arguments.children)
         self._is_plain = tensors and self._inputs and not any(p.mutated for p in signature.inputs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(args, kwargs)
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         # Arrays that are already as C needs them skip the general path, which takes microseconds.
         if self._is_plain and not kwargs and len(args) == len(self._inputs):
             for array, (shape, dtype) in zip(args, self._inputs):  # noqa: B905
@@ -66,12 +71,12 @@ class Method:
                 if not (flags := array.flags).c_contiguous or not flags.aligned:
                     break
             else:
-                outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+                outputs = [*map(np.empty, self._shapes, self._dtypes)]
                 self._make([*args, *outputs])
-                return assemble(self.signature.results, iter(outputs))
-        return self._call(args, kwargs).results()
+                return self._assemble(outputs)
+        return self._call_flat(args, kwargs).results()
 
-    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BoundCall:
+    def _call_flat(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BoundCall:
         call = BoundCall(self.signature, args, kwargs)
         self._make(call.arrays)
         call.write_back()
@@ -80,7 +85,8 @@ class Method:
     def _make(self, arrays: Sequence[Array]) -> None:
         instance = self._instance
         with instance.lock:
-            instance.refuse_if_damaged()
+            if instance.needs_reset:
+                instance.refuse_if_damaged()
             try:
                 self._step(arrays)
             except CallFailed as failure:
@@ -96,7 +102,7 @@ class Method:
         calls = list(calls)
         bound = self._bind(calls)
         if any(port.mutated for port in self.signature.inputs):  # one call may feed the next
-            return [self._call(as_arguments(call), {}) for call in calls]
+            return [self._call_flat(as_arguments(call), {}) for call in calls]
         with self._instance.lock:
             self._instance.refuse_if_damaged()
             try:
@@ -168,7 +174,7 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """One step. Tensors in, tensors out; arrays in, arrays out."""
-        return (self._default or self.default_method)(*args, **kwargs)
+        return (self._default or self.default_method).call(args, kwargs)
 
     def run(self, calls: Calls) -> list[Any]:
         """Successive steps: a list of argument tuples in, a list of results out."""
