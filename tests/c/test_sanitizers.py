@@ -93,7 +93,8 @@ def test_a_model_touches_only_its_own_memory(name, tmp_path):
     may_never_end = "for (;;)" in (tmp_path / "out" / f"{model.manifest.name}.c").read_text()
     results = sanitized(model, [*calls, *([] if may_never_end else hostile(calls[0]))], tmp_path)
     with torch.no_grad():
-        close(results[: len(calls)], [module(*copy.deepcopy(call)) for call in calls])
+        for result, call in zip(results, calls, strict=False):
+            close(result, module(*copy.deepcopy(call)))
 
 
 class Arithmetic(torch.nn.Module):

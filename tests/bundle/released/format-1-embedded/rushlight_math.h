@@ -7,6 +7,8 @@
 
 #define RL_KERNEL static RL_APART RL_TARGET
 #define RL_SMALL_KERNEL static inline RL_TARGET
+#define RL_ROUTINE static RL_UNUSED RL_TARGET
+#define RL_BLOCK 64 /* the most columns whose int32 sums are held at once */
 
 /* Adding this rounds a float to an integer, and leaves its exponent field in the low bits. */
 #define RL_ROUNDER (0x1.8p23f + 127.0f)

@@ -34,7 +34,7 @@ RL_VECTOR vf v_sqrt(vf x) { return RL_LIBM(sqrtf)(x); }
 RL_VECTOR vf v_floor(vf x) { return RL_LIBM(floorf)(x); }
 RL_VECTOR vf v_ceil(vf x) { return RL_LIBM(ceilf)(x); }
 RL_VECTOR vf v_trunc(vf x) { return RL_LIBM(truncf)(x); }
-RL_VECTOR vf v_rint(vf x) { return RL_LIBM(rintf)(x); }
+RL_VECTOR vf v_rint(vf x) { return f_rint(x); }
 
 /* a * b + c, fused where that is the faster way. */
 #if defined(__GNUC__) && (defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA))

@@ -46,9 +46,10 @@ typedef enum {
     NOTEBOOK_ERROR_WEIGHTS_MISALIGNED = 9, /* the weights or their window are not aligned */
     NOTEBOOK_ERROR_WEIGHTS_MISMATCH = 10, /* the weights belong to another model or format */
     NOTEBOOK_ERROR_WEIGHTS_READ = 11, /* the reader of the weights failed */
+    NOTEBOOK_ERROR_DELEGATE_MISSING = 12, /* the context gives no hook for the TOSA partitions */
 } notebook_status;
 
-/* Where external weights are. A model that needs nothing from it takes NULL. */
+/* External weights and delegated partitions. A model that has neither takes NULL. */
 typedef struct {
     const void *weights; /* the blob in memory, or NULL to go through `read` */
     uint64_t weights_size;
@@ -56,7 +57,10 @@ typedef struct {
     int (*read)(void *user, uint64_t address, void *to, size_t size); /* 0 is success */
     void *window; /* room for what `read` brings */
     size_t window_size;
-    void *user;
+    void *user; /* passed to `read` and `delegate` */
+    /* Runs partition_N.tosa on tensors in the file's order. 0 is success. */
+    int (*delegate)(void *user, int partition, const void *const *inputs,
+                    void *const *outputs);
 } notebook_context;
 
 /* forward: no argument may overlap one that is written. */

@@ -10,6 +10,8 @@
 #define RL_INLINE static inline __attribute__((always_inline))
 #define RL_APART __attribute__((noinline))
 #define RL_UNROLL _Pragma("GCC unroll 8")
+#define RL_ROLLED _Pragma("GCC unroll 1")
+#define RL_UNUSED __attribute__((unused))
 #define RL_LIBM(name) __builtin_##name
 #define RL_INFINITY __builtin_inff()
 #define RL_NAN __builtin_nanf("")
@@ -21,6 +23,8 @@
 #define RL_INLINE static inline
 #define RL_APART
 #define RL_UNROLL
+#define RL_ROLLED
+#define RL_UNUSED
 #define RL_LIBM(name) name
 #define RL_INFINITY INFINITY
 #define RL_NAN NAN
@@ -71,15 +75,38 @@ RL_INLINE float f_from_half(uint32_t bits) {
 RL_INLINE float f_maximum(float a, float b) { return a > b || a != a ? a : b; }
 RL_INLINE float f_minimum(float a, float b) { return a < b || a != a ? a : b; }
 
+/* To the nearest whole number, and a tie to the even one. Small cores have no such instruction. */
+RL_INLINE float f_rint(float x) {
+    const float size = RL_LIBM(fabsf)(x), moved = size + 0x1p23f;
+    return size < 0x1p23f ? RL_LIBM(copysignf)(moved - 0x1p23f, x) : x;
+}
+
+/* Keeps a conversion apart from a product by a power of two. For Helium, Clang 22 may join them
+ * into one instruction with the wrong power. */
+RL_INLINE float f_apart(float x) {
+#if defined(__clang__) && defined(__ARM_FEATURE_MVE) && defined(__ARM_FP)
+    __asm__("" : "+t"(x));
+#endif
+    return x;
+}
+
 /* C leaves the conversion of NaN and of large values undefined. */
 RL_INLINE int64_t f_to_integer(float x) {
-    if (x > -0x1p31f && x < 0x1p31f) return (int32_t)x;
+    if (x > -0x1p31f && x < 0x1p31f) return (int32_t)f_apart(x);
     return x > -0x1p63f && x < 0x1p63f ? (int64_t)x : INT64_MIN;
 }
+
+/* The same, for an x that is known to be small or NaN. */
+RL_INLINE int32_t f_to_small(float x) { return x == x ? (int32_t)f_apart(x) : 0; }
 
 /* x * multiplier / 2^shift, rounded half up. */
 RL_INLINE int32_t rescale(int32_t x, int32_t multiplier, int32_t shift) {
     return (int32_t)((((int64_t)x * multiplier >> (shift - 1)) + 1) >> 1);
+}
+
+/* The same for a shift of 32 - n, where n is negative. */
+RL_INLINE int32_t rescale_high(int32_t x, int32_t multiplier, int32_t n) {
+    return (((int32_t)((int64_t)x * multiplier >> 32) >> ~n) + 1) >> 1;
 }
 
 /* Integer operations that are defined for every operand. They wrap around, as PyTorch's do. */

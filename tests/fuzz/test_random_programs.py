@@ -1,0 +1,21 @@
+"""A seeded slice of what `make fuzz` runs, and every program that it ever found a fault with."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.fuzz.campaign import campaign
+from tests.fuzz.stages import check
+
+FOUND = sorted(Path(__file__).with_name("found").glob("*.txt"))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_programs_agree_with_eager_at_every_stage(seed):
+    reached = campaign(6, seed)
+    assert reached["graph passes"] == reached["evaluator"] == reached["c"] == 6
+
+
+@pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)
+def test_a_program_that_once_failed_agrees(path):
+    assert "c" in check(path.read_text())
