@@ -58,6 +58,15 @@ def test_awkward_program_is_right_or_refused_and_nothing_changes(name, capfd, re
     torch.testing.assert_close((contents(module), calls[0]), (before, arguments))
 
 
+def test_a_loop_that_reads_two_views_of_one_tensor_is_told_so():
+    def forward(self, x):
+        low, high = x.chunk(2)
+        return torch.while_loop(lambda v: v.sum() < 9, lambda v: (v + low * high,), (low + 1,))
+
+    with pytest.raises(RushlightError, match=r"(?s)two tensors that share memory.*views inside"):
+        capture(module_of(forward), (X,))
+
+
 def test_assignments_in_submodules_and_of_inputs():
     def remember(self, x):
         previous, self.h = self.h, x

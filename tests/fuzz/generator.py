@@ -201,7 +201,7 @@ class Body:
     def fresh(self, types):
         return "".join(f"own({self.fitted(*each)}), " for each in types)
 
-    def function(self, parameters, returned, counter="", writes=False):
+    def function(self, parameters, returned, counter="", writes=False, loops=True):
         """`returned` gives the text of the results from the function's `Body`."""
         names = [self.name("p") for _ in parameters]
         for name, (shape, dtype) in zip(names, parameters, strict=True):
@@ -211,6 +211,13 @@ class Body:
             inner.writable = state = [name for name in self.writable if name.startswith("self.")]
             apart = [n for n in inner.readable if not any(self.overlaps(n, s) for s in state)]
             inner.readable = [*state, *apart]
+        if loops:  # torch refuses a loop that captures two views of one tensor
+            seen = inner.readable
+            inner.readable = [
+                n
+                for at, n in enumerate(seen)
+                if not any(self.overlaps(n, m) for m in seen[at + 1 :])
+            ]
         inner.statements(3)
         name = self.name("f")
         text = "\n".join([*inner.lines, f"return {returned(inner)}"])
@@ -226,7 +233,10 @@ class Body:
     def branch(self):
         types, test = self.types(), f"{self.variable()}.sum() % 2 == 0"
         writes = not self.depth and self.draw(st.booleans())
-        arms = [self.function([], lambda b: b.fresh(types), writes=writes) for _ in range(2)]
+        arms = [
+            self.function([], lambda b: b.fresh(types), writes=writes, loops=False)
+            for _ in range(2)
+        ]
         self.results(len(types), f"cond({test}, {arms[0]}, {arms[1]}, ())")
 
     def loop(self):

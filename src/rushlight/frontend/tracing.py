@@ -28,6 +28,10 @@ from rushlight.graph.torch_internals import (
 from rushlight.graph.values import same_type
 
 _KNOWN_FAULTS = {
+    "Input-to-input aliasing": (
+        "the body of this loop reads two tensors that share memory, which torch does not allow.",
+        "Take the views inside the body, or .clone() one of them before the loop.",
+    ),
     "Encountered aliasing": (
         "the body of this branch or loop returns one of its inputs, or one tensor twice.",
         "Return a .clone() of it.",
