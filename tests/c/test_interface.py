@@ -13,7 +13,7 @@ import rushlight
 from tests.c.programs import COMPILERS, STRICT, link, run
 from tests.harness import agrees
 from tests.models import notebook
-from tests.tools import require
+from tests.tools import require, use_target
 
 CLIENT = r"""
 #include <stdio.h>
@@ -69,6 +69,16 @@ def assert_is_what_eager_gives(output):
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_two_models_link_into_one_program_without_a_warning(folders, compiler):
     assert_is_what_eager_gives(run(link(CLIENT, folders, compiler=compiler)))
+
+
+def test_an_encoder_attends_in_groups_without_a_warning_on_any_vector_target(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(20, 2, 8, batch_first=True)
+    for target in ("host", use_target("neon", monkeypatch)):
+        agrees(layer, [(torch.randn(1, 19, 20),)], target=target, name="m").save(tmp_path / target)
+        assert "attend_in_groups" in (tmp_path / target / "m.c").read_text()
+    for compiler in COMPILERS:
+        link("int main(void) { return 0; }\n", [tmp_path / "host"], compiler=compiler)
 
 
 def test_a_folder_works_through_add_subdirectory_and_from_cplusplus(folders):

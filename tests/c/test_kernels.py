@@ -77,15 +77,16 @@ def product(chance):
     return (x, w), make
 
 
-def attention(chance):
+def attention(chance, one_mask=False):
     groups, share, queries = map(int, chance.integers(1, 4, 3))
+    queries = int(chance.integers(13, 40)) if one_mask else queries
     slots, depth, width = (int(chance.choice([1, 5, 8, 20, 64, 70, 150])) for _ in range(3))
     query = chance.standard_normal((2, groups * share, queries, depth), np.float32)
     keys, values = (
         chance.standard_normal((2, groups, slots, n), np.float32) for n in (depth, width)
     )
     first, stop = sorted(chance.integers(0, slots + 1, 2))
-    seen = chance.random((2, 1, queries, slots)) < chance.choice([0.5, 1])
+    seen = chance.random((2, 1, 1 if one_mask else queries, slots)) < chance.choice([0.5, 1])
     seen[..., :first] = seen[..., stop:] = False
     unread = ~seen.any((0, 1, 2))
     keys[:, :, unread] = values[:, :, unread] = np.nan
@@ -96,6 +97,10 @@ def attention(chance):
         return b.emit(kinds.Attention(depth**-0.5), query, keys, values, mask)
 
     return (query, keys, values, seen if chance.random() < 0.5 else bias), make
+
+
+def encoder_attention(chance):
+    return attention(chance, one_mask=True)
 
 
 def along_axes(chance):
@@ -144,7 +149,9 @@ def views(chance):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("family", [convolution, product, attention, along_axes, views])
+@pytest.mark.parametrize(
+    "family", [convolution, product, attention, encoder_attention, along_axes, views]
+)
 def test_random_shapes_match_the_evaluator(family, seed, target):
     chance = np.random.default_rng(seed)
     check_together(target, [family(chance) for _ in range(PER_PROGRAM)])

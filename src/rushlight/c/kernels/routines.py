@@ -19,6 +19,9 @@ from rushlight.c.operands import View
 from rushlight.c.steps import Attend, Sort
 from rushlight.ir.types import BOOL, FLOAT32
 
+_GROUP_SUMS, _GROUP_WIDEST = 12, 128
+"""As in rushlight_attention_group.h."""
+
 
 def write_attention(code: Code, work: Attend) -> None:
     code.headers.add("rushlight_attention.h")
@@ -32,7 +35,12 @@ def write_attention(code: Code, work: Attend) -> None:
 
     at = (batch.index, head.index, query.index)
     mask = row(work.mask, *at)
-    loops = [variable for variable in (batch, head, query) if variable.extent > 1]
+    alike = query not in mask.variables and work.query.stride(2) is not None
+    grouped = alike and _fills_groups(code, shape[2], max(depth, shape[3]))
+    if grouped:
+        code.headers.add("rushlight_attention_group.h")
+        at = (*at[:2], ZERO)
+    loops = [variable for variable in (batch, head, query)[: 3 - grouped] if variable.extent > 1]
     outer = max(
         (n + 1 for n, variable in enumerate(loops) if variable in mask.variables), default=0
     )
@@ -52,12 +60,20 @@ def write_attention(code: Code, work: Attend) -> None:
         arguments = [
             address(code, Load(FLOAT32, work.target, flatten((*at, ZERO), shape))),
             address(code, row(work.query, *at)),
+            *[f"{work.query.stride(2)}, {shape[2]}"] * grouped,
             f"{address(code, row(keys, batch.index, shared, ZERO))}, {keys.stride(2)}, {depth}",
             address(code, row(values, batch.index, shared, ZERO)),
             f"{values.stride(2)}, {shape[3]}",
             f"&{seen}, {scalar(code, literal(work.scale, FLOAT32))}",
         ]
-        code.line(f"attend({', '.join(arguments)});")
+        code.line(f"{'attend_in_groups' if grouped else 'attend'}({', '.join(arguments)});")
+
+
+def _fills_groups(code: Code, queries: int, width: int) -> bool:
+    """Whether there are the queries, and the registers, for `attend_in_groups` to be faster."""
+    target = code.target
+    has_registers = target.lanes > 1 and target.accumulators >= _GROUP_SUMS
+    return has_registers and queries > 1.5 * target.lanes and width <= _GROUP_WIDEST
 
 
 def write_sort(code: Code, work: Sort) -> None:
