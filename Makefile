@@ -53,7 +53,7 @@ models: setup
 # PyPI's torch brings several gigabytes of CUDA libraries on Linux.
 test-newest-torch:
 	$(PYTHON) -m venv .venv-newest
-	.venv-newest/bin/pip install --quiet --upgrade torch --editable '.[dev,zig]'
+	.venv-newest/bin/pip install --quiet --upgrade torch --editable '.[dev,examples,int8,zig]'
 	CI= OMP_NUM_THREADS=1 .venv-newest/bin/pytest --quiet $(IN_PARALLEL) $(CORE_TESTS)
 
 clean:

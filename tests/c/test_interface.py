@@ -75,8 +75,8 @@ def test_an_encoder_attends_in_groups_without_a_warning_on_any_vector_target(tmp
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(20, 2, 8, batch_first=True)
     for target in ("host", use_target("neon", monkeypatch)):
-        agrees(layer, [(torch.randn(1, 19, 20),)], target=target, name="m").save(tmp_path / target)
-        assert "attend_in_groups" in (tmp_path / target / "m.c").read_text()
+        agrees(layer, [(torch.randn(1, 19, 20),)], target=target, name="e").save(tmp_path / target)
+        assert "attend_in_groups" in (tmp_path / target / "e.c").read_text()
     for compiler in COMPILERS:
         link("int main(void) { return 0; }\n", [tmp_path / "host"], compiler=compiler)
 
