@@ -15,7 +15,7 @@ from rushlight.bundle import tosa
 from rushlight.c.backend import Options, WeightType, compile_to_c
 from rushlight.c.targets import TARGETS, Target
 from rushlight.custom_kernels import CKernel, gather_user_code
-from rushlight.errors import RushlightError
+from rushlight.errors import RushlightError, refusing_what_cannot_fit
 from rushlight.frontend.capture import capture
 from rushlight.frontend.lower import lower
 from rushlight.ir.passes.narrow_carries import is_quantized
@@ -63,13 +63,15 @@ def compile(
         raise RushlightError(f"weights must be 'embedded' or 'external', and got {weights!r}.")
     if weight_dtype not in get_args(WeightType):
         raise RushlightError(f"weight_dtype must be one of {get_args(WeightType)}.")
+    if not isinstance(name, str | None):
+        raise RushlightError(f"name must be a string, and got {name!r}.")
     npu = _npu(target, delegate, vela)
     user_code = gather_user_code(kernels)
     name = name or default_name(source)
     methods = source if isinstance(source, Mapping) else {"forward": source}
     if not methods or not all(isinstance(key, str) and key for key in methods):
         raise RushlightError("A dict of methods needs at least one, and each needs a name.")
-    with progress() as stage:
+    with progress() as stage, refusing_what_cannot_fit():
         stage("capturing the model")
         programs = {key: capture(each, args, kwargs, trust=trust) for key, each in methods.items()}
         stage("lowering and optimising")

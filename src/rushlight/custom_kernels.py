@@ -30,6 +30,8 @@ class CKernel:
 
 def gather_user_code(kernels: Sequence[CKernel]) -> UserCode:
     for kernel in kernels:
+        if not isinstance(kernel, CKernel):
+            raise RushlightError(f"kernels must be a list of CKernel, and holds {kernel!r}.")
         if not re.fullmatch(r"[A-Za-z_]\w*", kernel.symbol, re.ASCII):
             raise RushlightError(f"The symbol {kernel.symbol!r} is not a C identifier.")
     sources = _paths([kernel.sources for kernel in kernels])

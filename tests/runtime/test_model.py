@@ -14,6 +14,7 @@ import torch
 
 import rushlight
 from rushlight import RushlightError
+from tests.graph.harness import module_of
 from tests.harness import close, follows
 from tests.models import LateIndex, notebook
 
@@ -204,3 +205,17 @@ def test_methods_share_their_state_and_weights():
     assert model.report.weight_bytes < 1.1 * 4 * 65 * 64
     with pytest.raises(RushlightError, match=r"methods\['add'\], model.methods\['read'\]"):
         model(rows["add"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"name": 5}, "must be a string"), ({"kernels": [1]}, "of CKernel")]
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(rushlight.RushlightError, match=message):
+        rushlight.compile(torch.nn.ReLU(), (torch.ones(1),), **options)
+
+
+def test_a_constant_beyond_any_memory_is_a_clear_error():
+    module = module_of(lambda self, x: x + torch.arange(2**56).sum())
+    with pytest.raises(rushlight.RushlightError, match="more memory"):
+        rushlight.compile(module, (torch.ones(1),))

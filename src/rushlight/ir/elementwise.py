@@ -21,12 +21,10 @@ class Function:
     evaluate: Callable[..., Any]
     compares: bool = False
     """Whether the result is bool, and not the type of the operands."""
-    costly: bool = False
-    """Whether storing the result beats computing it twice."""
 
 
 def _transcendental(evaluate: Callable[..., Any], arity: int = 1) -> Function:
-    return Function(arity, "f", evaluate, costly=True)
+    return Function(arity, "f", evaluate)
 
 
 def _quotient(a: Array, b: Array) -> Any:
@@ -56,10 +54,10 @@ FUNCTIONS: dict[str, Function] = {
     "add": Function(2, "fiu", np.add),
     "subtract": Function(2, "fiu", np.subtract),
     "multiply": Function(2, "fiu", np.multiply),
-    "divide": Function(2, "f", np.divide, costly=True),
+    "divide": Function(2, "f", np.divide),
     # Both round towards zero, as C's do. An integer divided by zero gives zero.
-    "quotient": Function(2, "iu", _quotient, costly=True),
-    "fmod": Function(2, "fiu", np.fmod, costly=True),
+    "quotient": Function(2, "iu", _quotient),
+    "fmod": Function(2, "fiu", np.fmod),
     # `a % n` for `0 <= a < 2n`, which is all that a ring needs.
     "wrap": Function(2, "i", lambda a, n: np.where(a >= n, a - n, a)),
     # Both keep a NaN.

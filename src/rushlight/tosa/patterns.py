@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rushlight.ir import kinds
 from rushlight.ir.program import Value
 from rushlight.ir.simplify import uniform
-from rushlight.ir.types import FLOAT32, INT8, INT32, Array, compact
+from rushlight.ir.types import INT8, INT32, Array, compact
 
 
 def peel(value: Value, function: str, neutral: float) -> tuple[Value, float]:
@@ -51,10 +51,3 @@ def saturation(value: Value) -> Saturation | None:
     if low > high or not all(-128 <= n <= 127 and n == int(n) for n in numbers):
         return None
     return Saturation(x, *map(int, numbers))
-
-
-def dequantised(value: Value) -> tuple[Value, int, float] | None:
-    """The int8 behind a float, with its zero point and scale."""
-    x, scale = peel(value, "multiply", 1)
-    found = centred(x.operands[0]) if x.kind == kinds.Cast(FLOAT32) else None
-    return (*found, scale) if found and scale > 0 else None
