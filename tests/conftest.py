@@ -11,3 +11,15 @@ torch.set_num_threads(1)
 def _build_cache(tmp_path_factory):
     """Tests start with an empty cache, and leave nothing in the user's."""
     os.environ["RUSHLIGHT_CACHE"] = str(tmp_path_factory.mktemp("builds"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI has every tool and extra, so a skip there is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+    return report
+
+
+pytest_make_collect_report = pytest_runtest_makereport

@@ -3,6 +3,7 @@
 import copy
 import io
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -27,7 +28,7 @@ def export(module, args, **options):
 
 
 def to_edge(program, **options):
-    from executorch import exir
+    exir = pytest.importorskip("executorch.exir")
 
     return exir.to_edge(
         program, compile_config=exir.EdgeCompileConfig(**options)

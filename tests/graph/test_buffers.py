@@ -71,7 +71,7 @@ def test_added_buffer_gives_the_same_c(tmp_path):
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_added_cache_gives_the_same_executorch_program(in_place):
-    from executorch import exir
+    exir = pytest.importorskip("executorch.exir")
 
     def registered(self, index, row):
         self.cache.index_put_((index,), row)
