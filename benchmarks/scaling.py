@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 import timeit
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from benchmarks import workloads
 from benchmarks.variations import Decoder, Tcn
 from benchmarks.workloads import noise
 
+Timer = Callable[[], float]
 DILATIONS = [2**i for i in range(8)]
 
 
@@ -34,21 +36,26 @@ def compare(title: str, unit: str, small: float, large: float) -> None:
     print(f"{title}: {small:.2f} {unit}, then {large:.2f} {unit} ({large / small:.2f} times)")
 
 
-def best(model: rushlight.Model, calls: workloads.Calls) -> float:
-    return min(model.benchmark(calls).microseconds for _ in range(5))
+def in_c(model: rushlight.Model, calls: workloads.Calls) -> Timer:
+    return lambda: model.benchmark(calls).microseconds
 
 
-def at_position_100(context: int) -> float:
+def in_turn(*timers: Timer) -> list[float]:
+    """The best of each. They alternate, so that a busy spell on the machine falls on all alike."""
+    return np.min([[timer() for timer in timers] for _ in range(20)], 0).tolist()
+
+
+def at_position_100(context: int) -> Timer:
     model, calls, _ = compiled(lambda: (workloads.KvDecoder(context), workloads.tokens()))
     model.run(calls[:100])
-    return best(model, [calls[100]] * 32)
+    return in_c(model, [calls[100]] * 32)
 
 
-def with_dilations(factor: int) -> float:
+def with_dilations(factor: int) -> Timer:
     """Over enough calls for every ring to go round."""
     dilations = [factor * dilation for dilation in DILATIONS]
     model, calls, _ = compiled(lambda: (Tcn(64, dilations), noise(1, 40, 1)))
-    return best(model, calls * 160)
+    return in_c(model, calls * 160)
 
 
 class OfflineTcn(workloads.StreamingTcn):
@@ -72,15 +79,20 @@ def compare_streamed() -> None:
     module, clips = workloads.build(lambda: (OfflineTcn(), noise(1, 40, 100)))
     models = by_hand, rushlight.compile(rushlight.stream(module, clips[0])[0])
     title = "streaming_tcn by hand, and by `stream`"
-    compare(title, "us", *(best(model, calls * 16) for model in models))
+    compare(title, "us", *in_turn(*(in_c(model, calls * 16) for model in models)))
     compare(title, "KB", *((m.report.state_bytes + m.report.scratch_bytes) / 1e3 for m in models))
 
 
 def python_overhead(name: str) -> float:
     model, calls, _ = compiled(workloads.ALL[name])
     arrays = [tuple(np.asarray(x) for x in call) for call in calls]
-    passes = timeit.repeat(lambda: [model(*call) for call in arrays], number=1, repeat=2000)
-    return 1e6 * min(passes) / len(calls) - best(model, calls)
+
+    def in_python() -> float:
+        passes = timeit.repeat(lambda: [model(*call) for call in arrays], number=1, repeat=500)
+        return 1e6 * min(passes) / len(calls)
+
+    outside, inside = in_turn(in_python, in_c(model, calls))
+    return outside - inside
 
 
 def main() -> None:
@@ -98,9 +110,11 @@ def main() -> None:
         seconds = (compiled(lambda n=n, make=deepened: make(n))[2] for n in (1, 10))
         compare(f"compiling a {title} ten times deeper", "s", *seconds)
     compare(
-        "kv_decoder at position 100, context times ten", "us", *map(at_position_100, (512, 5120))
+        "kv_decoder at position 100, context times ten",
+        "us",
+        *in_turn(*map(at_position_100, (512, 5120))),
     )
-    compare("streaming_tcn, dilations times ten", "us", *map(with_dilations, (1, 10)))
+    compare("streaming_tcn, dilations times ten", "us", *in_turn(*map(with_dilations, (1, 10))))
     compare_streamed()
     for name in ("gru_denoiser", "greedy_loop"):
         print(f"{name}: a Python call costs {python_overhead(name):.1f} us more than its C")
