@@ -79,7 +79,7 @@ def test_it_rejects_a_swap_that_is_written_back_one_at_a_time(monkeypatch):
     plan, *rest = planned(monkeypatch, swap, [WEIGHTS, WEIGHTS + 1])
     (moves,) = plan.steps
     naive = Moves(moves.moves, moves.origin, tuple((m.destination, m.source) for m in moves.moves))
-    with pytest.raises(UnsafePlan, match="the state s1 does not get its value"):
+    with pytest.raises(UnsafePlan, match="the end of the call reads f32"):
         check(replace(plan, steps=[naive]), *rest)
 
 

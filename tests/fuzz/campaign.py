@@ -27,7 +27,7 @@ def campaign(count, first_seed=0, check=check):
     @given(programs())
     def batch(source):
         # Hypothesis follows each program with variations of it. Only shrinking needs those.
-        if not failed and (len(seen) >= count or source in seen or _alike(source, seen[-5:])):
+        if not failed and (reached["c"] >= count or source in seen or _alike(source, seen[-5:])):
             return
         if stays_exact(source):
             seen.append(source)
@@ -40,7 +40,7 @@ def campaign(count, first_seed=0, check=check):
 
     for number in itertools.count(first_seed * 1_000_000):
         seed(number)(batch)()
-        if len(seen) >= count:
+        if reached["c"] >= count:
             return reached
 
 

@@ -117,15 +117,19 @@ class _Replay:
             if to.overlaps(origin) or to.stop - to.start != origin.stop - origin.start:
                 raise UnsafePlan(f"a copy of {source.type} overlaps or changes size")
             self.write(memory, to, memory.get(origin, frozenset()))
-        for move in step.moves:
-            if move.source not in memory.get(self.range(move.destination), ()):
-                raise UnsafePlan(f"{move.purpose} does not get its value")
-        # A range goes on holding only the variables that live there, as they are from now on.
+        # A move that nothing reads may lose its value, so only a later read of it is a fault.
         assigned = frozenset(move.destination for move in step.moves)
+        arrived = [
+            move.destination
+            for move in step.moves
+            if move.source in memory.get(self.range(move.destination), ())
+        ]
+        # A range goes on holding only the variables that live there, as they are from now on.
         for where in {self.range(v) for v in (*assigned, *(to for to, _ in step.copies))}:
             if where in memory:
-                memory[where] = frozenset(v for v in memory[where] if self.range(v) == where)
-        for value in assigned:
+                living = frozenset(v for v in memory[where] if self.range(v) == where)
+                memory[where] = living - assigned
+        for value in arrived:
             memory[self.range(value)] |= {value}
 
 

@@ -246,7 +246,8 @@ def _explain(error: Exception) -> RushlightError:
     for sign, (problem, fix) in _KNOWN_FAULTS.items():
         if sign in text:
             return refusal(origin, problem, fix)
-    detail = re.search(r"Explanation: (.*)", text)
+    detail = re.search(r"(?s)with fake tensors: .*?: got ([^\n]*)", text)
+    detail = detail or re.search(r"Explanation: (.*)", text)
     return refusal(
         origin,
         f"torch.export failed: {detail[1][:400] if detail else first_line(error)[:400]}",
