@@ -39,6 +39,11 @@ def test_the_cases_in_turn_on_each_core(number, name, monkeypatch):
     runs_like(*build(CASES[name]), use_target(EMULATED[number % len(EMULATED)], monkeypatch))
 
 
+@pytest.mark.parametrize("core", EMULATED)
+def test_nan_propagates_on_every_core(core, monkeypatch):
+    runs_like(*build(CASES["nan_and_inf_propagate"]), use_target(core, monkeypatch))
+
+
 @pytest.mark.parametrize("name", workloads.ALL)
 def test_a_workload_on_neon(name, monkeypatch):
     module, calls = workloads.load(name)

@@ -62,12 +62,13 @@ RL_VECTOR vf v_sqrt(vf x) {
 }
 
 /* Helium's own "less" is true of a NaN, and its "greater" is not. Clang swaps one for the other
- * when it can make a scalar of an operand, so it is kept from knowing that operand. */
+ * when it can make a scalar of an operand, and builds `x == x` from both. So it is kept from
+ * knowing one operand. */
 RL_VECTOR vf v_unknown(vf x) {
     __asm__("" : "+w"(x));
     return x;
 }
-RL_VECTOR vm v_equal(vf a, vf b) { return vcmpeqq_f32(a, b); }
+RL_VECTOR vm v_equal(vf a, vf b) { return vcmpeqq_f32(v_unknown(b), a); }
 RL_VECTOR vm v_less(vf a, vf b) { return vcmpgtq_f32(v_unknown(b), a); }
 RL_VECTOR vm v_less_equal(vf a, vf b) { return vcmpgeq_f32(v_unknown(b), a); }
 RL_VECTOR vf v_select(vm mask, vf a, vf b) { return vpselq_f32(a, b, mask); }
