@@ -41,7 +41,16 @@ def test_the_cases_in_turn_on_each_core(number, name, monkeypatch):
 
 @pytest.mark.parametrize("core", EMULATED)
 def test_nan_propagates_on_every_core(core, monkeypatch):
-    runs_like(*build(CASES["nan_and_inf_propagate"]), use_target(core, monkeypatch))
+    def forward(self, x, y):
+        compared = x == y, x < y, x <= y, x > 0, x >= 1, ~(x < 2), x.isnan(), x.isfinite()
+        chosen = x.maximum(y), x.minimum(y), x.fmax(y), x.nan_to_num(), x.clamp(-1, 1)
+        return *compared, *chosen, x.amax(0), x.amin(1), x.sign(), x.log(), x.softmax(0)
+
+    edges = torch.tensor([torch.nan, torch.inf, -torch.inf, 0, 1, -1.5, 30, -0.25])
+    pairs = tuple(grid.contiguous() for grid in torch.meshgrid(edges, edges, indexing="ij"))
+    target = use_target(core, monkeypatch)
+    runs_like(module_of(forward), [pairs], target)
+    runs_like(*build(CASES["nan_and_inf_propagate"]), target)
 
 
 @pytest.mark.parametrize("name", workloads.ALL)

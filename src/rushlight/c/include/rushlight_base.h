@@ -71,23 +71,27 @@ RL_INLINE float f_from_half(uint32_t bits) {
     return f_from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
 }
 
-/* Unlike fmaxf and fminf, these keep a NaN. */
-RL_INLINE float f_maximum(float a, float b) { return a > b || a != a ? a : b; }
-RL_INLINE float f_minimum(float a, float b) { return a < b || a != a ? a : b; }
-
-/* To the nearest whole number, and a tie to the even one. Small cores have no such instruction. */
-RL_INLINE float f_rint(float x) {
-    const float size = RL_LIBM(fabsf)(x), moved = size + 0x1p23f;
-    return size < 0x1p23f ? RL_LIBM(copysignf)(moved - 0x1p23f, x) : x;
-}
-
-/* Keeps a conversion apart from a product by a power of two. For Helium, Clang 22 may join them
- * into one instruction with the wrong power. */
+/* Hides a value from Clang 22 on Helium. It may join a conversion and a product by a power of two
+ * into one instruction with the wrong power, and it vectorises comparisons wrongly for a NaN. */
 RL_INLINE float f_apart(float x) {
 #if defined(__clang__) && defined(__ARM_FEATURE_MVE) && defined(__ARM_FP)
     __asm__("" : "+t"(x));
 #endif
     return x;
+}
+
+RL_INLINE int f_equal(float a, float b) { return f_apart(a) == f_apart(b); }
+RL_INLINE int f_less(float a, float b) { return f_apart(a) < f_apart(b); }
+RL_INLINE int f_less_equal(float a, float b) { return f_apart(a) <= f_apart(b); }
+
+/* Unlike fmaxf and fminf, these keep a NaN. */
+RL_INLINE float f_maximum(float a, float b) { return f_less(b, a) || !f_equal(a, a) ? a : b; }
+RL_INLINE float f_minimum(float a, float b) { return f_less(a, b) || !f_equal(a, a) ? a : b; }
+
+/* To the nearest whole number, and a tie to the even one. Small cores have no such instruction. */
+RL_INLINE float f_rint(float x) {
+    const float size = RL_LIBM(fabsf)(x), moved = size + 0x1p23f;
+    return size < 0x1p23f ? RL_LIBM(copysignf)(moved - 0x1p23f, x) : x;
 }
 
 /* C leaves the conversion of NaN and of large values undefined. */

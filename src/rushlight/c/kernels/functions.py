@@ -26,9 +26,7 @@ _FLOAT = {
     "divide": "{0} / {1}",
     "maximum": "f_maximum({0}, {1})",
     "minimum": "f_minimum({0}, {1})",
-    "equal": "{0} == {1}",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
+    **{name: f"f_{name}({{0}}, {{1}})" for name in ("equal", "less", "less_equal")},
     **{name: f"v_first(v_{name}(v_splat({{0}})))" for name in _OWN},
 }
 # Unsigned arithmetic wraps around, where signed overflow is undefined.
