@@ -3,7 +3,7 @@ PROGRAMS ?= 2000
 SEED ?= 0
 BIN := .venv/bin
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
-CORE_TESTS := $(addprefix tests/,bundle c/test_corpus.py cli frontend graph ir runtime/test_model.py streaming)
+CORE_TESTS := $(addprefix tests/,bundle c/test_corpus.py capture cli frontend graph ir runtime/test_model.py streaming)
 
 .PHONY: setup tools demo test lint bench bench-scaling bench-cortex-m fuzz opinfo models test-newest-torch clean
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rushlight.capture import Source, capture
 from rushlight.errors import RushlightError
-from rushlight.frontend.capture import Source, capture
 from rushlight.graph.quiet import first_line, quiet
 from rushlight.graph.torch_internals import pytree
 from rushlight.ir.interface import Port

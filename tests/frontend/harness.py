@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import rushlight
-from rushlight.frontend.capture import capture
+from rushlight.capture import capture
 from rushlight.frontend.lower import lower
 from rushlight.ir.evaluator import evaluate_method
 from rushlight.ir.verifier import verify_program

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from rushlight.capture import capture
 from rushlight.errors import RushlightError
-from rushlight.frontend.capture import capture
 from rushlight.frontend.lower import lower
 from rushlight.ir import kinds
 from rushlight.ir.types import FLOAT32, TensorType

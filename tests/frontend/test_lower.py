@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
+from rushlight.capture import capture
 from rushlight.errors import RushlightError
-from rushlight.frontend.capture import capture
 from rushlight.frontend.lower import lower
 from rushlight.ir import kinds
 from rushlight.ir.evaluator import evaluate_method

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 import rushlight
 from rushlight import graph
 from rushlight.c.targets import TARGETS
+from rushlight.capture.tracing import export_module
 from rushlight.frontend.lower import lower
-from rushlight.frontend.tracing import export_module
 from rushlight.graph.quiet import quiet
 from rushlight.runtime.loading import runs_here
 from tests.frontend.harness import assert_evaluates_like_eager

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from rushlight import RushlightError
-from rushlight.frontend.capture import capture
+from rushlight.capture import capture
 from rushlight.graph import buffer_aliases, create_mutable_buffer, fold_noops, functionalize
 from tests.corpus import awkward
 from tests.corpus.cases import indexed, noise, signed

@@ -9,7 +9,7 @@ from torchao.quantization.pt2e import quantize_pt2e
 
 import rushlight
 from benchmarks import workloads
-from rushlight.frontend.capture import capture
+from rushlight.capture import capture
 from rushlight.frontend.lower import lower
 from rushlight.ir.passes.pipeline import optimise
 from tests.graph.harness import module_of

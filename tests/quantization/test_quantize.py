@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import rushlight
 from benchmarks import workloads
 from rushlight import RushlightError
-from rushlight.frontend.capture import capture
+from rushlight.capture import capture
 from rushlight.frontend.lower import lower
 from rushlight.ir.passes.pipeline import optimise
 from tests.graph.harness import module_of, reloaded

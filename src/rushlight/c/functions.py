@@ -44,7 +44,9 @@ class Function:
 
 def plan_functions(program: Program, offsets: Sequence[int], library: Library) -> list[Function]:
     planner = _Planner(program, offsets, library)
-    buffers = [(n, name) for n, state in enumerate(program.states) for name in state.format.names]
+    formats = list(enumerate(state.format for state in program.states))
+    buffers = [(number, name) for number, each in formats for name in each.names]
+    buffers += [(number, name) for number, each in formats for name in each.former_names]
     stems = distinct(name for _, name in buffers)
     taken = ["reset", "state", "scratch", "status", "context", "weights"]
     taken += [f"{verb}_{stem}" for stem in stems for verb in ("get", "set")]

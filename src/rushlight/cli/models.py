@@ -13,10 +13,10 @@ from torch.export import ExportedProgram
 
 import rushlight
 from rushlight.api import default_name
+from rushlight.capture.archive import load_program
+from rushlight.capture.sources import capture, example_inputs
 from rushlight.cli.call_files import read_calls
 from rushlight.errors import RushlightError
-from rushlight.frontend.archive import load_program
-from rushlight.frontend.capture import capture, example_inputs
 from rushlight.frontend.lower import lower
 from rushlight.graph.quiet import first_line, quiet
 from rushlight.graph.torch_internals import pytree

@@ -8,13 +8,13 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase
 
+from rushlight.capture.archive import load_program
+from rushlight.capture.suitability import refuse_merged_inputs, refuse_training
 from rushlight.errors import RushlightError, missing_extra
 from rushlight.executorch import workarounds
 from rushlight.executorch.cache_writes import write_caches_in_place
 from rushlight.executorch.limits import refuse_missing_kernels, refuse_while_loops
 from rushlight.executorch.rewrites import rewrite_operators
-from rushlight.frontend.archive import load_program
-from rushlight.frontend.suitability import refuse_merged_inputs, refuse_training
 from rushlight.graph import (
     eliminate_common_subexpressions,
     fold_noops,

@@ -100,6 +100,8 @@ class StateFormat:
     torch_dtype: str | None = None
     quantization: Quantization | None = None
     """Set if a float buffer is stored as int8."""
+    former_names: tuple[str, ...] = ()
+    """What earlier releases called it. State dicts and C accessors still take these."""
 
     def to_buffer(self, stored: Array, states: Sequence[Array]) -> Array:
         if self.ring:

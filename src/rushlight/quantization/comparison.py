@@ -11,8 +11,8 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from rushlight.bundle.report import table
+from rushlight.capture import Source, capture
 from rushlight.errors import RushlightError
-from rushlight.frontend.capture import Source, capture
 from rushlight.graph.operators import name_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import pytree, register_quantized_operators

@@ -7,8 +7,8 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from rushlight.capture import Source, capture
 from rushlight.errors import RushlightError, describe
-from rushlight.frontend.capture import Source, capture
 from rushlight.graph.operators import name_of, regions_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import register_quantized_operators

@@ -13,8 +13,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
+from rushlight.capture import Source, capture
 from rushlight.errors import RushlightError, refusal
-from rushlight.frontend.capture import Source, capture
 from rushlight.graph import functionalize, rebuild_signature
 from rushlight.graph.dead_code import remove_dead_code
 from rushlight.graph.operators import name_of, outputs_of

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from rushlight import RushlightError
-from rushlight.frontend.capture import capture
+from rushlight.capture import capture
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import register_quantized_operators
 from tests.corpus import awkward, cases
@@ -330,7 +330,7 @@ def test_quantised_file_loads_in_a_process_that_has_not_registered_its_operators
 
     register_quantized_operators()
     torch.export.save(export(module_of(forward), (X,)), tmp_path / "int8.pt2")
-    script = "import sys, rushlight.frontend.capture as c; print(c.capture(sys.argv[1]))"
+    script = "import sys, rushlight.capture as c; print(c.capture(sys.argv[1]))"
     run = subprocess.run(
         [sys.executable, "-c", script, tmp_path / "int8.pt2"], capture_output=True, text=True
     )

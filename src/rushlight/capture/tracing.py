@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from rushlight.capture.attributes import MISSING, Change, Snapshot
 from rushlight.errors import RushlightError, describe, refusal
-from rushlight.frontend.attributes import MISSING, Change, Snapshot
 from rushlight.graph.export_faults import changing_state, lazy_state
 from rushlight.graph.operators import modules_in
 from rushlight.graph.origins import innermost, is_library, parse_frames, running_model_frames

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
-from rushlight.errors import RushlightError
-from rushlight.frontend.archive import load_program
-from rushlight.frontend.suitability import (
+from rushlight.capture.archive import load_program
+from rushlight.capture.suitability import (
     refuse_aliased_inputs,
     refuse_dynamic_shapes,
     refuse_merged_inputs,
     refuse_training,
 )
-from rushlight.frontend.tracing import export_module
+from rushlight.capture.tracing import export_module
+from rushlight.errors import RushlightError
 from rushlight.graph import eliminate_common_subexpressions, fold_noops, functionalize
 from rushlight.graph.quiet import quiet
 from rushlight.graph.torch_internals import pytree
