@@ -67,6 +67,8 @@ def compile(
         raise RushlightError(f"name must be a string, and got {name!r}.")
     npu = _npu(target, delegate, vela)
     user_code = gather_user_code(kernels)
+    if delegate or target == tosa.TARGET:
+        _check_tosa_options(delegate, npu, kernels, weights, weight_dtype, max_ram)
     name = name or default_name(source)
     methods = source if isinstance(source, Mapping) else {"forward": source}
     if not methods or not all(isinstance(key, str) and key for key in methods):
@@ -94,7 +96,7 @@ def compile(
 def _target(name: str) -> Target:
     if name == "host":
         return host_target()
-    if name not in TARGETS:
+    if not isinstance(name, str) or name not in TARGETS:
         raise RushlightError(
             f"There is no target {name!r}. Choose from: host, {', '.join(TARGETS)}, tosa."
         )
@@ -109,6 +111,36 @@ def _npu(target: str, delegate: str | None, vela: str | None) -> Npu | None:
     if vela is not None and not delegate and target != tosa.TARGET:
         raise RushlightError("Vela compiles TOSA, so choose the target tosa or the delegate tosa.")
     return None if vela is None else npu_named(vela)
+
+
+def _check_tosa_options(
+    delegate: str | None,
+    npu: Npu | None,
+    kernels: Sequence[CKernel],
+    weights: str | None,
+    weight_dtype: str,
+    max_ram: int | None,
+) -> None:
+    """Refuses each option that would have no effect on the TOSA files."""
+    if weight_dtype != "float32":
+        raise RushlightError(
+            f"weight_dtype={weight_dtype!r} applies to C, and TOSA keeps each weight in the "
+            "type of its layer. Leave it out, or get int8 layers from quantize (--int8)."
+        )
+    if max_ram is not None and npu is None:
+        raise RushlightError(
+            "max_ram cannot be checked, because the device decides how much memory TOSA needs. "
+            "Leave it out, or name an NPU with vela."
+        )
+    if not delegate and weights == "external":
+        raise RushlightError(
+            "weights='external' applies to C, and a TOSA file holds its own weights. Leave it out."
+        )
+    if not delegate and kernels:
+        raise RushlightError(
+            "The target tosa has no C, so it cannot call kernels. "
+            "Choose a C target with delegate='tosa'."
+        )
 
 
 def default_name(source: object) -> str:

@@ -29,6 +29,8 @@ class CKernel:
 
 
 def gather_user_code(kernels: Sequence[CKernel]) -> UserCode:
+    if not isinstance(kernels, Sequence):
+        raise RushlightError(f"kernels must be a list of CKernel, and is {kernels!r}.")
     for kernel in kernels:
         if not isinstance(kernel, CKernel):
             raise RushlightError(f"kernels must be a list of CKernel, and holds {kernel!r}.")

@@ -216,6 +216,7 @@ class _Body:
         self.has_written |= self.writes_lasting([loop])
         self.w.comment(loop.test.origin.label or "a loop")
         with self.w.block("for (;;)"):
+            self.w.line(f"RL_TRIP({int(self.has_written)});")
             self.steps(loop.head)
             self.w.line(f"if (!{self.condition(loop.test)}) break;")
             self.steps(loop.body)

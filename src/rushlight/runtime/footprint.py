@@ -30,10 +30,11 @@ def with_footprint(bundle: Bundle, max_ram: int | None, max_flash: int | None) -
         if report.image:
             parts["stack"] = report.image.stack_bytes
             parts["other data"] = report.image.ram_bytes - sum(parts.values())
+        parts["NPU"] = max((stream.sram_bytes for stream in report.streams), default=0)
         _require_fit("RAM", max_ram, parts, _in_ram(manifest))
     if max_flash is not None:
-        weights = 0 if manifest.weights_file else report.weight_bytes
-        parts = {"weights": weights}
+        weights = 0 if manifest.weights_file or not manifest.sources else report.weight_bytes
+        parts = {"weights": weights, "TOSA": _tosa_bytes(bundle)}
         if report.image:
             parts["code"] = report.image.flash_bytes - weights
         read = ((k.weight_bytes, "weights", k.origin.label) for k in report.kernels if weights)
@@ -56,6 +57,14 @@ def _measured(bundle: Bundle) -> Bundle:
         function_bytes=tuple(sorted(image.function_bytes().items())),
     )
     return replace(bundle, manifest=replace(manifest, report=replace(report, image=footprint)))
+
+
+def _tosa_bytes(bundle: Bundle) -> int:
+    """The size of what the device must store: Vela's output if there is any, or else the graphs."""
+    streams = bundle.manifest.report.streams
+    names = [name for each in streams for name in (each.commands_file, each.weights_file)]
+    files = (bundle.files[n] for n in names or [f.path for f in bundle.manifest.tosa_files])
+    return sum(len(contents) for contents in files if isinstance(contents, bytes))
 
 
 def _in_ram(manifest: Manifest) -> Iterable[tuple[int, str, str]]:

@@ -36,6 +36,12 @@
 #define RL_STEP(number)
 #endif
 
+/* Define this to end a loop early, by returning a status. It is reached on every trip of a loop.
+ * `written` is 1 if the call may have changed the state by then. */
+#ifndef RL_TRIP
+#define RL_TRIP(written)
+#endif
+
 /* The same bytes of an arena hold tensors of different types in turn. */
 typedef uint8_t RL_ALIAS b8;
 typedef uint8_t RL_ALIAS u8;

@@ -1,0 +1,37 @@
+"""With TOSA, each option of `compile` is honoured or refused."""
+
+import pytest
+import torch
+from torch import nn
+
+import rushlight
+from rushlight import RushlightError
+
+X = torch.ones(1, 64)
+WHOLE, DELEGATED = {"target": "tosa"}, {"delegate": "tosa"}
+
+
+@pytest.mark.parametrize(
+    ("route", "option", "value"),
+    [
+        (WHOLE, "weight_dtype", "int8"),
+        (DELEGATED, "weight_dtype", "float16"),
+        (WHOLE, "weights", "external"),
+        (WHOLE, "kernels", [rushlight.CKernel("aten::relu", "relu")]),
+        (WHOLE, "max_ram", 1 << 20),
+        (DELEGATED, "max_ram", 1 << 20),
+    ],
+)
+def test_an_option_that_would_have_no_effect_is_refused(route, option, value):
+    with pytest.raises(RushlightError, match=option):
+        rushlight.compile(nn.Linear(64, 64).eval(), (X,), **route, **{option: value})
+
+
+@pytest.mark.parametrize("route", [WHOLE, DELEGATED], ids=["whole", "delegated"])
+def test_limits_count_what_the_device_needs(route):
+    layer = nn.Linear(64, 64).eval()
+    with pytest.raises(RushlightError, match=r"bytes of flash \(TOSA 1\d,\d+\)"):
+        rushlight.compile(layer, (X,), max_flash=64 * 64 * 4, **route)
+    program = rushlight.quantize(layer, [(X,), (-X,)], int8_io=True)
+    with pytest.raises(RushlightError, match=r"bytes of RAM \(.*NPU \d+"):
+        rushlight.compile(program, vela="ethos-u55-128", max_ram=16, **route)
