@@ -11,8 +11,9 @@ from rushlight.c.backend import Options, compile_to_c
 from rushlight.c.targets import TARGETS
 from rushlight.ir.builder import Builder
 from rushlight.ir.evaluator import evaluate_method
-from rushlight.ir.interface import Port, Signature, StateFormat, Structure
+from rushlight.ir.interface import Port, Signature, Structure
 from rushlight.ir.program import Method, Program, State
+from rushlight.ir.state_format import StateFormat
 from rushlight.ir.types import FLOAT32, TensorType
 from rushlight.ir.verifier import verify_program
 from rushlight.runtime.loading import host_target, start

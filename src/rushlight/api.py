@@ -12,12 +12,13 @@ import torch
 from torch.export import ExportedProgram
 
 from rushlight.bundle import tosa
-from rushlight.c.backend import Options, WeightType, compile_to_c
+from rushlight.c.backend import Options, compile_to_c
 from rushlight.c.targets import TARGETS, Target
 from rushlight.capture import capture
 from rushlight.custom_kernels import CKernel, gather_user_code
 from rushlight.errors import RushlightError, refusing_what_cannot_fit
 from rushlight.frontend.lower import lower
+from rushlight.ir.passes.encode_weights import WeightType
 from rushlight.ir.passes.narrow_carries import is_quantized
 from rushlight.ir.passes.pipeline import optimise
 from rushlight.progress import progress

@@ -9,10 +9,10 @@ from rushlight.ir import kinds
 from rushlight.ir.evaluator import evaluate_method
 from rushlight.ir.kinds import Window
 from rushlight.ir.passes.channels_last import choose_layouts
+from rushlight.ir.passes.encode_weights import encode_weights
 from rushlight.ir.passes.fold_scales import fold_scales
 from rushlight.ir.passes.fuse_attention import fuse_attention
 from rushlight.ir.passes.hoist_projections import hoist_projections
-from rushlight.ir.passes.int8_weights import int8_weights
 from rushlight.ir.passes.prune_regions import prune_regions
 from rushlight.ir.passes.rings import make_rings
 from rushlight.ir.passes.trim_windows import trim_windows
@@ -171,7 +171,9 @@ def test_the_projection_of_a_sequence_leaves_its_loop():
 
 
 def test_int8_weights_stay_within_their_rounding():
-    program = single_method([floats(2, 64)], lambda b, x: b.matmul(x, b.constant(noise(64, 32))))
+    program = single_method(
+        [floats(2, 64)], lambda b, x: b.matmul(x, b.constant(noise(64, 32), learned=True))
+    )
     # Each of 64 terms is off by up to half a step of about 3 / 127, at random.
-    rounded, _ = transformed(program, int8_weights, atol=0.3)
-    assert rounded.methods[0].body.operations[0].operands[1].dtype == np.int8
+    rounded, _ = transformed(program, lambda p: encode_weights(p, "int8"), atol=0.3)
+    assert rounded.methods[0].body.operations[0].operands[1].encoded.codes.dtype == np.int8

@@ -3,9 +3,10 @@ from textwrap import dedent
 import numpy as np
 
 from rushlight.ir.builder import Builder
-from rushlight.ir.interface import Signature, StateFormat, Structure
+from rushlight.ir.interface import Signature, Structure
 from rushlight.ir.printer import format_program, format_region
 from rushlight.ir.program import Method, Program, State
+from rushlight.ir.state_format import StateFormat
 from rushlight.ir.types import BOOL, FLOAT32, TensorType
 
 VECTOR = TensorType(FLOAT32, (4,))

@@ -3,8 +3,9 @@ import pytest
 
 from rushlight.ir import kinds
 from rushlight.ir.inference import InvalidProgram
-from rushlight.ir.interface import Port, Signature, StateFormat, Structure
+from rushlight.ir.interface import Port, Signature, Structure
 from rushlight.ir.program import Method, Operation, Program, Region, State, Value
+from rushlight.ir.state_format import StateFormat
 from rushlight.ir.types import BOOL, FLOAT32, TensorType
 from rushlight.ir.verifier import verify_program
 

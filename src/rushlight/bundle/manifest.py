@@ -10,7 +10,8 @@ import numpy as np
 from rushlight.bundle.report import Report
 from rushlight.bundle.tosa import TosaFile
 from rushlight.errors import Origin
-from rushlight.ir.interface import Signature, StateFormat
+from rushlight.ir.interface import Signature
+from rushlight.ir.state_format import StateFormat
 from rushlight.ir.types import Array, Shape, TensorType
 
 FORMAT_VERSION = 1

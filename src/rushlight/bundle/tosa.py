@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from rushlight.errors import Origin
+from rushlight.ir import kinds
 from rushlight.ir.types import Shape, TensorType
 
 TARGET = "tosa"
@@ -13,6 +14,14 @@ INITIAL_STATE = "initial_state.bin"
 """The whole state of a model for that target, laid out as the manifest's `states` say."""
 
 Role = Literal["input", "state", "output", "status"]
+
+
+@dataclass(frozen=True)
+class PartitionCall(kinds.Call):
+    """Stands in the IR for a partition. In C it is a call of the context's `delegate` hook."""
+
+    partition: int
+    """The number of the TOSA file to run."""
 
 
 @dataclass(frozen=True)

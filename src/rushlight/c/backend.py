@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.resources import files
 from typing import Literal
 
@@ -15,20 +16,19 @@ from rushlight.c.header import NOTICE, header_text
 from rushlight.c.kernels.generation import KernelSet
 from rushlight.c.library import Library
 from rushlight.c.names import model_prefix
-from rushlight.c.planning import lay_out_state
 from rushlight.c.prepare import prepare
 from rushlight.c.prepare_codes import prepare_codes
 from rushlight.c.targets import Target
 from rushlight.c.writer import Writer
+from rushlight.ir.passes.encode_weights import WeightType, encode_weights
 from rushlight.ir.passes.fuse_attention import fuse_attention
 from rushlight.ir.passes.hoist_projections import hoist_projections
-from rushlight.ir.passes.int8_weights import int8_weights
 from rushlight.ir.passes.rings import make_rings
 from rushlight.ir.program import Program
 from rushlight.ir.rewrite import run_passes
+from rushlight.ir.state_format import lay_out_state
 
 PASSES = (fuse_attention, hoist_projections, make_rings, prepare_codes, prepare)
-WeightType = Literal["float32", "float16", "int8"]
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,10 @@ class Options:
 
 
 def compile_to_c(program: Program, options: Options) -> Bundle:
-    rounding = [int8_weights] if options.weight_dtype == "int8" else []
-    program = run_passes(program, [*PASSES, *rounding])
+    program = run_passes(program, [*PASSES, partial(encode_weights, dtype=options.weight_dtype)])
     prefix, target = model_prefix(options.name), options.target
     offsets, state_bytes = lay_out_state([state.type for state in program.states])
-    library = Library(target, halves=options.weight_dtype == "float16")
+    library = Library(target)
     library.share_tables(program)
     functions = plan_functions(program, offsets, library)
     methods = [function for function in functions if function.role == "method"]

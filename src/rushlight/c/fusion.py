@@ -16,13 +16,8 @@ from rushlight.c.indexing import Constants, Indexer
 from rushlight.c.operands import geometry_of, unreadable_operands
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Region, Value
+from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import INDEX, INT8
-
-UPDATES = (kinds.UpdateSlice, kinds.Scatter)
-PRODUCTS = (kinds.MatMul, kinds.Convolution)
-_VIEWS = (kinds.Reshape, kinds.Transpose, kinds.Broadcast, kinds.Slice, kinds.Gather)
-_JOINS = (kinds.Concat, kinds.Pad)
-_REDUCTIONS = (kinds.Reduce, kinds.ArgReduce, kinds.Pool)
 
 # These keep a kernel's expression small.
 _DEEPEST = 40
@@ -65,11 +60,15 @@ def _nest_of(product: Value) -> Hashable:
     return geometry_of(product), product.dtype
 
 
+def _keeps_order(kind: kinds.Kind) -> bool:
+    return isinstance(kind, kinds.Reshape) or has_trait(kind, Trait.POINTWISE)
+
+
 def _is_view(value: Value) -> bool:
     if isinstance(value.kind, kinds.Elementwise):  # index arithmetic, as a ring's
         offsets = value.kind.function in ("add", "wrap") and value.operands[1].data is not None
         return offsets and value.dtype == INDEX
-    return isinstance(value.kind, _VIEWS + _JOINS)
+    return has_trait(value.kind, Trait.VIEW | Trait.GATHER | Trait.JOIN)
 
 
 class _Fusion:
@@ -82,13 +81,13 @@ class _Fusion:
         self.behind: dict[Value, set[Hashable]] = defaultdict(set)
         """The nests of the products whose wide sums a value is made from, element by element."""
         for operation in body.walk():
-            if isinstance(operation.kind, PRODUCTS):
+            if has_trait(operation.kind, Trait.CONTRACTION):
                 self.behind[operation.result] = {_nest_of(operation.result)}
-            elif isinstance(operation.kind, (kinds.Reshape, *kinds.POINTWISE)):
+            elif _keeps_order(operation.kind):
                 wide = (self.behind[v] for v in operation.operands if v.dtype != INT8)
                 self.behind[operation.result] = set().union(*wide)
             level = max((self.levels[value] for value in operation.uses), default=0)
-            level += isinstance(operation.kind, PRODUCTS)
+            level += has_trait(operation.kind, Trait.CONTRACTION)
             self.levels.update(dict.fromkeys(operation.results, level))
         self.region(body)
 
@@ -123,14 +122,14 @@ class _Fusion:
         if isinstance(kind, kinds.Concat):  # each part is written straight into its place
             for number, part in enumerate(operands):
                 self.ask(part, replace(own, kernel=(value, number)))
-        elif isinstance(kind, UPDATES):
+        elif has_trait(kind, Trait.UPDATE):
             self.store(operands[0])
             in_any_order = not isinstance(kind, kinds.Scatter) or kind.unique
             self.ask(operands[-1], own if in_any_order else replace(own, path=operation))
             for indices in operands[1:-1]:
                 self.ask(indices, replace(own, repeats=True))
         else:
-            if isinstance(kind, PRODUCTS):
+            if has_trait(kind, Trait.CONTRACTION):
                 self.products[value].append(_nest_of(value))
             self.pass_on(operation, own)
 
@@ -138,7 +137,7 @@ class _Fusion:
         demands = list(self.demands[value].values())
         if any(demand.depth > _DEEPEST for demand in demands):
             return False
-        if isinstance(value.kind, _JOINS):
+        if has_trait(value.kind, Trait.JOIN):
             nested = any(demand.joins >= _MOST_JOINS for demand in demands)
             return not nested and len(value.operands) <= _MOST_PARTS
         if _is_view(value):
@@ -146,18 +145,18 @@ class _Fusion:
         if len(demands) != 1 or demands[0].repeats:
             return False
         (demand,) = demands
-        if isinstance(value.kind, PRODUCTS):
+        if has_trait(value.kind, Trait.CONTRACTION):
             return demand.path is None and self.adopts(demand.kernel, _nest_of(value))
         # Unless their products can come too, storing codes beats storing the sums behind them.
         nests = self.behind[value] if value.dtype == INT8 else ()
         if any(demand.path or not self.adopts(demand.kernel, nest) for nest in nests):
             return False
-        if isinstance(value.kind, kinds.POINTWISE):
+        if has_trait(value.kind, Trait.POINTWISE):
             # Putting it off past a product would keep several operands alive in place of one.
             spread = kinds.Broadcast(value.shape)
-            whole = {v for v in value.operands if v.data is None and v.kind != spread}
+            whole = {v for v in value.operands if not v.is_constant and v.kind != spread}
             return len(whole) < 2 or self.levels[value] == demand.level
-        return isinstance(value.kind, _REDUCTIONS)
+        return has_trait(value.kind, Trait.REDUCTION)
 
     def adopts(self, kernel: Hashable, nest: Hashable) -> bool:
         """Products share a kernel when one loop nest fits them all."""
@@ -170,14 +169,15 @@ class _Fusion:
     def pass_on(self, operation: Operation, demand: _Demand) -> None:
         kind = operation.kind
         for number, operand in enumerate(operation.operands):
-            if isinstance(kind, (kinds.Reshape, *kinds.POINTWISE)):
+            if _keeps_order(kind):
                 self.ask(operand, demand)
                 continue
-            repeats = isinstance(kind, (kinds.Broadcast, kinds.Gather, kinds.Attention, *PRODUCTS))
+            repeats = isinstance(kind, kinds.Broadcast | kinds.Attention)
+            repeats |= has_trait(kind, Trait.GATHER | Trait.CONTRACTION)
             if isinstance(kind, kinds.Pool):
                 repeats = any(window.size > window.stride for window in kind.windows)
             path = (demand.path, operation, number) if demand.path else (operation, number)
-            joins = demand.joins + isinstance(kind, _JOINS)
+            joins = demand.joins + has_trait(kind, Trait.JOIN)
             self.ask(
                 operand, replace(demand, path=path, repeats=demand.repeats or repeats, joins=joins)
             )
@@ -187,7 +187,9 @@ def _scattered_operands(body: Region, stored: set[Value]) -> Iterator[Value]:
     """Views that products and attention cannot read as rows in memory."""
     constants = Constants()
     for operation in body.walk():
-        if isinstance(operation.kind, (kinds.Attention, *PRODUCTS)):
+        if isinstance(operation.kind, kinds.Attention) or has_trait(
+            operation.kind, Trait.CONTRACTION
+        ):
             indexer = Indexer(lambda v: v if v in stored or not v.operation else None, constants)
             yield from map(same_bytes, unreadable_operands(operation, indexer))
 
@@ -197,7 +199,7 @@ def _stale_reads(body: Region, stored: set[Value]) -> Iterator[Value]:
 
     Storing such a value first is cheaper than copying the tensor.
     """
-    updates = [op for op in body.walk() if isinstance(op.kind, UPDATES)]
+    updates = [op for op in body.walk() if has_trait(op.kind, Trait.UPDATE)]
     overwrites: dict[Value, int] = defaultdict(int)
     for number, update in enumerate(updates):
         overwrites[same_bytes(update.operands[0])] |= 1 << number

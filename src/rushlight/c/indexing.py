@@ -23,45 +23,64 @@ from rushlight.c.expression import (
 )
 from rushlight.c.weights import Weight, weight
 from rushlight.ir import kinds
+from rushlight.ir.builder import Builder
 from rushlight.ir.elementwise import identity_of
-from rushlight.ir.inference import InvalidProgram
+from rushlight.ir.inference import InvalidProgram, require
 from rushlight.ir.program import Value
 from rushlight.ir.simplify import progression, uniform
-from rushlight.ir.types import INDEX, Shape, compact
+from rushlight.ir.types import INDEX, Array, Shape, compact, diagonals
 
 Indices = tuple[Index, ...]
 
 
 class Constants:
-    """Reads constants, with memory only for those that are neither one number nor a count."""
+    """Reads constants. A repeated number or a count takes no memory, and a matrix that is constant
+    along its diagonals, such as a causal mask, takes only one element for each."""
 
     def __init__(self) -> None:
-        self._forms: dict[Value, Expression | range | Weight] = {}
+        self._weights: list[Weight] = []
+        self._scales = Builder()
         self.readers: dict[Value, Callable[[Indices], Expression]] = {}
-        """For the constants that are already there in another form."""
+        """Each gives a constant's stored element: for an encoded constant, its code."""
 
     @property
     def size(self) -> int:
-        return sum(form.data.nbytes for form in self._forms.values() if isinstance(form, Weight))
+        return sum(each.data.nbytes for each in self._weights)
 
     def element(self, value: Value, indices: Indices) -> Expression:
+        if value not in self.readers:
+            self.readers[value] = self._reader(value)
+        stored = self.readers[value](indices)
+        if encoded := value.encoded:
+            return self.scaled(Apply(value.dtype, "cast", (stored,)), encoded, indices)
+        return stored
+
+    def scaled(self, x: Expression, encoded: kinds.EncodedConstant, at: Indices) -> Expression:
+        """`x` times the scale of the code at these indices."""
+        scales = self._scales.constant(encoded.scales)
+        if uniform(scales) == 1:
+            return x
+        group = tuple(index // size for index, size in zip(at, encoded.group, strict=True))
+        return Apply(scales.dtype, "multiply", (x, self.element(scales, group)))
+
+    def _reader(self, value: Value) -> Callable[[Indices], Expression]:
+        if encoded := value.encoded:
+            return self._store(encoded.codes)
         assert value.data is not None
-        if value in self.readers:
-            return self.readers[value](indices)
         small = compact(value.data)
-        if value not in self._forms:
-            number = uniform(value)
-            span = progression(value) if small.size == value.size else None
-            regular = span if span and max(abs(span[0]), abs(span[-1])) < 2**30 else None
-            self._forms[value] = (
-                (regular or weight(small)) if number is None else literal(number, value.dtype)
-            )
-        form, position = self._forms[value], flatten(indices, small.shape)
-        if isinstance(form, Weight):
-            return Load(value.dtype, form, position)
-        if isinstance(form, range):
-            return Counter(value.dtype, position * form.step + form.start)
-        return form
+        if (number := uniform(value)) is not None:
+            return lambda _: literal(number, value.dtype)
+        span = progression(value) if small.size == value.size else None
+        if span and max(abs(span[0]), abs(span[-1])) < 2**30:
+            return lambda at: Counter(value.dtype, flatten(at, small.shape) * span.step + span[0])
+        if (lines := diagonals(small)) is not None:
+            read, last_row = self._store(lines), small.shape[-2] - 1
+            return lambda at: read((*at[:-2], at[-1] - at[-2] + last_row))
+        return self._store(small)
+
+    def _store(self, array: Array) -> Callable[[Indices], Expression]:
+        self._weights.append(stored := weight(array))
+        return lambda at: Load(array.dtype, stored, flatten(at, array.shape))
 
 
 class Indexer:
@@ -83,7 +102,7 @@ class Indexer:
         if key not in self._elements:
             if not value.size:
                 self._elements[key] = literal(0, value.dtype)
-            elif value.data is not None:
+            elif value.is_constant:
                 self._elements[key] = self._constants.element(*key)
             elif holder := self._holder(value):
                 self._elements[key] = Load(value.dtype, holder, flatten(indices, value.shape))
@@ -93,7 +112,7 @@ class Indexer:
 
     def compute(self, value: Value, at: Indices) -> Expression:
         """The element as its own operation gives it, even if the value is stored."""
-        if value.data is not None:
+        if value.is_constant:
             return self.element(value, at)
         kind, operands, dtype = value.kind, value.operands, value.dtype
         x = operands[0]
@@ -132,10 +151,20 @@ class Indexer:
             case kinds.Pool():
                 return self._pool(kind, x, at)
             case kinds.MatMul() | kinds.Convolution():
-                if value not in self.products:
-                    self.products.append(value)
-                return Accumulated(dtype, self.products.index(value))
+                return self._product(value, at)
         raise InvalidProgram(f"{kind} has no index expression")
+
+    def _product(self, value: Value, at: Indices) -> Expression:
+        """The kernel sums the codes of encoded weights, and the scale follows in its epilogue."""
+        if value not in self.products:
+            self.products.append(value)
+        total, weights = Accumulated(value.dtype, self.products.index(value)), value.operands[1]
+        if not (encoded := weights.encoded):
+            return total
+        batch = at[: weights.rank - 2] if isinstance(value.kind, kinds.MatMul) else ()
+        summed = encoded.scales.shape[len(batch) : -1]
+        require(set(summed) == {1}, "the weights in one sum have one scale")
+        return self._constants.scaled(total, encoded, (*batch, *[ZERO] * len(summed), at[-1]))
 
     def _concat(self, parts: Sequence[Value], axis: int, at: Indices) -> Expression:
         if len(parts) == 1:

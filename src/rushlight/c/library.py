@@ -6,23 +6,20 @@ from functools import partial
 import numpy as np
 
 from rushlight.c.code_packing import ChannelGroups, Chunks, pack_codes
-from rushlight.c.expression import ZERO, Apply, Expression, Load, when
+from rushlight.c.expression import ZERO, Expression, Load, when
 from rushlight.c.indexing import Constants, Indices
 from rushlight.c.operands import Geometry
 from rushlight.c.packing import Panels, pack
 from rushlight.c.targets import Target
 from rushlight.ir import kinds
-from rushlight.ir.builder import Builder
-from rushlight.ir.passes.int8_weights import FEWEST_ELEMENTS
+from rushlight.ir.passes.encode_weights import FEWEST_ELEMENTS
 from rushlight.ir.program import Program, Value
 from rushlight.ir.types import FLOAT32, Array, Shape
 
 
 class Library:
-    """With `halves`, large float weights are stored as float16."""
-
-    def __init__(self, target: Target, halves: bool = False) -> None:
-        self.target, self.halves = target, halves
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.constants = Constants()
         self._panels: dict[tuple[Value, Shape], Panels] = {}
         self._codes: dict[tuple[Value, Geometry], Chunks | ChannelGroups] = {}
@@ -38,7 +35,7 @@ class Library:
     def panels(self, weights: Value, batch: int, groups: int) -> Panels:
         key = weights, (batch, groups)
         if key not in self._panels:
-            self._panels[key] = pack(self._stored(_matrices(weights, batch, groups)), self.target)
+            self._panels[key] = pack(_matrices(weights, batch, groups), self.target)
         return self._panels[key]
 
     def codes(self, weights: Value, batch: int, geometry: Geometry) -> Chunks | ChannelGroups:
@@ -52,23 +49,20 @@ class Library:
         """Lets a look-up read its rows from packed panels, where a product has the same weights."""
         matrices = list(_constant_operands(program, kinds.MatMul(), 1))
         for table in _constant_operands(program, kinds.Gather(0), 0):
-            assert table.data is not None
-            tied = next((m for m in matrices if _is_transpose(m.data, table.data)), None)
-            if tied or (self.halves and table.dtype == FLOAT32 and table.shape[1] > 1):
-                panels = self.panels(tied or Builder().constant(table.data.T), 1, 1)
-                self.constants.readers[table] = partial(_table_element, table, panels)
+            if tied := next((m for m in matrices if _is_transpose(m, table)), None):
+                self.constants.readers[table] = partial(_table_element, self.panels(tied, 1, 1))
 
-    def _stored(self, matrices: Array) -> Array:
-        if not self.halves or matrices.dtype != FLOAT32 or matrices.size < FEWEST_ELEMENTS:
-            return matrices
-        fits = max(matrices.max(), -matrices.min()) <= np.finfo(np.float16).max
-        return matrices.astype(np.float16) if fits else matrices
+
+def _stored(constant: Value) -> Array:
+    """What goes into the blob. The scales of an encoded constant are applied where it is read."""
+    array = constant.encoded.codes if constant.encoded else constant.data
+    assert array is not None
+    return array
 
 
 def _matrices(weights: Value, batch: int, groups: int) -> Array:
     """One for each batch or for each group, as `[count, depth, columns]`."""
-    assert weights.data is not None
-    split = weights.data.reshape(batch, -1, groups, weights.shape[-1] // groups)
+    split = _stored(weights).reshape(batch, -1, groups, weights.shape[-1] // groups)
     return split.swapaxes(1, 2).reshape(batch * groups, *split.shape[1::2])
 
 
@@ -77,17 +71,18 @@ def _constant_operands(program: Program, kind: kinds.Kind, number: int) -> Itera
     operations = (op for m in program.methods for op in m.body.walk() if op.kind == kind)
     found = (op.operands[number] for op in operations if not number or op.result.dtype == FLOAT32)
     for value in dict.fromkeys(found):
-        if value.data is not None and value.rank == 2 and value.size >= FEWEST_ELEMENTS:
+        if value.is_constant and value.rank == 2 and value.size >= FEWEST_ELEMENTS:
             yield value
 
 
-def _is_transpose(matrix: Array | None, table: Array) -> bool:
-    if matrix is None or (matrix.dtype, matrix.T.shape) != (table.dtype, table.shape):
+def _is_transpose(weights: Value, rows: Value) -> bool:
+    matrix, table = _stored(weights), _stored(rows)
+    if (matrix.dtype, matrix.T.shape) != (table.dtype, table.shape):
         return False
     return np.array_equal(matrix.T[0], table[0]) and np.array_equal(matrix.T, table)
 
 
-def _table_element(table: Value, panels: Panels, at: Indices) -> Expression:
+def _table_element(panels: Panels, at: Indices) -> Expression:
     (column, step), stored = at, panels.weight.data.dtype
     whole = panels.columns - panels.columns % panels.width
 
@@ -100,5 +95,4 @@ def _table_element(table: Value, panels: Panels, at: Indices) -> Expression:
         return Load(stored, panels.weight, start + column - whole)
 
     ragged = whole < panels.columns
-    element = when(column - whole, in_whole_panel, in_last_panel) if ragged else in_whole_panel()
-    return element if stored == table.dtype else Apply(table.dtype, "cast", (element,))
+    return when(column - whole, in_whole_panel, in_last_panel) if ragged else in_whole_panel()

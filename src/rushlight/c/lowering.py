@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
+from rushlight.bundle.tosa import PartitionCall
 from rushlight.c import steps
 from rushlight.c.expression import (
     Apply,
@@ -18,10 +19,11 @@ from rushlight.c.expression import (
     flatten,
     when,
 )
-from rushlight.c.fusion import PRODUCTS, same_bytes, stored_values
+from rushlight.c.fusion import same_bytes, stored_values
 from rushlight.c.indexing import Indexer, Indices, indices_of, moved, reindex
 from rushlight.c.library import Library
 from rushlight.c.operands import attention_operands, geometry_of, image_of, matrix_of
+from rushlight.c.prepare_codes import FilledConvolution
 from rushlight.c.scheduling import Task, schedule
 from rushlight.c.steps import Kernel, Move, Moves, Step, Store
 from rushlight.errors import Origin
@@ -71,13 +73,15 @@ class _Lowering:
         origin: Origin,
         state: tuple[Value, ...] = (),
     ) -> list[Step]:
-        tasks = [
-            Task.of(list(self.operation(operation)))
-            for operation in region.operations
-            if operation.regions or any(result in self.stored for result in operation.results)
-        ]
+        tasks: dict[Operation, Task] = {}
+        predecessors = region.effect_order()
+        for operation in region.operations:
+            stores = any(result in self.stored for result in operation.results)
+            if stores or operation.regions or operation.must_run:
+                after = tuple(tasks[earlier] for earlier in predecessors.get(operation, ()))
+                tasks[operation] = Task.of(list(self.operation(operation)), after)
         ending = self.assign(destinations, region.results, origin)
-        return schedule(tasks, ending, state)
+        return schedule(list(tasks.values()), ending, state)
 
     def assign(
         self, destinations: Sequence[Destination], values: Sequence[Value], origin: Origin
@@ -173,8 +177,9 @@ class _Lowering:
                 given[number] = operand if constant else self.variable(operand, made, origin)
         arguments = [given[a.number] if isinstance(a, kinds.Operand) else a for a in kind.arguments]
         written = tuple(value for value in operation.results if value.size)
+        partition = kind.partition if isinstance(kind, PartitionCall) else None
         work = steps.External(
-            kind.symbol, (*arguments, *operation.results[len(mutated) :]), written, kind.partition
+            kind.symbol, (*arguments, *operation.results[len(mutated) :]), written, partition
         )
         return [*made, Kernel(work, origin, keeps=tuple(value for value in mutated if value.size))]
 
@@ -237,13 +242,12 @@ class _Lowering:
         return Kernel(store, first.operation.origin)
 
     def product(self, value: Value, indexer: Indexer) -> steps.Product:
-        assert isinstance(value.kind, PRODUCTS)
         weights, image = value.operands[1], image_of(value, indexer)
         depth, geometry = weights.shape[-2], geometry_of(value)
-        if weights.data is None:
+        if not weights.is_constant:
             return steps.Product(image, matrix_of(value, indexer), depth)
         batch = prod(weights.shape[:-2]) if isinstance(value.kind, kinds.MatMul) else 1
         if value.dtype.kind == "f":
             return steps.Product(image, self.library.panels(weights, batch, geometry.groups), depth)
-        fill = value.kind.fill if isinstance(value.kind, kinds.Convolution) else 0
+        fill = value.kind.fill if isinstance(value.kind, FilledConvolution) else 0
         return steps.Product(image, self.library.codes(weights, batch, geometry), depth, fill)

@@ -129,8 +129,8 @@ def unreadable_operands(operation: Operation, indexer: Indexer) -> Iterator[Valu
         ]
     else:
         readable = [
-            operands[0].data is not None or image_of(operation.result, indexer).has_rows,
-            operands[1].data is not None or _is_matrix(matrix_of(operation.result, indexer)),
+            operands[0].is_constant or image_of(operation.result, indexer).has_rows,
+            operands[1].is_constant or _is_matrix(matrix_of(operation.result, indexer)),
         ]
     return (operand for operand, ok in zip(operands, readable, strict=True) if not ok)
 

@@ -52,18 +52,6 @@ def plan(buffered: Buffered, homes: Mapping[Value, Place], vector_bytes: int) ->
     return Plan(buffered.steps, places, packing.size, packing.bound, spans)
 
 
-def lay_out_state(types: Sequence[TensorType]) -> tuple[list[int], int]:
-    """Offsets and the total size. The roundest sizes go first, which aligns all without padding."""
-    offsets, end = [0] * len(types), 0
-    for number in sorted(range(len(types)), key=lambda n: -min(_roundness(types[n].nbytes), 64)):
-        offsets[number], end = end, end + types[number].nbytes
-    return offsets, end
-
-
-def _roundness(size: int) -> int:
-    return size & -size
-
-
 def _alignment(type_: TensorType, vector_bytes: int) -> int:
     """A block may hold any type of its size in turn, so the size alone decides."""
-    return min(_roundness(type_.nbytes), max(vector_bytes, 8))
+    return min(type_.nbytes & -type_.nbytes, max(vector_bytes, 8))

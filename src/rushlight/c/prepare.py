@@ -6,6 +6,7 @@
 
 from dataclasses import replace
 
+from rushlight.c.prepare_codes import FilledConvolution
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.passes.channels_last import reorders
@@ -65,14 +66,15 @@ def _convolution(b: Builder, kind: kinds.Convolution, x: Value, weights: Value) 
     *outer, last = kind.windows
     if last.size <= _MOST_PADDED_TAPS:
         return None
-    padded = b.pad(x, -2, last.before, last.after, kind.fill)
+    fill = kind.fill if isinstance(kind, FilledConvolution) else 0
+    padded = b.pad(x, -2, last.before, last.after, fill)
     return b.emit(
         replace(kind, windows=(*outer, replace(last, before=0, after=0))), padded, weights
     )
 
 
 def _weights_come_first(rows: Value, columns: Value) -> bool:
-    return rows.data is not None and rows.rank == 2 and columns.shape[-1] <= _FEW_ROWS
+    return rows.is_constant and rows.rank == 2 and columns.shape[-1] <= _FEW_ROWS
 
 
 def _transposed(b: Builder, matrix: Value) -> Value:

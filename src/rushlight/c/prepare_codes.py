@@ -5,7 +5,7 @@
 %3 = rescale %2, multipliers, 40                   %3 = rescale_high %2, multipliers, -8
 """
 
-from dataclasses import replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +14,13 @@ from rushlight.ir.builder import Builder
 from rushlight.ir.program import Operation, Program, Value
 from rushlight.ir.rewrite import rewrite
 from rushlight.ir.types import INT8, INT32, compact
+
+
+@dataclass(frozen=True)
+class FilledConvolution(kinds.Convolution):
+    """Its zero point has moved into the bias, so its padding must hold that code and not zero."""
+
+    fill: int = 0
 
 
 def prepare_codes(program: Program) -> Program:
@@ -30,7 +37,7 @@ def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
             return _less(b, b.matmul(x, y), first, y.data.sum(-2, INT32, keepdims=True))
         case kinds.Convolution(zero_point=zero) as kind, [x, y] if x.dtype == INT8:
             assert y.data is not None
-            sums = b.emit(replace(kind, zero_point=0, fill=zero), x, y)
+            sums = b.emit(FilledConvolution(kind.windows, kind.groups, fill=zero), x, y)
             return _less(b, sums, zero, y.data.reshape(-1, y.shape[-1]).sum(0, INT32))
         case kinds.Elementwise("add"), [x, y] if x.kind == operation.kind and x.dtype == INT32:
             if y.data is not None and x.operands[1].data is not None:

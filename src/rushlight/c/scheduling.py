@@ -27,15 +27,17 @@ class Task:
     defines: tuple[Value, ...]
     updates: tuple[Value, ...]
     """The variables that it starts from, and would like to change in place."""
+    after: tuple["Task", ...]
+    """The tasks that must run before its effects happen."""
 
     @staticmethod
-    def of(steps: Sequence[Step]) -> "Task":
+    def of(steps: Sequence[Step], after: tuple["Task", ...] = ()) -> "Task":
         inner = list(leaves(steps))
         defines = dict.fromkeys(value for leaf in inner for value in writes_of(leaf))
         reads = dict.fromkeys(v for leaf in inner for v in reads_of(leaf) if v not in defines)
         moves = (move for leaf in inner if isinstance(leaf, Moves) for move in leaf.moves)
         updates = dict.fromkeys(move.source for move in moves if move.source in reads)
-        return Task(steps, tuple(reads), tuple(defines), tuple(updates))
+        return Task(steps, tuple(reads), tuple(defines), tuple(updates), after)
 
     @property
     def checks(self) -> bool:
@@ -77,7 +79,8 @@ class _Graph:
                 self.overwrites[self.producer[move.source]].append(move.destination)
 
     def needs(self, task: Task) -> list[Task]:
-        return list(dict.fromkeys(self.producer[v] for v in task.reads if v in self.producer))
+        producers = (self.producer[value] for value in task.reads if value in self.producer)
+        return list(dict.fromkeys([*task.after, *producers]))
 
     def ancestors(self, tasks: Iterable[Task]) -> list[Task]:
         """The tasks and all that they need, depth first."""

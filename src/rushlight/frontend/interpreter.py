@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
+from torch.nn import Parameter
 
 from rushlight.errors import Origin, describe, refusals
 from rushlight.frontend import custom_operators
@@ -20,13 +21,14 @@ from rushlight.frontend.tensors import (
     Complex,
     Unsupported,
     Weights,
+    as_learned,
     element_type,
     is_known,
     refuse_randomness,
     to_torch,
     torch_dtype_of,
 )
-from rushlight.graph.operators import overload_of
+from rushlight.graph.operators import name_of, overload_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import HigherOrderOperator, OpOverload, higher_order, pytree
 from rushlight.ir.builder import Builder
@@ -149,7 +151,11 @@ class Interpreter:
         traced = pytree.tree_leaves(node.meta.get("val"))
         for example, actual in zip(traced, pytree.tree_leaves(result), strict=False):
             self.sizes.learn(example, actual)
-        return result
+        sources = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if name_of(node).endswith("_as"):  # the other tensor gives only a type or a shape
+            sources = sources[:1]
+        _, learned = max(((x.numel(), isinstance(x, Parameter)) for x in sources), default=(0, 0))
+        return pytree.tree_map_only(torch.Tensor, as_learned, result) if learned else result
 
     def _lower(self, target: Any, node: Node, items: Items) -> Any:
         traced = pytree.tree_leaves(node.meta.get("val"))

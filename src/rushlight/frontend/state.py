@@ -11,8 +11,8 @@ from rushlight.errors import RushlightError
 from rushlight.frontend.signature import own_type
 from rushlight.frontend.tensors import Unsupported, dtype_name, element_type, same_contents
 from rushlight.graph import buffer_aliases
-from rushlight.ir.interface import StateFormat
 from rushlight.ir.program import State
+from rushlight.ir.state_format import StateFormat
 
 WRITES_STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 HOLDS_STATE = (InputKind.BUFFER, InputKind.PARAMETER, InputKind.CONSTANT_TENSOR)

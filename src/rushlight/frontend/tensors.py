@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import Parameter
 
 from rushlight.ir import types
 from rushlight.ir.builder import Builder
@@ -103,7 +104,13 @@ def to_torch(item: Any, example: Any) -> Any:
         return item.data.item()
     data = item.data.copy() if min(item.data.strides, default=0) < 0 else item.data
     with warnings.catch_warnings(action="ignore"):  # about read-only arrays, which we only read
-        return torch.from_numpy(data).to(example.dtype)
+        tensor = torch.from_numpy(data).to(example.dtype)
+    return as_learned(tensor) if item.is_learned else tensor
+
+
+def as_learned(tensor: torch.Tensor) -> Parameter:
+    """Marks a constant as one that `weight_dtype` may round. It copies nothing."""
+    return Parameter(tensor, requires_grad=False)
 
 
 def same_contents(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -122,8 +129,11 @@ class Weights:
         self._widened: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def shared(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The first tensor seen with these contents, whatever its name or method."""
-        tensor = tensor.detach().cpu()
+        """The first tensor seen with these contents, whatever its name. A parameter stays one."""
+        first = self._first_like(tensor.detach().cpu())
+        return as_learned(first) if isinstance(tensor, Parameter) else first
+
+    def _first_like(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.numel() or tensor.layout != torch.strided:
             return tensor
         corners = (repr(tensor[(end,) * tensor.ndim].item()) for end in (0, -1))
@@ -140,7 +150,7 @@ class Weights:
         if tensor.is_complex():
             parts = torch.view_as_real(tensor.resolve_conj()).unbind(-1)
             return Complex(*(self._b.constant(self._array(part)) for part in parts))
-        return self._b.constant(self._array(tensor))
+        return self._b.constant(self._array(tensor), learned=isinstance(tensor, Parameter))
 
     def _array(self, tensor: torch.Tensor) -> Array:
         if tensor.dtype in HALVES and tensor.numel():

@@ -1,6 +1,7 @@
 """Builds IR. Every operation is type-checked, folded, simplified and shared as it is made."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,13 @@ from rushlight.ir.inference import infer
 from rushlight.ir.kinds import Combiner, Fault, Kind
 from rushlight.ir.program import Operation, Region, Value, types_of
 from rushlight.ir.simplify import simplify
-from rushlight.ir.types import BOOL, INDEX, DType, Scalar, Shape, TensorType, compact
+from rushlight.ir.traits import Trait, has_trait
+from rushlight.ir.types import BOOL, INDEX, Array, DType, Scalar, Shape, TensorType, compact
 
 Body = Callable[..., Sequence[Value]]
 """Fills a region: takes its parameters and returns its results."""
 
 _SMALL_CONSTANT_BYTES = 1024
-_NEVER_FOLDED = (kinds.Guard, kinds.If, kinds.While, kinds.Call, kinds.Dequantize)
 
 
 class Builder:
@@ -42,7 +43,7 @@ class Builder:
             made, self.origin = self._open.pop(), origin
         needed, kept = set(results), []
         for operation in reversed(made.values()):
-            if operation.can_fail or not needed.isdisjoint(operation.results):
+            if operation.must_run or not needed.isdisjoint(operation.results):
                 needed.update(operation.uses)
                 kept.append(operation)
         return Region(values, tuple(reversed(kept)), results)
@@ -85,15 +86,16 @@ class Builder:
         self, kind: Kind, operands: Sequence[Value], regions: Sequence[Region] = ()
     ) -> tuple[Value, ...]:
         types = infer(kind, types_of(operands), regions)
-        if not isinstance(kind, _NEVER_FOLDED):
+        if not has_trait(kind, Trait.OPAQUE):
             if not types[0].size:
                 return (self.full(types[0].shape, 0, types[0].dtype),)
-            known = [v.data if v.size else np.zeros(v.shape, v.dtype) for v in operands]
-            if len(arrays := [data for data in known if data is not None]) == len(operands):
-                return (self.constant(evaluate(kind, arrays, types[0])),)
+            if all(value.is_constant or not value.size for value in operands):
+                return (self._fold(kind, operands, types[0]),)
         if len(types) == 1 and (simpler := simplify(self, kind, operands, types[0])):
             return (simpler,)
-        key = (repr(kind), *operands, *regions)  # by `repr`, 0.0 and -0.0 differ
+        key: Hashable = (repr(kind), *operands, *regions)  # by `repr`, 0.0 and -0.0 differ
+        if has_trait(kind, Trait.EFFECTS):
+            key = object()  # which equals no other, so the operation is never shared
         for made in self._open:
             if key in made:
                 return made[key].results
@@ -101,16 +103,37 @@ class Builder:
         self._open[-1][key] = operation
         return operation.results
 
+    def _fold(self, kind: Kind, operands: Sequence[Value], result: TensorType) -> Value:
+        if (encoded := operands[0].encoded) and has_trait(kind, Trait.VIEW):
+            codes, scales = (
+                evaluate(kind, [array], TensorType(array.dtype, result.shape))
+                for array in (encoded.codes, encoded.scale_of_each)
+            )
+            return self.encoded(replace(encoded, codes=codes, scales=compact(scales)))
+        arrays = [np.zeros(v.shape, v.dtype) if v.data is None else v.data for v in operands]
+        ranks = ((compact(a).size, v.is_learned) for a, v in zip(arrays, operands, strict=True))
+        _, learned = max(ranks)  # the largest operand decides, so a windowed table stays a table
+        return self.constant(evaluate(kind, arrays, result), learned=learned)
+
     # ---- Constants ----
 
-    def constant(self, data: Any, dtype: DType | None = None) -> Value:
+    def constant(self, data: Any, dtype: DType | None = None, *, learned: bool = False) -> Value:
         """Does not copy an array, which must therefore never change."""
         array = np.asarray(data, dtype)
-        key: Hashable = (array.dtype, array.shape, array.strides, array.ctypes.data)
-        if (small := compact(array)).nbytes <= _SMALL_CONSTANT_BYTES:
-            key = (array.dtype, array.shape, small.shape, small.tobytes())
+        return self._intern((_array_key(array), learned), kinds.Constant(array, learned))
+
+    def encoded(self, kind: kinds.EncodedConstant) -> Value:
+        key = (_array_key(kind.codes), kind.scales.shape, kind.scales.tobytes(), kind.bits)
+        return self._intern(key, kind)
+
+    def copy_constant(self, value: Value) -> Value:
+        """This builder's own value for a constant of another program."""
+        if encoded := value.encoded:
+            return self.encoded(encoded)
+        return self.constant(value.data, learned=value.is_learned)
+
+    def _intern(self, key: Hashable, kind: Kind) -> Value:
         if key not in self._constants:
-            kind = kinds.Constant(array)
             self._constants[key] = Operation(kind, (), infer(kind, ()), (), self.origin).result
         return self._constants[key]
 
@@ -193,3 +216,10 @@ class Builder:
     def guard(self, x: Value, ok: Value, fault: Fault, message: str) -> Value:
         assert ok.dtype == BOOL
         return self.emit(kinds.Guard(fault, message), x, ok)
+
+
+def _array_key(array: Array) -> Hashable:
+    """Equal for small arrays with the same contents, and for large ones in the same memory."""
+    if (small := compact(array)).nbytes <= _SMALL_CONSTANT_BYTES:
+        return array.dtype, array.shape, small.shape, small.tobytes()
+    return array.dtype, array.shape, array.strides, array.ctypes.data

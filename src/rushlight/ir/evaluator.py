@@ -12,6 +12,7 @@ from rushlight.ir.elementwise import FUNCTIONS, identity_of
 from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.kinds import Kind, Window
 from rushlight.ir.program import Method, Operation, Region, Value
+from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import BOOL, Array, DType, TensorType, compact
 
 
@@ -60,22 +61,23 @@ def _operation(
 def evaluate(kind: Kind, operands: Sequence[Array], result: TensorType) -> Array:
     """One operation that has one result and cannot fail."""
     with np.errstate(all="ignore"):
-        if isinstance(kind, kinds.POINTWISE):  # so that a broadcast constant stays small
+        if has_trait(kind, Trait.POINTWISE):  # so that a broadcast constant stays small
             small = _pointwise(kind, [compact(operand) for operand in operands])
             return np.broadcast_to(np.asarray(small, result.dtype), result.shape)
         return np.asarray(_tensor(kind, result, *operands), result.dtype)
 
 
-def _pointwise(
-    kind: kinds.Elementwise | kinds.Cast | kinds.Bitcast | kinds.Table, operands: list[Array]
-) -> Any:
-    if isinstance(kind, kinds.Table):
-        return np.frombuffer(kind.entries, kind.dtype)[operands[0].astype(np.intp) + 128]
-    if isinstance(kind, kinds.Elementwise):
-        return FUNCTIONS[kind.function].evaluate(*operands)
-    if isinstance(kind, kinds.Bitcast):
-        return operands[0].view(kind.dtype)
-    return _cast(operands[0], kind.dtype)
+def _pointwise(kind: Kind, operands: list[Array]) -> Any:
+    match kind:
+        case kinds.Table(entries, dtype):
+            return np.frombuffer(entries, dtype)[operands[0].astype(np.intp) + 128]
+        case kinds.Elementwise(function):
+            return FUNCTIONS[function].evaluate(*operands)
+        case kinds.Bitcast(dtype):
+            return operands[0].view(dtype)
+        case kinds.Cast(dtype):
+            return _cast(operands[0], dtype)
+    raise InvalidProgram(f"{kind} cannot be evaluated")
 
 
 def _cast(x: Array, dtype: DType) -> Array:
@@ -120,11 +122,11 @@ def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
             return x
         case kinds.Reduce(function, axes):
             start = identity_of(function, x.dtype)
-            return _ufunc(function).reduce(x, axes, x.dtype, keepdims=True, initial=start)
+            return _ufunc(function).reduce(x, axes, _accumulator(x), keepdims=True, initial=start)
         case kinds.ArgReduce(function, axis):
             return (np.argmax if function == "maximum" else np.argmin)(x, axis, keepdims=True)
         case kinds.Cumulate(function, axis):
-            return _ufunc(function).accumulate(x, axis, x.dtype)
+            return _ufunc(function).accumulate(x, axis, _accumulator(x))
         case kinds.ArgSort(axis, False):
             return np.argsort(x, axis, kind="stable")
         case kinds.ArgSort(axis, True):
@@ -134,12 +136,12 @@ def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
             powers = np.exp(x - x.max(axis, keepdims=True))
             return powers / powers.sum(axis, keepdims=True)
         case kinds.MatMul((first, second)):
-            return _centred(x, first) @ _centred(others[0], second).astype(result.dtype, copy=False)
+            return _centred(x, first) @ _centred(others[0], second)
         case kinds.Convolution():
             return _convolution(kind, _centred(x, kind.zero_point), others[0], result)
         case kinds.Pool(function, windows):
             taps = _taps(x, windows, identity_of(function, x.dtype))
-            return _ufunc(function).reduce([tap for _, tap in taps], 0, x.dtype)
+            return _ufunc(function).reduce([tap for _, tap in taps], 0, _accumulator(x))
         case kinds.Attention(scale):
             return _attention(scale, x, *others)
     raise InvalidProgram(f"{kind} cannot be evaluated")
@@ -147,6 +149,11 @@ def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
 
 def _centred(x: Array, zero_point: int) -> Array:
     return x if x.dtype.kind == "f" else x.astype(np.int32) - zero_point
+
+
+def _accumulator(x: Array) -> DType:
+    """Floats are combined in double precision, so that long sums do not drift."""
+    return np.dtype(np.float64) if x.dtype.kind == "f" else x.dtype
 
 
 def _ufunc(function: str) -> Any:
@@ -179,7 +186,7 @@ def _taps(
 def _convolution(kind: kinds.Convolution, x: Array, weights: Array, result: TensorType) -> Array:
     groups, inputs = kind.groups, weights.shape[-2]
     total = np.zeros((groups, result.size // result.shape[-1], result.shape[-1] // groups))
-    for tap, seen in _taps(x, kind.windows, kind.fill):
+    for tap, seen in _taps(x, kind.windows, 0):
         rows = seen.reshape(total.shape[1], groups, inputs).swapaxes(0, 1)
         total += rows @ weights[tap].reshape(inputs, groups, total.shape[2]).swapaxes(0, 1)
     return total.swapaxes(0, 1).reshape(result.shape)

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from rushlight.ir import kinds
 from rushlight.ir.elementwise import FUNCTIONS
 from rushlight.ir.kinds import Kind, Window
 from rushlight.ir.program import Region, types_of
 from rushlight.ir.types import (
     BOOL,
+    FLOAT16,
     FLOAT32,
     INDEX,
     INT8,
@@ -22,7 +25,6 @@ PREDICATE = TensorType(BOOL, ())
 _PRODUCT_TYPES = {
     (FLOAT32, FLOAT32, FLOAT32): FLOAT32,
     (FLOAT32, FLOAT32): FLOAT32,
-    (FLOAT32, INT8): FLOAT32,
     (INT8, INT8): INT32,
 }
 
@@ -55,6 +57,11 @@ def _infer(
     match kind:
         case kinds.Constant(data):
             return (TensorType(data.dtype, data.shape),)
+        case kinds.EncodedConstant(codes, scales, bits):
+            require(codes.dtype in (INT8, FLOAT16) and bits <= 8 * codes.itemsize, "codes fit")
+            require((scales.dtype, scales.ndim) == (FLOAT32, codes.ndim), "the scales fit")
+            require(not np.mod(codes.shape, scales.shape).any(), "groups are of equal size")
+            return (TensorType(FLOAT32, codes.shape),)
         case kinds.If():
             then, otherwise = regions
             require(tuple(operands) == (PREDICATE,), "the predicate is a bool of rank 0")

@@ -1,4 +1,4 @@
-"""What a caller sees of a program. It is all plain data, which a saved model's manifest keeps."""
+"""The signature of a method. It is plain data, which a saved model's manifest keeps."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -6,32 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rushlight.ir.types import FLOAT32, INT8, Array, Shape, TensorType, inverse
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """An int8 code stands for the real `(code - zero_point) * scale`."""
-
-    scale: float
-    zero_point: int
-    low: int = -128
-    high: int = 127
-
-    def quantize(self, reals: Array) -> Array:
-        """The nearest codes, rounded as PyTorch rounds them."""
-        with np.errstate(all="ignore"):
-            steps = np.rint(np.asarray(reals, FLOAT32) * np.float32(1 / self.scale))
-        return np.asarray(
-            np.clip(np.nan_to_num(steps) + self.zero_point, self.low, self.high), INT8
-        )
-
-    def dequantize(self, codes: Array) -> Array:
-        return np.asarray((np.asarray(codes, FLOAT32) - self.zero_point) * np.float32(self.scale))
-
-    def holds(self, reals: Array) -> bool:
-        """Whether each of these has a code that stands for it exactly."""
-        return np.array_equal(self.dequantize(self.quantize(reals)), reals)
+from rushlight.ir.quantization import Quantization
+from rushlight.ir.types import Shape, TensorType
 
 
 @dataclass(frozen=True)
@@ -78,40 +54,3 @@ class Signature:
     arguments: Structure
     """A `dict` from the name of each of the method's parameters, positional ones first."""
     results: Structure
-
-
-@dataclass(frozen=True)
-class Ring:
-    """Along stored axis `axis`, PyTorch's first element lies where state number `head` says."""
-
-    axis: int
-    head: int
-
-
-@dataclass(frozen=True)
-class StateFormat:
-    """How a stored tensor relates to the buffer that PyTorch has."""
-
-    names: tuple[str, ...]
-    """Several for a tied buffer, and none for what the compiler keeps for itself."""
-    permutation: Shape
-    """The stored tensor is the buffer transposed by this."""
-    ring: Ring | None = None
-    torch_dtype: str | None = None
-    quantization: Quantization | None = None
-    """Set if a float buffer is stored as int8."""
-    former_names: tuple[str, ...] = ()
-    """What earlier releases called it. State dicts and C accessors still take these."""
-
-    def to_buffer(self, stored: Array, states: Sequence[Array]) -> Array:
-        if self.ring:
-            stored = np.roll(stored, -int(states[self.ring.head]), self.ring.axis)
-        if self.quantization:
-            stored = self.quantization.dequantize(stored)
-        return np.array(stored.transpose(inverse(self.permutation)), order="C")
-
-    def to_stored(self, buffer: Array) -> Array:
-        """For a ring, the form in which its head is zero."""
-        if self.quantization:
-            buffer = self.quantization.quantize(buffer)
-        return buffer.transpose(self.permutation)

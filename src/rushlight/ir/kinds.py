@@ -1,13 +1,17 @@
 """The kinds of operation, each with its attributes.
 
-A kind is only a name. Its result types are in `inference.py`, its meaning in `evaluator.py`, and
-every back end has a table of its own. Axes are never negative, and nothing broadcasts implicitly.
+A kind is only a name. Its traits are in `traits.py`, its result types in `inference.py` and its
+meaning in `evaluator.py`, and every back end has a table of its own. Axes are never negative, and
+nothing broadcasts implicitly.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
-from rushlight.ir.interface import Quantization
+import numpy as np
+
+from rushlight.ir.quantization import Quantization
 from rushlight.ir.types import Array, DType, Scalar, Shape, TensorType
 
 Combiner = Literal["add", "multiply", "maximum", "minimum"]
@@ -19,6 +23,41 @@ class Constant:
     """Belongs to no region and is visible in all. `data` may be any NumPy view."""
 
     data: Array
+    learned: bool = False
+    """Whether it is one of the model's parameters, or was computed mainly from one."""
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedConstant:
+    """A float32 constant that is stored in fewer bits, as `codes * scales`.
+
+    `scales` has the rank of `codes`. Along each axis, equal groups of codes share one scale: scales
+    `[1, N]` for codes `[K, N]` are per column, and `[K / 32, N]` are per 32 rows of a column.
+    """
+
+    codes: Array
+    """int8 or float16."""
+    scales: Array
+    bits: int
+    """How many bits a code needs. An int8 may need fewer than eight."""
+
+    @property
+    def group(self) -> Shape:
+        """How many codes share a scale, along each axis."""
+        return tuple(n // m for n, m in zip(self.codes.shape, self.scales.shape, strict=True))
+
+    @property
+    def scale_of_each(self) -> Array:
+        """The scales, repeated to the shape of the codes."""
+        scales = self.scales
+        for axis, count in enumerate(self.group):
+            scales = scales.repeat(count, axis) if scales.shape[axis] > 1 else scales
+        return np.broadcast_to(scales, self.codes.shape)
+
+    @cached_property
+    def data(self) -> Array:
+        """The decoded values. They take the memory that the encoding saves, so ask sparingly."""
+        return self.codes * self.scale_of_each
 
 
 # ---- Pointwise ----
@@ -203,8 +242,8 @@ class Window:
 class MatMul:
     """`[..., M, K]` by `[K, N]`, or by `[..., K, N]` with the same leading axes.
 
-    Float by float, or by int8, gives float. int8 by int8 gives int32, with each operand's zero
-    point subtracted first; whoever makes it must prove that the sums fit.
+    Float by float gives float. int8 by int8 gives int32, with each operand's zero point
+    subtracted first; whoever makes it must prove that the sums fit.
     """
 
     zero_points: tuple[int, int] = (0, 0)
@@ -221,8 +260,6 @@ class Convolution:
     windows: tuple[Window, ...]
     groups: int = 1
     zero_point: int = 0
-    fill: int = 0
-    """What padding holds instead, once the C back end has moved the zero point into the bias."""
 
 
 @dataclass(frozen=True)
@@ -278,18 +315,20 @@ class Operand:
 
 @dataclass(frozen=True)
 class Call:
-    """A C function of the user's. Gives the `mutated` operands anew, then the `returned` ones."""
+    """A C function of the user's. Gives the `mutated` operands anew, then the `returned` ones.
+
+    The function may keep state or do I/O, so each call runs once, and in the program's order.
+    """
 
     symbol: str
     arguments: tuple[Operand | Scalar | tuple[int, ...] | None, ...]
     mutated: tuple[int, ...]
     returned: tuple[TensorType, ...]
-    partition: int | None = None
-    """If set, the function is the context's hook, which runs the TOSA file of this number."""
 
 
 Kind = (
     Constant
+    | EncodedConstant
     | Elementwise
     | Cast
     | Bitcast
@@ -319,6 +358,3 @@ Kind = (
     | While
     | Call
 )
-
-POINTWISE = (Elementwise, Cast, Bitcast, Table)
-"""Each result element comes from the operands' elements at the same index."""

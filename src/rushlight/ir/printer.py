@@ -35,7 +35,9 @@ class _Printer:
         self.numbers: dict[Value, int] = {}
 
     def name(self, value: Value) -> str:
-        if value.data is None:
+        if encoded := value.encoded:
+            return f"encoded:{value.type} bits={encoded.bits} group={encoded.group}"
+        if not value.is_constant:
             return f"%{self.numbers.setdefault(value, len(self.numbers))}"
         return f"constant:{value.type}" if (number := uniform(value)) is None else str(number)
 
@@ -58,7 +60,8 @@ class _Printer:
             value = getattr(kind, attribute.name)
             if value != attribute.default and attribute.name not in _UNSHOWN:
                 words.append(f"{attribute.name}={value}")
-        yield f"{indent}{self.declare(operation.results)} = {' '.join(words)}"
+        assigned = f"{self.declare(operation.results)} = " if operation.results else ""
+        yield f"{indent}{assigned}{' '.join(words)}"
         titles = ("then", "else") if isinstance(kind, kinds.If) else ("test", "body")
         for title, region in zip(titles, operation.regions, strict=False):
             yield from self.region(title, region, indent + "  ")

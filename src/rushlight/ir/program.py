@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from rushlight.errors import Origin
-from rushlight.ir.interface import Signature, StateFormat
-from rushlight.ir.kinds import Constant, Guard, Kind
+from rushlight.ir.interface import Signature
+from rushlight.ir.kinds import Constant, EncodedConstant, Kind
+from rushlight.ir.state_format import StateFormat
+from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import Array, DType, Shape, TensorType
 
 
@@ -43,9 +45,21 @@ class Value:
         return self.operation.operands if self.operation else ()
 
     @property
+    def is_constant(self) -> bool:
+        return isinstance(self.kind, Constant | EncodedConstant)
+
+    @property
     def data(self) -> Array | None:
-        """The contents, if this is a constant."""
-        return kind.data if isinstance(kind := self.kind, Constant) else None
+        """The contents, if this is a constant. An encoded one is decoded."""
+        return kind.data if isinstance(kind := self.kind, Constant | EncodedConstant) else None
+
+    @property
+    def encoded(self) -> EncodedConstant | None:
+        return kind if isinstance(kind := self.kind, EncodedConstant) else None
+
+    @property
+    def is_learned(self) -> bool:
+        return isinstance(kind := self.kind, Constant) and kind.learned
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +85,17 @@ class Operation:
         return (*self.operands, *(value for region in self.regions for value in region.captures))
 
     @cached_property
-    def can_fail(self) -> bool:
-        inner = (operation for region in self.regions for operation in region.operations)
-        return isinstance(self.kind, Guard) or any(operation.can_fail for operation in inner)
+    def has_effects(self) -> bool:
+        return self._contains(Trait.EFFECTS)
+
+    @cached_property
+    def must_run(self) -> bool:
+        """Whether it has to run even if nothing reads its results."""
+        return self._contains(Trait.EFFECTS | Trait.CAN_FAIL)
+
+    def _contains(self, traits: Trait) -> bool:
+        inner = (operation for region in self.regions for operation in region.walk())
+        return any(has_trait(operation.kind, traits) for operation in (self, *inner))
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +111,7 @@ class Region:
         """The outer values that this region reads, other than constants, in order of use."""
         own = {*self.parameters, *(v for operation in self.operations for v in operation.results)}
         used = (*(v for operation in self.operations for v in operation.uses), *self.results)
-        return tuple(dict.fromkeys(v for v in used if v not in own and v.data is None))
+        return tuple(dict.fromkeys(v for v in used if v not in own and not v.is_constant))
 
     def walk(self) -> Iterator[Operation]:
         """Every operation, each followed by those inside its regions."""
@@ -97,6 +119,18 @@ class Region:
             yield operation
             for region in operation.regions:
                 yield from region.walk()
+
+    def effect_order(self) -> dict[Operation, list[Operation]]:
+        """For each operation with effects, those that must run before it though it reads nothing
+        of theirs: the last one with effects, and those since then that can fail."""
+        order: dict[Operation, list[Operation]] = {}
+        earlier: list[Operation] = []
+        for operation in self.operations:
+            if operation.has_effects:
+                order[operation], earlier = earlier, []
+            if operation.must_run:
+                earlier.append(operation)
+        return order
 
     def users(self) -> dict[Value, list[Operation | None]]:
         """Who reads each value, at any depth, once per use. None stands for a region's result."""

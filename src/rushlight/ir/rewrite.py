@@ -23,7 +23,7 @@ class Rewriter:
         self.new: dict[Value, Value] = {}
 
     def value(self, old: Value) -> Value:
-        return self.new[old] if old.data is None else self.b.constant(old.data)
+        return self.b.copy_constant(old) if old.is_constant else self.new[old]
 
     def inline(self, region: Region, arguments: Sequence[Value]) -> list[Value]:
         """Builds the region's operations at the builder's place, and returns its results."""
@@ -68,7 +68,7 @@ def rewrite(program: Program, rule: Rule) -> Program:
 def users_in(program: Program) -> dict[Value, list[Operation | None]]:
     """`Region.users` over all methods. Constants, which methods share, are left out."""
     found = (method.body.users().items() for method in program.methods)
-    return {value: users for pairs in found for value, users in pairs if value.data is None}
+    return {value: users for pairs in found for value, users in pairs if not value.is_constant}
 
 
 def run_passes(program: Program, passes: Sequence[Callable[[Program], Program]]) -> Program:

@@ -19,6 +19,9 @@ INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
 
+FLOAT16: DType = np.dtype(np.float16)
+"""Only the codes of an encoded constant have this type. No value does."""
+
 INDEX = INT32
 """The type of every index inside the IR."""
 
@@ -32,6 +35,8 @@ SHORT_NAMES = {
     FLOAT32: "f32",
 }
 """Every element type of the IR."""
+
+_FEWEST_FOR_DIAGONALS = 1024
 
 
 @dataclass(frozen=True)
@@ -68,3 +73,18 @@ def inverse(permutation: Shape) -> Shape:
 def compact(array: Array) -> Array:
     """The array with each broadcast axis cut to length one."""
     return array[(..., *(slice(0, 1) if step == 0 else slice(None) for step in array.strides))]
+
+
+def diagonals(array: Array) -> Array | None:
+    """The diagonals of large matrices that are constant along each, such as a causal mask.
+
+    For `rows` by `columns` matrices, `array[..., i, j]` is `diagonals[..., j - i + rows - 1]`.
+    """
+    if array.ndim < 2 or prod(array.shape[-2:]) < _FEWEST_FOR_DIAGONALS or 1 in array.shape[-2:]:
+        return None
+    bits = array.view(f"u{array.itemsize}")
+    for row in range(1, array.shape[-2]):
+        if not np.array_equal(bits[..., row, 1:], bits[..., row - 1, :-1]):
+            return None
+    lines: Array = np.concatenate([array[..., :0:-1, 0], array[..., 0, :]], -1)
+    return lines

@@ -35,7 +35,7 @@ def _verify_region(region: Region, visible: set[Value], defined: set[Value]) -> 
         own.extend(values)
 
     def use(values: tuple[Value, ...]) -> None:
-        known = all(value in visible or value.data is not None for value in values)
+        known = all(value in visible or value.is_constant for value in values)
         require(known, "a value is used only after its definition, and inside its region")
 
     define(region.parameters)

@@ -11,7 +11,7 @@ from torch.fx import Node
 from rushlight.errors import missing_extra
 from rushlight.graph.quiet import quiet
 from rushlight.graph.torch_internals import pytree
-from rushlight.ir.interface import Quantization
+from rushlight.ir.quantization import Quantization
 from rushlight.quantization.running import run
 
 _SMALLEST_SCALE = 2.0**-60

@@ -15,7 +15,7 @@ from rushlight.graph.operators import arguments_of, outputs_of
 from rushlight.graph.signature import destinations, set_outputs
 from rushlight.graph.torch_internals import pytree
 from rushlight.graph.values import set_value
-from rushlight.ir.interface import Quantization
+from rushlight.ir.quantization import Quantization
 from rushlight.quantization.calibration import weight_scales
 from rushlight.quantization.editing import Editor
 from rushlight.quantization.flow import Flow

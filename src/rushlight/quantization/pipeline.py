@@ -12,7 +12,7 @@ from rushlight.errors import RushlightError, describe
 from rushlight.graph.operators import name_of, regions_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import register_quantized_operators
-from rushlight.ir.interface import Quantization
+from rushlight.ir.quantization import Quantization
 from rushlight.quantization.batch_norms import fold_batch_norms
 from rushlight.quantization.calibration import activation_scale, observe, observers
 from rushlight.quantization.flow import Flow

@@ -1,15 +1,13 @@
 """From a whole program to one TOSA file for each method."""
 
 from dataclasses import replace
-from itertools import accumulate
-
-import numpy as np
 
 from rushlight.bundle.manifest import Bundle, Manifest, StoredState
 from rushlight.bundle.report import Report
 from rushlight.bundle.tosa import INITIAL_STATE, TARGET
 from rushlight.errors import Origin, refusals
 from rushlight.ir.program import Method, Program, Region, Value
+from rushlight.ir.state_format import lay_out_state
 from rushlight.ir.types import INT32, INT64
 from rushlight.tosa.bounds import limits, within
 from rushlight.tosa.devices import Npu
@@ -30,7 +28,7 @@ def compile_to_tosa(program: Program, name: str, npu: Npu | None = None) -> Bund
         needs_int8 = any(problem.endswith("has no float") for _, problem in problems)
         raise refusals(problems, _QUANTISE * needs_int8 + _DELEGATE)
 
-    states, initial = _lay_out_state(program)
+    states, initial = _initial_state(program)
     written = Written(npu)
     for method, each, (_, inputs, outputs) in zip(program.methods, drafts, bodies, strict=True):
         written.add(method.name, each, inputs, outputs, method.name)
@@ -75,12 +73,11 @@ def _too_wide(program: Program) -> Problems:
     ]
 
 
-def _lay_out_state(program: Program) -> tuple[tuple[StoredState, ...], bytes]:
-    """The widest elements go first, which aligns all without padding."""
-    order = sorted(program.states, key=lambda state: -state.initial.itemsize)
-    offsets = dict(zip(order, accumulate([0, *(s.initial.nbytes for s in order)]), strict=False))
-    stored = tuple(
-        StoredState(state.format, state.initial.dtype.name, state.initial.shape, offsets[state])
-        for state in program.states
-    )
-    return stored, b"".join(np.ascontiguousarray(state.initial).tobytes() for state in order)
+def _initial_state(program: Program) -> tuple[tuple[StoredState, ...], bytes]:
+    offsets, size = lay_out_state([state.type for state in program.states])
+    stored, block = [], bytearray(size)
+    for state, offset in zip(program.states, offsets, strict=True):
+        initial = state.initial
+        stored.append(StoredState(state.format, initial.dtype.name, initial.shape, offset))
+        block[offset : offset + initial.nbytes] = initial.tobytes()
+    return tuple(stored), bytes(block)

@@ -12,7 +12,7 @@ import numpy as np
 from rushlight.errors import Origin
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
-from rushlight.ir.types import INT64, Array, DType, Shape, compact, resized
+from rushlight.ir.types import FLOAT32, INT8, INT64, Array, DType, Shape, compact, resized
 from rushlight.tosa.bounds import Bounds
 
 LARGEST_RANK = 6
@@ -129,6 +129,10 @@ class Graph:
         return output
 
     def tensor(self, value: Value) -> Tensor:
+        if encoded := value.encoded:
+            codes = self.emit("CAST", [self.weight(encoded.codes)], FLOAT32, value.shape)
+            scales = self.weight(compact(encoded.scale_of_each))
+            return self.emit("MUL", [codes, scales, self.constant(0, INT8)], FLOAT32, value.shape)
         if value.data is None:
             return self.tensors[value]
         if value.size <= _LARGEST_REPETITIVE_CONSTANT:

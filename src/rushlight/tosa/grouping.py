@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Region, Value
-from rushlight.tosa.support import VIEWS
+from rushlight.ir.traits import Trait, has_trait
 
 Reasons = dict[Operation, str]
 """The operations that stay in C."""
@@ -36,7 +36,7 @@ def group(region: Region, left: Reasons) -> list[Operation | Partition]:
         stages[levels[operation], operation not in left].append(operation)
     made: list[Operation | Partition] = []
     for (_, delegated), operations in sorted(stages.items()):
-        if delegated and all(isinstance(each.kind, VIEWS) for each in operations):
+        if delegated and all(has_trait(each.kind, Trait.VIEW) for each in operations):
             left.update(dict.fromkeys(operations, "it is only a view, which costs nothing in C"))
         made += operations if operations[0] in left else [_partition(operations, users)]
     return made
@@ -60,7 +60,9 @@ def _leave_servants(
         if all(only_checked(operation)):
             checking.add(operation)
             left.setdefault(operation, "only a check reads it")
-        elif isinstance(operation.kind, VIEWS) and all(each in left for each in readers[operation]):
+        elif has_trait(operation.kind, Trait.VIEW) and all(
+            each in left for each in readers[operation]
+        ):
             left.setdefault(operation, "it is only a view, which costs nothing in C")
 
 
@@ -69,15 +71,18 @@ def _levels(
 ) -> dict[Operation, int]:
     """How often control must have come back from a partition before each can run."""
     levels: dict[Operation, int] = {}
+    predecessors = region.effect_order()
     for operation in region.operations:
-        sources = (v.operation for v in operation.uses if v.operation and v.operation in levels)
+        sources = [v.operation for v in operation.uses if v.operation and v.operation in levels]
+        sources += predecessors.get(operation, [])
         returns = (levels[s] + (operation in left and s not in left) for s in sources)
         levels[operation] = max(returns, default=0)
     for operation in reversed(region.operations):  # what widens a tensor waits for its readers
-        given = sum(value.type.nbytes for value in operation.uses if value.data is None)
+        given = sum(value.type.nbytes for value in operation.uses if not value.is_constant)
         widens = sum(type_.nbytes for type_ in operation.types) >= given
         later = [levels[each] for each in readers[operation] if each and each not in left]
-        if widens and operation not in left and later and len(later) == len(readers[operation]):
+        movable = operation not in left and not operation.must_run
+        if widens and movable and later and len(later) == len(readers[operation]):
             levels[operation] = min(later)
     return levels
 

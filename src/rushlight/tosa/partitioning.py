@@ -1,6 +1,6 @@
 """Moves whatever TOSA supports out of a program, and leaves calls of the firmware's hook.
 
-    %1 = mat_mul %x, weights           %1 = call %x partition=0
+    %1 = mat_mul %x, weights           %1 = partition_call %x partition=0
     %2 = tanh %1                 ->    %2 = arg_sort %1
     %3 = arg_sort %2
 
@@ -13,7 +13,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 
 from rushlight.bundle.manifest import Bundle
-from rushlight.bundle.tosa import LeftInC
+from rushlight.bundle.tosa import LeftInC, PartitionCall
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Method, Operation, Program, Region, Value
@@ -137,7 +137,7 @@ class _Replacer(Rewriter):
         b.origin = replace(partition.operations[0].origin, operator=f"TOSA partition {number}")
         returned = (*map(_narrowed, outputs), *[TensorType(INT32, ())] * bool(made.checks))
         arguments = tuple(map(kinds.Operand, range(len(inputs))))
-        kind = kinds.Call("delegate", arguments, (), returned, partition=number)
+        kind = PartitionCall("delegate", arguments, (), returned, number)
         results = list(b.emit_all(kind, [*map(self.argument, inputs)]))
         status = results.pop() if made.checks else b.constant(0, INT32)
         for code, check in enumerate(made.checks, 1):

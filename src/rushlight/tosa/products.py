@@ -9,7 +9,7 @@ import numpy as np
 from rushlight.ir import kinds
 from rushlight.ir.kinds import Window
 from rushlight.ir.program import Operation, Value
-from rushlight.ir.types import FLOAT32, INT8, INT32, Array, DType, Shape
+from rushlight.ir.types import FLOAT32, INT8, INT32, Array, Shape
 from rushlight.tosa.graph import Graph, Tensor, Unsupported
 from rushlight.tosa.patterns import per_channel
 
@@ -29,7 +29,7 @@ def _is_convolution(operation: Operation) -> bool:
     """NPUs compress the weights of a convolution, so a linear layer in int8 becomes one."""
     if isinstance(operation.kind, kinds.MatMul):
         x, weights = operation.operands
-        fixed = weights.data is not None and weights.rank == 2
+        fixed = weights.is_constant and weights.rank == 2
         return x.dtype == INT8 and fixed and not operation.kind.zero_points[1]
     return isinstance(operation.kind, kinds.Convolution)
 
@@ -41,13 +41,9 @@ def product(g: Graph, kind: kinds.MatMul | kinds.Convolution, operation: Operati
     x, weights = operation.operands
     batch, (depth, width) = prod(weights.shape[:-2]), weights.shape[-2:]
     rows = g.reshape(g.tensor(x), (batch, x.size // batch // depth, depth))
-    columns = _as_type(g, g.reshape(g.tensor(weights), (batch, depth, width)), x.dtype)
+    columns = g.reshape(g.tensor(weights), (batch, depth, width))
     inputs = [rows, columns, *(g.constant(point, x.dtype) for point in kind.zero_points)]
     return g.reshape(g.emit("MATMUL", inputs, result.dtype, (*rows.shape[:2], width)), result.shape)
-
-
-def _as_type(g: Graph, weights: Tensor, dtype: DType) -> Tensor:
-    return weights if weights.dtype == dtype else g.emit("CAST", [weights], dtype, weights.shape)
 
 
 def _convolve(g: Graph, operation: Operation, bias: Array) -> Tensor:
@@ -61,14 +57,16 @@ def _convolve(g: Graph, operation: Operation, bias: Array) -> Tensor:
     image, windows, positions = _fitted(g, image, kind.windows)
     sizes, (depth, width) = tuple(window.size for window in windows), weights.shape[-2:]
     keep = g.constant if x.dtype == INT8 else g.weight
-    taps = g.tensor(weights) if weights.data is None else keep(weights.data)
+    taps = (
+        keep(weights.kind.data) if isinstance(weights.kind, kinds.Constant) else g.tensor(weights)
+    )
     bias = np.broadcast_to(bias, width)
 
     def emit(name: str, image: Tensor, taps: Tensor, bias: Array) -> Tensor:
         zero_points = g.constant(kind.zero_point, x.dtype), g.constant(0, x.dtype)
         return g.emit(
             name,
-            [image, _as_type(g, taps, x.dtype), keep(bias), *zero_points],
+            [image, taps, keep(bias), *zero_points],
             result.dtype,
             (*positions, len(bias)),
             pad=_padding(windows),

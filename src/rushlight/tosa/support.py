@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Region
+from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import INT32, INT64
 from rushlight.tosa.bounds import Bounds
 from rushlight.tosa.patterns import peel
 
-VIEWS = (kinds.Reshape, kinds.Transpose, kinds.Broadcast, kinds.Slice)
 _LARGEST_COUNTING_STEP = 1024
 _TOO_WIDE = "its integers may not fit in int32, which is TOSA's widest"
 
@@ -17,6 +17,10 @@ def never_delegated(body: Region) -> Iterator[tuple[Operation, str]]:
     """At any depth. A loop's counter is not among these: it is narrowed, with a check."""
     exact, narrow = Bounds(body), Bounds(body, int64_as=INT32)
     for operation in body.walk():
+        if has_trait(operation.kind, Trait.EFFECTS):
+            yield operation, "a custom operator's kernel is C"
+        if not operation.results:
+            continue
         result = operation.results[0]
         if result.dtype == INT64 and result in narrow.overflowing and not exact.fits_int32(result):
             counted, step = peel(result, "add", 0)

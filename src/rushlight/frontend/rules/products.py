@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from rushlight.frontend.rules.arithmetic import add, multiply
 from rushlight.frontend.rules.movement import stretch
@@ -12,7 +13,7 @@ from rushlight.frontend.tensors import refuse_randomness
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
-from rushlight.ir.types import BOOL, FLOAT32
+from rushlight.ir.types import BOOL, FLOAT32, Array
 
 
 def matmul(b: Builder, x: Value, y: Value) -> Value:
@@ -65,6 +66,11 @@ def _trilinear(b: Builder, out: Expected, *arguments: Any) -> Value:
     return b.reduce("add", product, arguments[6])
 
 
+def _causal_mask(length: int, slots: int) -> Array:
+    """A lower triangle whose rows are overlapping views of one vector, so it takes no memory."""
+    return sliding_window_view(np.arange(length + slots) <= length, slots)[:0:-1]
+
+
 @rule("scaled_dot_product_attention")
 def _attention(
     b: Builder,
@@ -90,7 +96,7 @@ def _attention(
         whole = b.broadcast(x, (*batch, count, rows, columns))
         return b.reshape(whole, (math.prod(batch), count, rows, columns))
 
-    seen = b.constant(np.tri(length, slots, dtype=bool) if is_causal else True)
+    seen = b.constant(_causal_mask(length, slots) if is_causal else True)
     if mask:
         seen = (
             b.apply("and", mask, seen)

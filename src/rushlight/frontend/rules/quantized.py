@@ -9,8 +9,8 @@ from typing import Any
 from rushlight.frontend.rules.table import Expected, Operand, along, as_value, rule
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
-from rushlight.ir.interface import Quantization
 from rushlight.ir.program import Value
+from rushlight.ir.quantization import Quantization
 from rushlight.ir.simplify import uniform
 from rushlight.ir.types import FLOAT32, INT8, INT32, UINT8
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
-from rushlight.ir.interface import Quantization
 from rushlight.ir.program import Operation, Value
+from rushlight.ir.quantization import Quantization
+from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import FLOAT32, INT8, INT32, Array
 
 ALL_CODES = np.arange(-128, 128).astype(INT8)
@@ -30,11 +31,9 @@ def moved_operands(operation: Operation) -> list[int]:
     Such an operation gives the same whether it runs before or after quantising.
     """
     match operation.kind:
-        case kinds.Reshape() | kinds.Transpose() | kinds.Broadcast() | kinds.Slice():
+        case kind if has_trait(kind, Trait.VIEW | Trait.GATHER):
             return [0]
-        case kinds.Pad() | kinds.Gather() | kinds.Pool("maximum"):
-            return [0]
-        case kinds.Reduce("maximum" | "minimum"):
+        case kinds.Pad() | kinds.Pool("maximum") | kinds.Reduce("maximum" | "minimum"):
             return [0]
         case kinds.Concat() | kinds.UpdateSlice() | kinds.Elementwise("maximum" | "minimum"):
             return list(range(len(operation.operands)))

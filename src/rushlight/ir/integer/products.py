@@ -12,8 +12,8 @@ from rushlight.ir.builder import Builder
 from rushlight.ir.evaluator import evaluate
 from rushlight.ir.integer.codes import reach_of
 from rushlight.ir.integer.sums import INT32_LIMIT, Sum, smallest
-from rushlight.ir.interface import Quantization
 from rushlight.ir.program import Operation, Value
+from rushlight.ir.quantization import Quantization
 from rushlight.ir.types import FLOAT32, INT8, INT32, Array, TensorType, compact
 
 Product = kinds.MatMul | kinds.Convolution
@@ -113,8 +113,13 @@ def floats_by_weights(b: Builder, kind: Product, x: Value, weights: Weights) -> 
     if not (channels := _per_channel(kind, weights)):
         return None
     zero_points, scales = channels
-    sums = _centred(b, kind, x, b.constant(weights.codes), zero_points)
-    return b.apply("multiply", sums, b.constant(scales))
+
+    def by(codes: Array) -> Value:
+        return b.emit(kind, x, b.encoded(kinds.EncodedConstant(codes, scales, bits=8)))
+
+    if not zero_points.any():
+        return by(weights.codes)
+    return b.apply("subtract", by(weights.codes), by(weights.zero_points))
 
 
 def _centred(b: Builder, kind: Product, x: Value, columns: Value, zero_points: Array) -> Value:
@@ -138,9 +143,7 @@ def _per_channel(kind: Product, weights: Weights) -> tuple[Array, Array] | None:
     least, most = (f.reduce(scales, summed, keepdims=True) for f in (np.fmin, np.fmax))
     if (least < most).any() or any(zero_points.shape[axis] > 1 for axis in summed):
         return None
-    shape = (-1,) if isinstance(kind, kinds.Convolution) else None
-    most = np.nan_to_num(most, nan=1.0)
-    return zero_points, most.reshape(shape or most.shape)
+    return zero_points, np.nan_to_num(most, nan=1.0)
 
 
 def _chunks(b: Builder, x: Value, y: Value, longest: int) -> list[tuple[Value, Value]]:

@@ -10,22 +10,15 @@ State on its way to a convolution is stored in the layout that the convolution r
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Method, Operation, Program, State, Value
 from rushlight.ir.rewrite import Rewriter, users_in
+from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import Shape, inverse
 
-_ALONG_ONE_AXIS = (
-    kinds.Slice,
-    kinds.Concat,
-    kinds.Pad,
-    kinds.UpdateSlice,
-    kinds.ArgReduce,
-    kinds.Cumulate,
-    kinds.Softmax,
-)
 _SEARCH_DEPTH = 6
 
 
@@ -75,14 +68,14 @@ def _wanted_order(values: Sequence[Value], users: dict[Value, list[Operation | N
             ):
                 return reader.kind.permutation
         values = [
-            r.result for r in readers if isinstance(r.kind, _ALONG_ONE_AXIS + kinds.POINTWISE)
+            r.result for r in readers if has_trait(r.kind, Trait.ALONG_AXIS | Trait.POINTWISE)
         ]
     return tuple(range(rank))
 
 
 def _sink(b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
-    kind = operation.kind
-    deciding = operands if isinstance(kind, (kinds.Concat, *kinds.POINTWISE)) else operands[:1]
+    kind: Any = operation.kind
+    deciding = operands if has_trait(kind, Trait.JOIN | Trait.POINTWISE) else operands[:1]
     found = [(v, v.kind.permutation) for v in deciding if isinstance(v.kind, kinds.Transpose)]
     if not found:
         return None
@@ -91,7 +84,7 @@ def _sink(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
         return _reshape(b, x.operands[0], order, kind.shape)
 
     laid_out = range(len(operands))
-    if isinstance(kind, _ALONG_ONE_AXIS):
+    if has_trait(kind, Trait.ALONG_AXIS):
         kind = replace(kind, axis=order[kind.axis])
     elif isinstance(kind, kinds.Gather | kinds.Scatter) and operands[1].rank == 1:
         kind, laid_out = replace(kind, axis=order[kind.axis]), range(0, 3, 2)
@@ -99,7 +92,7 @@ def _sink(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
         kind = replace(kind, axes=tuple(sorted(order[axis] for axis in kind.axes)))
     elif isinstance(kind, kinds.Broadcast):
         kind = kinds.Broadcast(tuple(kind.shape[axis] for axis in inverse(order)))
-    elif not isinstance(kind, kinds.POINTWISE):
+    elif not has_trait(kind, Trait.POINTWISE):
         return None
     stored = [
         b.transpose(v, inverse(order)) if n in laid_out else v for n, v in enumerate(operands)

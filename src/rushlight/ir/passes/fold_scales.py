@@ -12,6 +12,7 @@ from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Operation, Program, Value
 from rushlight.ir.rewrite import rewrite, users_in
+from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import FLOAT32, Array, compact
 
 _ADD, _MULTIPLY = kinds.Elementwise("add"), kinds.Elementwise("multiply")
@@ -32,18 +33,18 @@ def fold_scales(program: Program) -> Program:
         bias = _per_channel(product.operands[1]) if product.kind == _ADD else None
         if bias is not None:
             product = product.operands[0]
-        if factor is None or not isinstance(product.kind, kinds.MatMul | kinds.Convolution):
+        if factor is None or not has_trait(product.kind, Trait.CONTRACTION):
             return None
         assert product.operation is not None
         b.origin = product.operation.origin
         x, weights = product.operands
         if operation.kind == _ADD:
             return None if bias is None else b.apply("add", product, b.constant(bias + factor))
-        if weights.data is None or weights.dtype != FLOAT32:
+        if not isinstance(weights.kind, kinds.Constant) or weights.dtype != FLOAT32:
             return None
         if factor.size == 1:  # one factor is not worth a copy of the weights
             return None
-        scaled = b.emit(product.kind, x, b.constant(weights.data * factor))
+        scaled = b.emit(product.operation.kind, x, b.apply("multiply", weights, b.constant(factor)))
         return scaled if bias is None else b.apply("add", scaled, b.constant(bias * factor))
 
     return rewrite(program, rule)

@@ -54,7 +54,7 @@ def _projections(loop: Operation) -> Iterator[tuple[Operation, Value]]:
             continue
         x, weights = operation.operands
         row = x.operands[0] if isinstance(x.kind, kinds.Reshape) else x
-        if isinstance(row.kind, kinds.Gather) and weights.data is not None and weights.rank == 2:
+        if isinstance(row.kind, kinds.Gather) and weights.is_constant and weights.rank == 2:
             sequence, index = row.operands
             once_each = index.size == 1 and sequence.shape[row.kind.axis] == trips
             if once_each and sequence in body.captures:

@@ -23,14 +23,14 @@ from rushlight.ir.integer.codes import ALL_CODES, Lookup
 from rushlight.ir.integer.products import Weights
 from rushlight.ir.integer.softmax import LONGEST_ROW, softmax
 from rushlight.ir.integer.sums import Sum
-from rushlight.ir.interface import Quantization
 from rushlight.ir.passes.narrow_carries import is_quantized
 from rushlight.ir.program import Operation, Program, Value
+from rushlight.ir.quantization import Quantization
 from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.simplify import uniform
+from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import BOOL, FLOAT32, INT8, Array, TensorType
 
-_VIEWS = (kinds.Reshape, kinds.Transpose, kinds.Broadcast, kinds.Slice)
 _MOST_TERMS = 16
 _SEARCH_DEPTH = 12
 
@@ -112,7 +112,7 @@ class _Lowering(Rewriter):
         kind, known = operation.kind, [self.weights.get(old) for old in operation.operands]
         if not any(known):
             return None
-        if isinstance(kind, (*_VIEWS, kinds.Concat, kinds.UpdateSlice)):
+        if has_trait(kind, Trait.VIEW) or isinstance(kind, kinds.Concat | kinds.UpdateSlice):
             parts = [
                 Weights.of(np.zeros(x.shape, INT8), 0, np.nan) if not w and uniform(x) == 0 else w
                 for w, x in zip(known, operands, strict=True)
@@ -158,10 +158,10 @@ class _Lowering(Rewriter):
 
     def follow_lookup(self, operation: Operation, operands: list[Value]) -> Lookup | None:
         kind, known = operation.kind, [self.lookups.get(old) for old in operation.operands]
-        if known[0] and isinstance(kind, (*_VIEWS, kinds.Gather)):
+        if known[0] and has_trait(kind, Trait.VIEW | Trait.GATHER):
             return Lookup(self.b.emit(kind, known[0].codes, *operands[1:]), known[0].entries)
         sources = {lookup.codes for lookup in known if lookup}
-        if len(sources) != 1 or not isinstance(kind, kinds.POINTWISE):
+        if len(sources) != 1 or not has_trait(kind, Trait.POINTWISE):
             return None
         columns = []
         for lookup, operand in zip(known, operands, strict=True):
@@ -179,7 +179,7 @@ class _Lowering(Rewriter):
         if not any(value in self.sums or self.codes_of(value) for value in old):
             return None
         match operation.kind, [self.sum_of(value) for value in old]:
-            case kind, [Sum() as x] if isinstance(kind, _VIEWS):
+            case kind, [Sum() as x] if has_trait(kind, Trait.VIEW):
                 return sums.rearranged(self.b, x, operation)
             case kinds.Reduce("add") | kinds.Pool("add"), [Sum() as x]:
                 return sums.totalled(self.b, x, operation)

@@ -13,8 +13,9 @@ from dataclasses import replace
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.integer.codes import moved_operands
-from rushlight.ir.interface import Quantization, Signature
+from rushlight.ir.interface import Signature
 from rushlight.ir.program import Method, Operation, Program, Region, State, Value, types_of
+from rushlight.ir.quantization import Quantization
 from rushlight.ir.rewrite import Rewriter, users_in
 from rushlight.ir.types import FLOAT32
 

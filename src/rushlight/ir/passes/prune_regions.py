@@ -64,10 +64,10 @@ class _Pruner(Rewriter):
 
 
 def _parameters_behind(region: Region, values: Sequence[Value]) -> set[int]:
-    """The numbers of the parameters on which these values, or the region's guards, depend."""
+    """The numbers of the parameters on which these values, or the region's effects, depend."""
     needed = set(values)
     for operation in reversed(region.operations):
-        if operation.can_fail or not needed.isdisjoint(operation.results):
+        if operation.must_run or not needed.isdisjoint(operation.results):
             needed.update(operation.uses)
     return {number for number, parameter in enumerate(region.parameters) if parameter in needed}
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
-from rushlight.ir.interface import Ring, StateFormat
 from rushlight.ir.program import Method, Operation, Program, State, Value
 from rushlight.ir.rewrite import Rewriter
+from rushlight.ir.state_format import Ring, StateFormat
 from rushlight.ir.types import INDEX
 
 SMALLEST_KEPT_BYTES = 128

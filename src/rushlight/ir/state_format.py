@@ -1,0 +1,60 @@
+"""How state lies in memory. It is plain data, which a saved model's manifest keeps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rushlight.ir.quantization import Quantization
+from rushlight.ir.types import Array, Shape, TensorType, inverse
+
+_LARGEST_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Along stored axis `axis`, PyTorch's first element lies where state number `head` says."""
+
+    axis: int
+    head: int
+
+
+@dataclass(frozen=True)
+class StateFormat:
+    """How a stored tensor relates to the buffer that PyTorch has."""
+
+    names: tuple[str, ...]
+    """Several for a tied buffer, and none for what the compiler keeps for itself."""
+    permutation: Shape
+    """The stored tensor is the buffer transposed by this."""
+    ring: Ring | None = None
+    torch_dtype: str | None = None
+    quantization: Quantization | None = None
+    """Set if a float buffer is stored as int8."""
+    former_names: tuple[str, ...] = ()
+    """What earlier releases called it. State dicts and C accessors still take these."""
+
+    def to_buffer(self, stored: Array, states: Sequence[Array]) -> Array:
+        if self.ring:
+            stored = np.roll(stored, -int(states[self.ring.head]), self.ring.axis)
+        if self.quantization:
+            stored = self.quantization.dequantize(stored)
+        return np.array(stored.transpose(inverse(self.permutation)), order="C")
+
+    def to_stored(self, buffer: Array) -> Array:
+        """For a ring, the form in which its head is zero."""
+        if self.quantization:
+            buffer = self.quantization.quantize(buffer)
+        return buffer.transpose(self.permutation)
+
+
+def lay_out_state(types: Sequence[TensorType]) -> tuple[list[int], int]:
+    """The offset of each tensor in the block of state, and the block's size.
+
+    Sizes that are multiples of larger powers of two go first, which aligns all without padding.
+    """
+    alignments = [min(t.nbytes & -t.nbytes, _LARGEST_ALIGNMENT) for t in types]
+    offsets, end = [0] * len(types), 0
+    for number in sorted(range(len(types)), key=lambda n: -alignments[n]):
+        offsets[number], end = end, end + types[number].nbytes
+    return offsets, end
