@@ -7,6 +7,7 @@ and ask for a buffer in which to keep `sum(w)`. The pass gives each layer that b
     python examples/custom_operator/int8_linear.py
 """
 
+import importlib.util
 from pathlib import Path
 
 import torch
@@ -88,6 +89,23 @@ def use_int8_linear(
     return fold_noops(functionalize(program))
 
 
+def lower_to_edge(program: ExportedProgram):
+    """ExecuTorch's edge manager for `program`, after its own `transform` has run the pass."""
+    from executorch.exir import to_edge
+    from executorch.exir.pass_base import ExportPass, PassResult
+
+    class UseInt8Linear(ExportPass):
+        def __init__(self, edge_program: ExportedProgram):
+            super().__init__()
+            self.edge_program = edge_program
+
+        def call(self, graph_module):
+            return PassResult(use_int8_linear(self.edge_program).graph_module, True)
+
+    edge = to_edge(program)
+    return edge.transform([UseInt8Linear(edge.exported_program())])
+
+
 def linear_layers(weight: Node) -> list[tuple[Node, Node, Node | None]]:
     """Each layer that uses `weight`, with its input and bias. None if anything else uses it too."""
     layers = []
@@ -131,19 +149,17 @@ def network() -> tuple[nn.Module, Tensor]:
     return layers.eval(), torch.randn(2, 16)
 
 
-@torch.no_grad()
 def main() -> None:
     module, x = network()
-    programs = {"ATen": torch.export.export(module, (x,))}
-    try:
-        from executorch.exir import to_edge
-    except ImportError:
-        print("Install the `executorch` extra to run the edge program too.")
+    exported = torch.export.export(module, (x,))
+    programs = {"ATen": use_int8_linear(exported)}
+    if importlib.util.find_spec("executorch"):
+        programs["edge"] = lower_to_edge(exported).exported_program()
     else:
-        programs["edge"] = to_edge(programs["ATen"]).exported_program()
+        print("Install the `executorch` extra to run the edge program too.")
 
     for dialect, program in programs.items():
-        model = compile_with_kernel(use_int8_linear(program))
+        model = compile_with_kernel(program)
         before = model.state_dict()["2.weight_sums"]
         error = (model(x) - module(x)).abs().max()
         after = model.state_dict()["2.weight_sums"]

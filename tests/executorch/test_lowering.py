@@ -4,17 +4,29 @@ import copy
 
 import pytest
 import torch
+from executorch import exir
 from executorch.exir.pass_base import ExportPass
+from executorch.exir.passes import MemoryPlanningPass
 from executorch.extension.pybindings import portable_lib
+from executorch.runtime import Runtime
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from rushlight import RushlightError
 from rushlight.executorch import to_executorch
-from rushlight.graph import create_mutable_buffer, write_buffer
+from rushlight.graph import create_mutable_buffer, functionalize, write_buffer
 from tests.corpus import awkward, cases
 from tests.corpus.cases import indexed, noise
-from tests.graph.harness import agree, build, export, module_of, node_of, operators, to_edge
+from tests.graph.harness import (
+    agree,
+    build,
+    export,
+    export_case,
+    module_of,
+    node_of,
+    operators,
+    to_edge,
+)
 
 PROGRAMS = cases.CASES | {
     name: awkward.CASES[name]
@@ -58,7 +70,8 @@ def test_case_is_right_or_refused_by_name(name):
         with pytest.raises(RushlightError, match=REFUSED[name]):
             lowered(module, calls)
     else:
-        lowered(module, calls[:1] if name == DROPS_NAN else calls)
+        manager = to_executorch(export_case(name, module, calls[0]))
+        assert_runs_like(manager, module, calls[:1] if name == DROPS_NAN else calls)
 
 
 @pytest.mark.parametrize("name", ["kv_cache_attention", "put_negative_indices", "ring_buffer"])
@@ -176,3 +189,96 @@ def test_mutating_custom_operator_spares_a_value_that_is_still_needed():
 
     module = module_of(forward, cache=torch.ones(1, 3, 1, 2), spare=torch.ones(1, 3, 1, 2))
     lowered(module, noise(1, 1, 1, 2))
+
+
+def test_layer_result_in_a_buffer_with_autograd_on():
+    def forward(self, x):
+        return self.h.copy_(self.cell(x, self.h)).mean()
+
+    assert torch.is_grad_enabled()
+    lowered(module_of(forward, cell=nn.GRUCell(8, 16), h=torch.zeros(1, 16)), noise(1, 8))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+@pytest.mark.parametrize("size", [4, 40])
+def test_resize_by_a_scale_that_nearly_keeps_or_doubles_the_size(mode, size):
+    def forward(self, x):
+        scales = (2 + 0.9 / size, 1 + 0.9 / size), (1.6, 2 + 0.9 / size)
+        return [nn.functional.interpolate(x, scale_factor=each, mode=mode) for each in scales]
+
+    lowered(module_of(forward), noise(1, 2, size, size, calls=1))
+
+
+def methods_over_one_state():
+    def write(self, index, x):
+        self.cache[index] = x
+        return self.count.add_(x.sum()) * 1
+
+    def read(self):
+        return self.linear(self.cache) * self.count
+
+    def clear(self):
+        return self.cache.zero_().sum()
+
+    module = module_of(write, cache=torch.ones(3, 4), linear=nn.Linear(4, 4))
+    module.count = torch.full((1,), 5.0)  # a plain attribute, which `read` sees as a constant
+    views = {}
+    for function in (write, read, clear):
+        views[function.__name__] = view = module_of(function)
+        vars(view).update(vars(module))
+    row = torch.tensor([1]), torch.randn(1, 4)
+    return views, {name: export(view, row * (name == "write")) for name, view in views.items()}, row
+
+
+@pytest.mark.parametrize("route", ["ATen", "edge", "delegated"])
+@torch.no_grad()
+def test_methods_share_their_state(route):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    views, programs, row = methods_over_one_state()
+    if route == "edge":
+        programs = {name: to_edge(functionalize(each)) for name, each in programs.items()}
+    manager = to_executorch(
+        programs, {"read": XnnpackPartitioner()} if route == "delegated" else ()
+    )
+    loaded = Runtime.get().load_program(manager.buffer)
+    methods = {name: loaded.load_method(name) for name in views}
+    for name in ("read", "write", "read", "clear", "read", "write", "read"):
+        args = row * (name == "write")
+        agree(methods[name].execute(args)[-1], views[name](*args))
+
+
+def test_methods_must_agree_on_their_state():
+    def program(start):
+        return export(module_of(lambda self, x: self.total.add_(x) * 1, total=start), (ONE,))
+
+    for other, message in [(ONE * 2, "initial values"), (torch.ones(2), r"float32\[2\]")]:
+        with pytest.raises(RushlightError, match=f"`total` differs.*{message}"):
+            to_executorch({"a": program(ONE), "b": program(other)})
+
+
+def test_config_is_honoured_and_left_unchanged():
+    module = module_of(lambda self, x: self.total.add_(x.mul_(2)).clone(), total=torch.ones(4))
+    planner = MemoryPlanningPass(alignment=256)
+    config = (
+        exir.EdgeCompileConfig(_skip_dim_order=True),
+        exir.ExecutorchBackendConfig(memory_planning_pass=planner, run_reinplace_pass=True),
+    )
+    plan = lowered(module, noise(4), config=config).executorch_program.execution_plan[0]
+    assert not [operator for operator in plan.operators if "dim_order" in operator.name]
+    assert plan.non_const_buffer_sizes[1] % 256 == 0
+    assert planner.alloc_graph_input
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"partitioner": (torch.ones(4),)}, "is a partitioner"),
+        ({"partitioner": {"other": None}}, "the methods are"),
+        ({"passes": functionalize}, "passes must be a list"),
+        ({"config": "fast"}, "config must be"),
+    ],
+)
+def test_arguments_in_the_wrong_place(options, message):
+    with pytest.raises(RushlightError, match=message):
+        to_executorch(export(nn.ReLU(), (ONE,)), **options)

@@ -22,9 +22,15 @@ def build(case):
     return module.eval(), calls
 
 
-@torch.no_grad()
 def export(module, args, **options):
+    """As users do it, with autograd on."""
     return torch.export.export(copy.deepcopy(module), copy.deepcopy(args), **options)
+
+
+def export_case(name, module, args):
+    """With autograd on, export itself refuses a branch or loop that writes or returns an input."""
+    with torch.set_grad_enabled(not name.startswith(("cond_mut", "cond_returns_op", "while_mut"))):
+        return export(module, args)
 
 
 def to_edge(program, **options):

@@ -5,8 +5,14 @@ import torch
 from torch import nn
 
 import rushlight
-from rushlight import RushlightError
-from rushlight.graph import create_mutable_buffer, functionalize, write_buffer
+from rushlight import RushlightError, graph
+from rushlight.graph import (
+    create_buffer,
+    create_mutable_buffer,
+    functionalize,
+    is_mutable_buffer,
+    write_buffer,
+)
 from tests.corpus.cases import noise
 from tests.graph.harness import assert_matches, export, module_of, node_of, reloaded, to_edge
 
@@ -181,3 +187,47 @@ def test_write_buffer_checks_its_arguments():
     ]:
         with pytest.raises(RushlightError, match=message):
             write_buffer(program, buffer, value)
+
+
+def test_read_only_buffer_is_a_weight_until_it_is_written():
+    program = export(module_of(lambda self, x: x + x), (START,))
+    offset = create_buffer(program, "offset", START)
+    add = node_of(program, "add")
+    add.args = (add.args[0], offset)
+    graph.rebuild_signature(program)
+    assert not is_mutable_buffer(program, offset)
+    assert_matches(reloaded(program), module_of(lambda self, x: x + START), noise(4))
+    assert rushlight.compile(program).state_dict() == {}
+
+    write_buffer(program, offset, add)
+    assert is_mutable_buffer(program, offset)
+    assert_matches(program, module_of(lambda s, x: s.offset.add_(x), offset=START * 1), noise(4))
+
+
+@pytest.mark.parametrize(
+    "form", [lambda program: program, functionalize], ids=["raw", "functional"]
+)
+def test_state_is_whatever_is_stored_and_written(form):
+    def forward(self, x):
+        def step(x):
+            self.in_branch.add_(self.only_read)
+            return x + 1
+
+        self.by_view[1:].add_(1)
+        x.add_(self.tied)
+        return torch.cond(x.sum() > 0, step, lambda x: x - 1, (x,))
+
+    names = ("by_view", "in_branch", "only_read")
+    module = module_of(forward, **{name: torch.ones(4) for name in names})
+    module.register_buffer("tied", module.by_view)
+    with torch.no_grad():
+        program = form(export(module, (START,)))
+    state = {node.name for node in program.graph.nodes if is_mutable_buffer(program, node)}
+    assert state == {"b_by_view", "b_tied", "b_in_branch"}
+
+
+@pytest.mark.parametrize("name", graph.__all__)
+def test_first_argument_must_be_a_program(name):
+    for wrong in (nn.ReLU(), "model.pt2", export(nn.ReLU(), (START,)).graph_module):
+        with pytest.raises(RushlightError, match=f"{name} takes an ExportedProgram"):
+            getattr(graph, name)(wrong)

@@ -4,7 +4,15 @@ import pytest
 
 from rushlight.graph import eliminate_common_subexpressions, fold_noops, functionalize, reinplace
 from tests.corpus import awkward, cases
-from tests.graph.harness import assert_matches, build, export, operators, reloaded, to_edge
+from tests.graph.harness import (
+    assert_matches,
+    build,
+    export,
+    export_case,
+    operators,
+    reloaded,
+    to_edge,
+)
 
 PROGRAMS = cases.CASES | {name: awkward.CASES[name] for name in sorted(awkward.MUST_WORK)}
 EDITS = (fold_noops, eliminate_common_subexpressions, reinplace)
@@ -13,7 +21,7 @@ EDITS = (fold_noops, eliminate_common_subexpressions, reinplace)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_matches_eager_after_each_pass(name):
     module, calls = build(PROGRAMS[name])
-    program = functionalize(export(module, calls[0]))
+    program = functionalize(export_case(name, module, calls[0]))
     assert program.dialect == "ATEN"
     assert_matches(program, module, calls)
     for edit in EDITS:
@@ -40,7 +48,7 @@ def test_matches_eager_after_each_pass(name):
 )
 def test_edge_program_matches_eager_after_each_pass(name):
     module, calls = build(PROGRAMS[name])
-    program = functionalize(to_edge(functionalize(export(module, calls[0]))))
+    program = functionalize(to_edge(functionalize(export_case(name, module, calls[0]))))
     for edit in (*EDITS, functionalize):
         program = edit(program)
         assert program.dialect == "EDGE"

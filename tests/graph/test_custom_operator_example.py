@@ -14,10 +14,19 @@ example = importlib.util.module_from_spec(SPEC)
 SPEC.loader.exec_module(example)
 
 
-@pytest.fixture(params=[lambda program: program, to_edge], ids=["ATen", "edge"])
+ROUTES = {
+    "ATen": example.use_int8_linear,
+    "edge": lambda program: example.use_int8_linear(to_edge(program)),
+    "transform": lambda program: example.lower_to_edge(program).exported_program(),
+}
+
+
+@pytest.fixture(params=ROUTES)
 def converted(request):
+    if request.param != "ATen":
+        pytest.importorskip("executorch")
     module, x = example.network()
-    return module, example.use_int8_linear(request.param(export(module, (x,))))
+    return module, ROUTES[request.param](export(module, (x,)))
 
 
 @torch.no_grad()

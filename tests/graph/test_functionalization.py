@@ -85,6 +85,7 @@ def test_writes_in_a_branch_inside_a_loop():
     assert_matches(program.run_decompositions({}), module, calls)
 
 
+@torch.no_grad()  # or else export itself refuses the model
 def test_writing_branch_that_export_deleted_is_refused():
     module, calls = branch_inside_a_loop()
     with pytest.raises(RushlightError, match="export deleted it"):
@@ -102,6 +103,7 @@ def test_writing_branch_under_a_change_of_grad_mode():
     assert_matches(functionalize(export(module, calls[0])), module, calls)
 
 
+@torch.no_grad()  # or else export itself refuses the model
 def test_a_branch_may_hand_state_back_to_itself():
     def forward(self, x):
         new = torch.cond(x.sum() > 0, lambda s, v: s + v, lambda s, v: s, (self.s, x))
@@ -112,6 +114,7 @@ def test_a_branch_may_hand_state_back_to_itself():
     assert_matches(functionalize(export(module, calls[0])), module, calls)
 
 
+@torch.no_grad()  # or else export itself refuses the model
 def test_write_that_reaches_an_input_on_one_path_only_is_refused():
     def forward(self, x):
         return torch.cond(x.sum() > 0, lambda v: v, lambda v: -v, (x,)).mul_(2)
@@ -130,6 +133,7 @@ def test_assignments_that_export_recorded_happen_together():
     assert_matches(functionalize(reloaded(export(module, calls[0]))), module, calls)
 
 
+@torch.no_grad()  # or else export itself refuses the model
 def test_written_attributes_and_parameters_become_buffers():
     def forward(self, x):
         return self.plain.add_(x) + self.weight.mul_(x)
@@ -177,6 +181,7 @@ def test_effects_and_their_tokens_survive(capfd):
         assert capfd.readouterr().out.count("called") == 2
 
 
+@torch.no_grad()  # or else export itself refuses the model
 def test_loop_body_that_writes_its_carried_value():
     def body(i, v):
         return i + 1, v.mul_(2).clone()

@@ -3,6 +3,7 @@ import sys
 import pytest
 import torch
 
+from rushlight import RushlightError
 from rushlight.graph import fold_noops, functionalize, rebuild_signature, reinplace
 from tests.graph.harness import assert_matches, export, module_of, node_of, operators
 
@@ -48,6 +49,9 @@ def in_branch(self, i, x):
         (lambda self, i, x: put((x * 2).view(2, 2), i % 2), ["index_put_"]),
         (lambda self, i, x: torch.add(x * 2, other=x, alpha=3), ["add_"]),
         (lambda self, i, x: (y := x * 2) * y, ["mul_"]),
+        (lambda self, i, x: (x * 2).cumsum(0), ["cumsum_"]),
+        (lambda self, i, x: torch.addmm(x.outer(x), x[:, None], x[None]), ["addmm_"]),
+        (lambda self, i, x: torch.addmm(y := x.outer(x), y, y), []),
         (in_branch, ["neg_"]),
         (lambda self, i, x: put(x, i), []),
         (lambda self, i, x: put(self.s, i), []),
@@ -114,3 +118,52 @@ def test_work_is_linear_in_the_graph():
 
 def test_fifty_thousand_updates():
     assert operators(reinplace(chain(50_000))).count("index_put_") == 50_000
+
+
+LIBRARY = torch.library.Library("in_place_test", "DEF")
+LIBRARY.define("shift(Tensor x, Tensor by) -> Tensor")
+LIBRARY.define("shift_(Tensor(a!) x, Tensor by) -> Tensor(a!)")
+LIBRARY.define("shift_into(Tensor first, Tensor(a!) second) -> ()")
+LIBRARY.impl("shift", lambda x, by: x + by.flip(0), "CompositeExplicitAutograd")
+LIBRARY.impl("shift_", lambda x, by: x.add_(by.flip(0)), "CompositeExplicitAutograd")
+LIBRARY.impl("shift_into", lambda x, by: (by.copy_(x + by.flip(0)), None)[1], "CPU")
+aten, custom = torch.ops.aten, torch.ops.in_place_test
+
+
+def shift_twice(self, i, x):
+    self.s.copy_(custom.shift(self.s, x))
+    y = (x * 2).sin().cos()
+    return custom.shift(x, custom.shift(y, y)), self.s * 1
+
+
+@pytest.mark.parametrize(
+    ("chosen", "expected"),
+    [
+        (None, ["sin_", "cos_"]),
+        ([], []),
+        ([aten.cos.default], ["cos_"]),
+        ({aten.sin, custom.shift}, ["shift_", "sin_"]),
+        ({custom.shift.default: custom.shift_.default}, ["shift_"]),
+        ({custom.shift: custom.shift_into}, ["shift_into"]),
+    ],
+)
+def test_operators_limit_the_conversion_and_give_custom_forms(chosen, expected):
+    module = module_of(shift_twice, s=torch.ones(4))
+    program = reinplace(fold_noops(functionalize(export(module, CALLS[0]))), chosen)
+    assert [name for name in operators(program) if name.endswith(("_", "into"))] == expected
+    assert_matches(program, module, CALLS)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "message"),
+    [
+        (aten.add, "must be a list"),
+        (["add"], "not an operator"),
+        ([aten.mm], "No in-place form"),
+        ([aten.unsqueeze], "No in-place form"),
+        ({aten.sin.default: aten.cos.default}, "not an in-place form"),
+    ],
+)
+def test_operators_without_an_in_place_form_are_an_error(chosen, message):
+    with pytest.raises(RushlightError, match=message):
+        reinplace(export(torch.nn.ReLU(), (ONE,)), chosen)

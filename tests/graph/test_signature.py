@@ -40,6 +40,9 @@ def test_colliding_writes_get_one_lasting_copy(dialect, clone):
     program = dialect(functionalize(export(module, calls[0])))
     product = merge_products(program)
     product.meta |= {"debug_handle": 7, "spec": object(), "mem_id": 2, "delegation_tag": "npu"}
+    debugging = {"numeric_debug_handle": 3, "vendor.provenance": "pass A"}
+    placement = {"mem_id": 2, "delegate_constant_tag": "flash", "resource": "SRAM"}
+    product.meta["custom"] = debugging | placement
     assert rebuild_signature(program) is program
 
     a, b, returned = program.graph.output_node().args[0]
@@ -48,6 +51,7 @@ def test_colliding_writes_get_one_lasting_copy(dialect, clone):
     assert type(b.target) is type(product.target)
     assert (b.meta["debug_handle"], b.meta["stack_trace"]) == (7, product.meta["stack_trace"])
     assert not {"spec", "mem_id", "delegation_tag"} & b.meta.keys()
+    assert (b.meta["custom"], a.meta["custom"]) == (debugging, debugging | placement)
     assert not torch._C._is_alias_of(b.meta["val"], product.meta["val"])
     for edit in (rebuild_signature, fold_noops, eliminate_common_subexpressions):
         assert edit(program).graph.output_node().args[0] == (a, b, returned)

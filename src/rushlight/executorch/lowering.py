@@ -1,10 +1,12 @@
-"""The way from an `ExportedProgram` to ExecuTorch's own program manager."""
+"""Takes `ExportedProgram`s to ExecuTorch's own program manager."""
 
 import importlib.util
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase
 
@@ -12,49 +14,53 @@ from rushlight.capture.archive import load_program
 from rushlight.capture.suitability import refuse_merged_inputs, refuse_training
 from rushlight.errors import RushlightError, missing_extra
 from rushlight.executorch import workarounds
-from rushlight.executorch.cache_writes import write_caches_in_place
+from rushlight.executorch.configuration import split_config, with_planning
 from rushlight.executorch.limits import refuse_missing_kernels, refuse_while_loops
 from rushlight.executorch.rewrites import rewrite_operators
+from rushlight.executorch.shared_state import shared_state
 from rushlight.graph import (
     eliminate_common_subexpressions,
     fold_noops,
-    functionalize,
     rebuild_signature,
+    reinplace,
 )
 from rushlight.graph.dialects import is_edge
+from rushlight.graph.functionalization import functionalize_with_state
 from rushlight.graph.quiet import first_line, quiet
+
+Source = ExportedProgram | str | os.PathLike[str]
 
 
 def to_executorch(
-    program: ExportedProgram | str | os.PathLike[str],
+    program: Source | Mapping[str, Source],
     partitioner: Any = None,
     *,
     passes: Iterable[Callable[..., Any]] = (),
+    config: Any = None,
 ) -> Any:
     """ExecuTorch's `ExecutorchProgramManager` for an ATen or edge program, which stays unchanged.
 
-    `partitioner` is one ExecuTorch partitioner or a list. `passes` run on the edge program before
-    it. Each is an ExecuTorch pass, or a function that edits or returns an `ExportedProgram`.
+    `program` may be a dict of methods, which share the buffers that have the same name.
+    `partitioner` is one ExecuTorch partitioner, a list, or a dict of those by method. `passes` run
+    on each edge program before it. Each is an ExecuTorch pass, or a function that edits or returns
+    an `ExportedProgram`. `config` is an `EdgeCompileConfig`, an `ExecutorchBackendConfig`, or a
+    tuple of both.
     """
     if importlib.util.find_spec("executorch") is None:
         raise missing_extra("to_executorch", "executorch")
-    if isinstance(program, str | os.PathLike):
-        program = load_program(program)
-    if not isinstance(program, ExportedProgram):
-        raise RushlightError(
-            f"to_executorch takes an ExportedProgram, not a {type(program).__name__}. "
-            "Make one with torch.export.export(module, args)."
-        )
-    partitioners = list(partitioner) if isinstance(partitioner, list | tuple) else [partitioner]
-    refuse_merged_inputs(program)
-    refuse_training(program)
-    refuse_while_loops(program)
-    with quiet():
-        program = _simplify(program)
-        rewrite_operators(program)
+    # With autograd on, ExecuTorch cannot lower a write of a layer's result to a buffer.
+    with quiet(), torch.no_grad():
+        sources = program if isinstance(program, Mapping) else {"forward": program}
+        if not sources or not all(isinstance(name, str) and name for name in sources):
+            raise RushlightError("A dict of methods needs at least one, and each needs a name.")
+        partitioners = _partitioners(partitioner, sources)
+        edge_config, backend_config = split_config(config)
+        programs = {name: _prepared(source) for name, source in sources.items()}
+        state = shared_state(programs)
+        steps = _transform_passes(passes, state)
         try:
-            edge = _to_edge(program, [each for each in partitioners if each], list(passes))
-            return _emit(edge)
+            edge = _to_edge(programs, steps, partitioners, edge_config)
+            return _emit(edge, backend_config)
         except RushlightError:
             raise
         except Exception as error:
@@ -64,12 +70,48 @@ def to_executorch(
             ) from error
 
 
-def _simplify(program: ExportedProgram) -> ExportedProgram:
-    return eliminate_common_subexpressions(fold_noops(functionalize(program)))
+def _partitioners(given: Any, methods: Collection[str]) -> dict[str, list[Any]]:
+    """The list of partitioners for each method."""
+    from executorch.exir.backend.partitioner import Partitioner
+
+    by_method = given if isinstance(given, Mapping) else dict.fromkeys(methods, given)
+    if unknown := [name for name in by_method if name not in methods]:
+        raise RushlightError(f"partitioner names {unknown}, and the methods are {list(methods)}.")
+    found = {}
+    for name in methods:
+        chosen = by_method.get(name)
+        listed = chosen if isinstance(chosen, list | tuple) else [chosen]
+        found[name] = [each for each in listed if each is not None]
+        if wrong := [each for each in found[name] if not isinstance(each, Partitioner)]:
+            raise RushlightError(
+                "The second argument of to_executorch is a partitioner, such as "
+                f"XnnpackPartitioner(), and got a {type(wrong[0]).__name__}."
+            )
+    return found
 
 
-def _to_edge(program: ExportedProgram, partitioners: list[Any], passes: list[Any]) -> Any:
-    from executorch import exir
+def _prepared(source: Source) -> ExportedProgram:
+    """A new functional program, in operators that ExecuTorch computes as PyTorch does."""
+    program = load_program(source) if isinstance(source, str | os.PathLike) else source
+    if not isinstance(program, ExportedProgram):
+        raise RushlightError(
+            f"to_executorch takes an ExportedProgram, not a {type(program).__name__}. "
+            "Make one with torch.export.export(module, args)."
+        )
+    refuse_merged_inputs(program)
+    refuse_training(program)
+    refuse_while_loops(program)
+    program = _simplify(program)
+    rewrite_operators(program)
+    return program
+
+
+def _simplify(program: ExportedProgram, state: Collection[str] = ()) -> ExportedProgram:
+    return eliminate_common_subexpressions(fold_noops(functionalize_with_state(program, state)))
+
+
+def _transform_passes(passes: Iterable[Callable[..., Any]], state: Collection[str]) -> list[Any]:
+    """The caller's passes between our own, each in a form that ExecuTorch's manager runs."""
     from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 
     class ProgramPass(ExportedProgramPassBase):  # type: ignore[misc]
@@ -81,35 +123,53 @@ def _to_edge(program: ExportedProgram, partitioners: list[Any], passes: list[Any
             result = result if isinstance(result, ExportedProgram) else edge
             return ExportedProgramPassResult(rebuild_signature(result), True)
 
-    steps = [
+    if not isinstance(passes, Iterable) or not all(map(callable, passes := list(passes))):
+        raise RushlightError(f"passes must be a list of passes or functions, and is {passes!r}.")
+    simplify = partial(_simplify, state=state)
+    steps: list[Any] = [simplify, *passes, simplify] if passes else [simplify]
+    return [
         each if isinstance(each, PassBase | ExportedProgramPassBase) else ProgramPass(each)
-        for each in (_simplify, *passes, *([_simplify] if passes else []))
+        for each in steps
     ]
-    if is_edge(program):
-        unchecked = exir.EdgeCompileConfig(_check_ir_validity=False)
-        edge = exir.EdgeProgramManager(program, compile_config=unchecked).transform(steps)
-        for partitioner in partitioners:
-            edge = edge.to_backend(partitioner)
-        return edge
-    workarounds.untie_state(program)
-    workarounds.separate_writes(program)
-    return exir.to_edge_transform_and_lower(program, steps, partitioners)
 
 
-def _emit(edge: Any) -> Any:
+def _to_edge(
+    programs: dict[str, ExportedProgram],
+    steps: list[Any],
+    partitioners: dict[str, list[Any]],
+    config: Any,
+) -> Any:
     from executorch import exir
-    from executorch.exir.passes import MemoryPlanningPass
 
-    program = edge.exported_program()
-    workarounds.keep_region_results(program)
-    workarounds.protect_mutated_arguments(program)
-    workarounds.force_write_backs(program)
-    write_caches_in_place(program)
-    workarounds.order_write_backs(program)
-    workarounds.keep_initial_values(program)
-    # A planned input is a copy of the caller's tensor, so a write to it would never reach them.
-    writes_inputs = bool(program.graph_signature.user_inputs_to_mutate)
-    planning = MemoryPlanningPass(alloc_graph_input=not writes_inputs)
-    manager = edge.to_executorch(exir.ExecutorchBackendConfig(memory_planning_pass=planning))
-    refuse_missing_kernels(manager.exported_program())
+    if not any(map(is_edge, programs.values())):
+        for program in programs.values():
+            workarounds.untie_state(program)
+            workarounds.separate_writes(program)
+        return exir.to_edge_transform_and_lower(programs, steps, partitioners, None, config)
+    if not all(map(is_edge, programs.values())):
+        raise RushlightError("The methods must all be ATen programs, or all be edge programs.")
+    config._check_ir_validity = False  # it may hold the operators of any back end by now
+    edge = exir.EdgeProgramManager(programs, compile_config=config).transform(steps)
+    for turn in range(max(map(len, partitioners.values()))):
+        edge = edge.to_backend({n: each[turn] for n, each in partitioners.items() if each[turn:]})
+    return edge
+
+
+def _emit(edge: Any, config: Any) -> Any:
+    programs = [edge.exported_program(name) for name in edge.methods]
+    for program in programs:
+        workarounds.keep_region_results(program)
+        workarounds.protect_mutated_arguments(program)
+        workarounds.force_write_backs(program)
+        reinplace(program)
+        workarounds.keep_initial_values(program)
+    signatures = [program.graph_signature for program in programs]
+    config = with_planning(
+        config,
+        writes_inputs=any(each.user_inputs_to_mutate for each in signatures),
+        shares_state=sum(bool(each.buffers_to_mutate) for each in signatures) > 1,
+    )
+    manager = edge.to_executorch(config)
+    for name in sorted(manager.methods):
+        refuse_missing_kernels(manager.exported_program(name))
     return manager

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from rushlight.graph import rebuild_signature
 from rushlight.graph.dialects import provenance, spelled
-from rushlight.graph.operators import arguments_of, modules_in, name_of
+from rushlight.graph.operators import arguments_of, modules_in, name_of, overload_of
 from rushlight.graph.torch_internals import reserve_names, trace
 from rushlight.graph.values import fake_mode_of
 
@@ -43,7 +43,34 @@ def rewrite_operators(program: ExportedProgram) -> None:
         for node in list(module.graph.nodes):
             if name_of(node) in _REWRITES and not _is_float_remainder(node):
                 _replace(program, node, _REWRITES[name_of(node)])
+            elif "upsample" in name_of(node) and arguments_of(node).get("scale_factors"):
+                _round_scale_factors(node)
     rebuild_signature(program)
+
+
+def _round_scale_factors(node: Node) -> None:
+    """Where a size stays or doubles, some of PyTorch's kernels ignore the scale's fraction.
+
+    ExecuTorch always uses it. Which kernel runs depends on the sizes and layout, so it is tried.
+    """
+    overload, arguments = overload_of(node), arguments_of(node)
+    given, result = arguments["input"].meta["val"], node.meta["val"]
+    if overload is None or not all(isinstance(size, int) for size in given.shape):
+        return
+    strides = torch.empty_like(given).stride()  # dense, with the axes in the same order
+
+    def resize(scales: list[float]) -> Tensor:
+        x = torch.empty_strided(given.shape, strides)
+        x.normal_(generator=torch.Generator().manual_seed(0))
+        y: Tensor = overload(**arguments | {"input": x, "scale_factors": scales})
+        return y
+
+    scales = list(arguments["scale_factors"])
+    for axis, (old, new) in enumerate(zip(given.shape[2:], result.shape[2:], strict=True)):
+        rounded = [*scales[:axis], new / old, *scales[axis + 1 :]]
+        if new in (old, 2 * old) and rounded != scales and resize(rounded).equal(resize(scales)):
+            scales = rounded
+    node.args, node.kwargs = tuple((arguments | {"scale_factors": scales}).values()), {}
 
 
 def _is_float_remainder(node: Node) -> bool:

@@ -4,16 +4,15 @@ import operator
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram, ExportGraphSignature
-from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Node
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 
 from rushlight.graph import buffer_aliases, rebuild_signature
 from rushlight.graph.aliases import Aliases
 from rushlight.graph.dialects import insert_copy
-from rushlight.graph.operators import modules_in, outputs_of, regions_of, written_operands
+from rushlight.graph.operators import modules_in, outputs_of, regions_of
 from rushlight.graph.signature import destinations, inputs_of, isolate_write_backs, set_outputs
-from rushlight.graph.torch_internals import higher_order, update_program
+from rushlight.graph.torch_internals import higher_order
 
 
 def untie_state(program: ExportedProgram) -> None:
@@ -97,34 +96,9 @@ def force_write_backs(program: ExportedProgram) -> None:
     rebuild_signature(program)
 
 
-def order_write_backs(program: ExportedProgram) -> None:
-    """ExecuTorch moves the outputs that it writes back to the front, but not their specs."""
-    signature = program.graph_signature
-    writes = destinations(program)
-    outputs = outputs_of(program.graph)
-
-    def rank(position: int) -> int:
-        if position not in writes:
-            return 0 if signature.output_specs[position].kind is OutputKind.TOKEN else 3
-        return 2 if in_place_source(outputs[position]) is writes[position] else 1
-
-    order = sorted(range(len(outputs)), key=rank)
-    set_outputs(program.graph, [outputs[position] for position in order])
-    specs = [signature.output_specs[position] for position in order]
-    update_program(program, graph_signature=ExportGraphSignature(signature.input_specs, specs))
-    rebuild_signature(program)
-
-
 def keep_initial_values(program: ExportedProgram) -> None:
     """By default ExecuTorch saves only the shape of a buffer that is written."""
     inputs = inputs_of(program)
     for node in destinations(program).values():
         if inputs[node].kind is InputKind.BUFFER and node.meta["val"].numel():
             node.meta["et_init_buffer"] = True
-
-
-def in_place_source(node: Node) -> Node:
-    """The tensor that a chain of in-place updates began with."""
-    while written := written_operands(node):
-        node = written[0]
-    return node

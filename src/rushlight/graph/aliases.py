@@ -14,7 +14,7 @@ from rushlight.graph.operators import (
     regions_of,
     written_operands,
 )
-from rushlight.graph.torch_internals import higher_order
+from rushlight.graph.torch_internals import higher_order, pytree
 
 
 class Aliases:
@@ -37,7 +37,8 @@ class Aliases:
                 self._add(node, aliased_operands(node))
                 self._written += written_operands(node)
 
-        inputs = [node for node in graph.nodes if node.op in ("placeholder", "get_attr")]
+        self.placeholders = [node for node in graph.nodes if node.op == "placeholder"]
+        inputs = [*self.placeholders, *graph.find_nodes(op="get_attr")]
         self.external = {self.base(node) for node in inputs}
         """The bases whose memory comes from outside the graph."""
         self.unsure = {self.base(node) for node in self._unsure}
@@ -109,8 +110,10 @@ class Aliases:
 
     def _add_regions(self, node: Node, regions: list["Aliases"]) -> None:
         operands = _tensors(node.all_input_nodes)
-        if any(region.written & region.external for region in regions):
-            self._written += operands
+        for region in regions:  # whose inputs are the last arguments of the call
+            arguments = reversed(pytree.tree_leaves(node.args))
+            pairs = zip(reversed(region.placeholders), arguments, strict=False)
+            self._written += nodes_in([a for own, a in pairs if region.base(own) in region.written])
         if any(
             len(set(region.outputs) - region.external) < len(region.outputs) for region in regions
         ):

@@ -8,7 +8,10 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Tenso
 from torch.fx import Node
 
 from rushlight.errors import RushlightError
+from rushlight.graph.aliases import Aliases
+from rushlight.graph.dialects import LIFTED_SCALAR
 from rushlight.graph.operators import outputs_of
+from rushlight.graph.pass_manager import public_pass
 from rushlight.graph.signature import (
     check_counts,
     check_names,
@@ -18,8 +21,10 @@ from rushlight.graph.signature import (
     mutation_spec,
     rebuild_signature,
     set_outputs,
+    stored_tensor,
 )
-from rushlight.graph.torch_internals import reserve_names, update_program
+from rushlight.graph.ties import shared_inputs
+from rushlight.graph.torch_internals import FakeTensor, reserve_names, update_program
 from rushlight.graph.values import (
     describe_value,
     fake_mode_of,
@@ -28,10 +33,8 @@ from rushlight.graph.values import (
     set_value,
 )
 
-_LIFTED_SCALAR = "_lifted_tensor_constant"
-"""`to_edge` turns scalars into buffers of this name, which follow the module's own."""
 
-
+@public_pass
 def create_mutable_buffer(program: ExportedProgram, name: str, data: torch.Tensor) -> Node:
     """Adds a buffer that starts as a copy of `data`, and returns its placeholder.
 
@@ -39,9 +42,19 @@ def create_mutable_buffer(program: ExportedProgram, name: str, data: torch.Tenso
 
         def forward(x): return y    ->    def forward(b_name, x): return b_name, y
     """
+    buffer = create_buffer(program, name, data)
+    _set_next_value(program, buffer, buffer)
+    rebuild_signature(program)
+    return buffer
+
+
+@public_pass
+def create_buffer(program: ExportedProgram, name: str, data: torch.Tensor) -> Node:
+    """Adds a buffer that holds a copy of `data` and is only read, and returns its placeholder."""
     check_names(program)
     _check_name(program, name)
-    if not isinstance(data, torch.Tensor) or data.layout != torch.strided or data.is_meta:
+    is_real = isinstance(data, torch.Tensor) and not isinstance(data, FakeTensor)
+    if not is_real or data.layout != torch.strided or data.is_meta:
         raise RushlightError(
             f"the initial value of buffer `{name}` must be a dense tensor that holds data, "
             f"not this {type(data).__name__}"
@@ -66,11 +79,28 @@ def create_mutable_buffer(program: ExportedProgram, name: str, data: torch.Tenso
         graph_signature=ExportGraphSignature(specs, program.graph_signature.output_specs),
         state_dict={**program.state_dict, name: data},
     )
-    _set_next_value(program, buffer, buffer)
     rebuild_signature(program)
     return buffer
 
 
+@public_pass
+def is_mutable_buffer(program: ExportedProgram, node: Node) -> bool:
+    """Whether `node` is the placeholder of state: a stored tensor that the program writes.
+
+    The write may be an output or in place, and may go through another name of a tied buffer.
+    """
+    check_counts(program)
+    if not isinstance(node, Node):
+        raise RushlightError(f"is_mutable_buffer takes a node of the program, and got {node!r}")
+    spec = inputs_of(program).get(node)
+    if spec is None or stored_tensor(program, spec) is None:
+        return False
+    aliases, written = Aliases(program.graph), set(destinations(program).values())
+    names = [node, *shared_inputs(program, [node])[node]]
+    return any(each in written or aliases.base(each) in aliases.written for each in names)
+
+
+@public_pass
 def write_buffer(program: ExportedProgram, buffer: Node, value: Node) -> None:
     """Makes `value` the next value of `buffer`, a placeholder.
 
@@ -125,7 +155,7 @@ def _input_position(specs: list[InputSpec], name: str) -> int:
     buffers = {
         position: (spec.target or "").split(".")[:-1]
         for position, spec in enumerate(specs)
-        if spec.kind is InputKind.BUFFER and not (spec.target or "").startswith(_LIFTED_SCALAR)
+        if spec.kind is InputKind.BUFFER and not (spec.target or "").startswith(LIFTED_SCALAR)
     }
     if siblings := [position for position, path in buffers.items() if path == owner]:
         return siblings[-1] + 1

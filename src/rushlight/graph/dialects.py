@@ -3,6 +3,7 @@
 ExecuTorch is imported only for a program that it made, so it stays optional.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ _INHERITED = (
     "custom",
 )
 """Debug and provenance metadata. Anything else may say where one particular tensor lives."""
+
+_DEBUG_WORDS = {"debug", "provenance", "origin", "source", "trace"}
+"""An entry of `meta["custom"]` is for debugging if its key has one of these words."""
+
+LIFTED_SCALAR = "_lifted_tensor_constant"
+"""`to_edge` turns scalars into buffers whose names start so, and which follow the module's own."""
 
 
 def is_edge(program: ExportedProgram) -> bool:
@@ -61,8 +68,15 @@ def insert_copy(program: ExportedProgram, node: Node) -> Node:
             "call_function", spelled(program, target), (node,), kwargs, f"{node.name}_copy"
         )
     copy.meta = provenance(node)
+    if isinstance(custom := copy.meta.get("custom"), dict):
+        copy.meta["custom"] = {key: custom[key] for key in custom if _is_for_debugging(key)}
     set_value(copy, value)
     return copy
+
+
+def _is_for_debugging(key: object) -> bool:
+    """Any other custom entry may allocate or place a tensor, and a copy must get its own place."""
+    return key in _INHERITED or not _DEBUG_WORDS.isdisjoint(re.split(r"[\W_]", str(key).lower()))
 
 
 def functional_verifiers(program: ExportedProgram) -> list[type[Verifier]]:

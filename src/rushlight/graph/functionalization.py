@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from rushlight.graph.functional_graph import FunctionalGraph, Value
 from rushlight.graph.functional_regions import call_regions
 from rushlight.graph.operators import modules_in, name_of, outputs_of
 from rushlight.graph.origins import origin_of
+from rushlight.graph.pass_manager import public_pass
 from rushlight.graph.region_layers import name_layers_in_regions
 from rushlight.graph.signature import (
     check_counts,
@@ -50,6 +52,7 @@ _INPUT_ORDER = (
 )
 
 
+@public_pass
 def functionalize(program: ExportedProgram) -> ExportedProgram:
     """A new program in which nothing is written in place, and large operators are left whole.
 
@@ -59,6 +62,11 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
     Whatever is written becomes a buffer, and tied buffers become one piece of state. The result
     shares its weights with `program`, and has its own copy of the state.
     """
+    return functionalize_with_state(program, ())
+
+
+def functionalize_with_state(program: ExportedProgram, names: Collection[str]) -> ExportedProgram:
+    """`functionalize`, where the tensors with these names are state even if they are only read."""
     check_counts(program)
     for module in modules_in(program.graph_module):
         infer_missing_values(module.graph)
@@ -73,6 +81,8 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
     placeholders = {node: value.node for node, value in values.items()}
     owners = _owners(program)
     state, others = _rewrite(program, builder, values, owners)
+    for owner in (owners[node] for node, spec in inputs.items() if spec.target in names):
+        state.setdefault(owner, placeholders[owner])
     _refuse_overlaps(program, state, owners)
 
     specs, data = _specs_and_data(program, state, owners)

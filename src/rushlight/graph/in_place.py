@@ -1,7 +1,6 @@
 """Turns updates into their in-place forms. `storage.Sharing` decides where that is safe."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -9,8 +8,16 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from rushlight.graph import cache_writes
 from rushlight.graph.aliases import Aliases
 from rushlight.graph.dialects import in_place_verifiers, is_edge, provenance, spelled
+from rushlight.graph.in_place_forms import (
+    SCATTERED_VIEWS,
+    Operators,
+    chosen_forms,
+    default_form,
+    written_position,
+)
 from rushlight.graph.operators import (
     arguments_of,
     is_random,
@@ -21,6 +28,7 @@ from rushlight.graph.operators import (
     overload_of,
     written_operands,
 )
+from rushlight.graph.pass_manager import allow_in_transform, public_pass
 from rushlight.graph.signature import check_counts, destinations, rebuild_signature
 from rushlight.graph.ties import shared_inputs
 from rushlight.graph.torch_internals import OpOverload, reserve_names, update_program
@@ -30,15 +38,6 @@ from rushlight.storage.sharing import Sharing
 
 aten = torch.ops.aten
 
-_UPDATES = {
-    *("index_put", "index_copy", "index_add", "index_fill", "index_reduce", "put"),
-    *("scatter", "scatter_add", "scatter_reduce", "masked_scatter", "masked_fill", "copy", "fill"),
-}
-_SCATTERED_VIEWS = {
-    aten.slice_scatter.default: aten.slice.Tensor,
-    aten.select_scatter.default: aten.select.int,
-    aten.diagonal_scatter.default: aten.diagonal.default,
-}
 _WHOLE_VIEWS = {
     f"aten::{name}"
     for name in (
@@ -55,55 +54,82 @@ _WHOLE_VIEWS = {
 """Views that show each element of their operand exactly once."""
 
 
-def reinplace(program: ExportedProgram) -> ExportedProgram:
+@public_pass
+def reinplace(program: ExportedProgram, operators: Operators | None = None) -> ExportedProgram:
     """Lets an update overwrite its destination wherever nothing needs the old value.
 
         new = index_put(b_cache, [i], row)    ->    new = index_put_(b_cache, [i], row)
 
     Only temporaries and state that is written back are overwritten. A mutation output stays in the
     signature, and then names a value that already lies in its buffer.
+
+    `operators` lists the operators to convert, or maps each to its in-place form. Without it, an
+    edge program gets only what ExecuTorch's runtime has kernels for.
     """
-    return reinplace_where(program, lambda node: True)
-
-
-def reinplace_where(program: ExportedProgram, accepts: Callable[[Node], bool]) -> ExportedProgram:
-    """`reinplace` for a back end that has in-place kernels only for the nodes that it `accepts`."""
     check_counts(program)
-    for module in modules_in(program.graph_module):
-        infer_missing_values(module.graph)
-        reserve_names(module.graph)
-        aliases = Aliases(module.graph)
-        updates = {
-            node: destination
-            for node, destination in _updates(program, module, aliases).items()
-            if accepts(node)
-        }
-        sharing = _sharing(program, module, aliases, updates)
-        for node, destination in updates.items():
-            if sharing.join(aliases.base(destination), node) is None:
-                _rewrite(program, node)
+    if operators is not None:
+        _convert(program, chosen_forms(operators).get)
+    elif is_edge(program):
+        cache_writes.adapt_to_kernel(program, _convert(program, default_form, cache_writes.fits))
+    else:
+        _convert(program, default_form)
+    if is_edge(program):
+        cache_writes.order_write_backs(program)
     update_program(program, verifiers=in_place_verifiers(program))
     return rebuild_signature(program)
 
 
-def _updates(program: ExportedProgram, module: GraphModule, aliases: Aliases) -> dict[Node, Node]:
-    """Each node that has an in-place form, with the operand that it would overwrite."""
+def _convert(
+    program: ExportedProgram,
+    form_of: Callable[[OpOverload], OpOverload | None],
+    accepts: Callable[[Node], bool] = lambda node: True,
+) -> list[Node]:
+    """Rewrites each accepted node that has an in-place form, if that is safe, and returns them."""
+    converted = {}
+    for module in modules_in(program.graph_module):
+        infer_missing_values(module.graph)
+        reserve_names(module.graph)
+        aliases = Aliases(module.graph)
+        forms = {
+            node: form
+            for node in module.graph.nodes
+            if (overload := overload_of(node)) and (form := form_of(overload)) and accepts(node)
+            if not (overload in SCATTERED_VIEWS and is_edge(program))  # edge has no views
+        }
+        updates = _destinations(module, aliases, forms)
+        sharing = _sharing(program, module, aliases, updates)
+        for node, destination in updates.items():
+            if sharing.join(aliases.base(destination), node) is None:
+                converted[node] = forms[node]
+                _rewrite(program, node, forms[node])
+    allow_in_transform(converted.values())
+    return list(converted)
+
+
+def _destinations(
+    module: GraphModule, aliases: Aliases, forms: dict[Node, OpOverload]
+) -> dict[Node, Node]:
+    """The operand that each of `forms` would overwrite, if that covers a whole dense tensor."""
     whole, updates = set(), {}
     for node in module.graph.nodes:
-        overload = overload_of(node)
-        first = next(iter(arguments_of(node).values()), None)
-        first = first if isinstance(first, Node) and first in whole else None
+        arguments = list(arguments_of(node).values())
+        first = arguments[0] if arguments and isinstance(arguments[0], Node) else None
         if aliases.base(node) is node:
             if _is_dense(node.meta.get("val")):
                 whole.add(node)
-        elif first and (name_of(node) in _WHOLE_VIEWS or written_operands(node) == [first]):
+        elif first and first in whole and _covers(node, first):
             whole.add(node)
-        if not (overload and first and same_layout(first.meta["val"], node.meta.get("val"))):
-            continue
-        is_scatter = overload in _SCATTERED_VIEWS and not is_edge(program)  # edge has no views
-        if (is_scatter or _in_place_form(overload)) and not is_random(node):
-            updates[node] = first
+        if node in forms and not is_random(node):
+            operand = arguments[written_position(forms[node])]
+            is_whole = isinstance(operand, Node) and operand in whole
+            if is_whole and same_layout(operand.meta["val"], node.meta.get("val")):
+                updates[node] = operand
     return updates
+
+
+def _covers(node: Node, operand: Node) -> bool:
+    """Whether the result of `node`, which aliases `operand`, has each of its elements once."""
+    return name_of(node) in _WHOLE_VIEWS or written_operands(node) == [operand]
 
 
 def _sharing(
@@ -158,14 +184,22 @@ def _state(program: ExportedProgram, aliases: Aliases) -> dict[Node, Node]:
     }
 
 
-def _rewrite(program: ExportedProgram, node: Node) -> None:
-    overload = overload_of(node)
-    assert overload is not None
-    if in_place := _in_place_form(overload):
-        node.target = spelled(program, in_place)
+def _rewrite(program: ExportedProgram, node: Node, form: OpOverload) -> None:
+    overload, arguments = overload_of(node), list(arguments_of(node).values())
+    if overload in SCATTERED_VIEWS:
+        _copy_into_view(node, SCATTERED_VIEWS[overload], *arguments)
         return
-    destination, source, *position = arguments_of(node).values()
-    view = _SCATTERED_VIEWS[overload]
+    parameters = list(zip(form._schema.arguments, arguments, strict=True))
+    if not node.kwargs.keys() <= {each.name for each, _ in parameters}:  # it has other names
+        node.args = tuple(value for each, value in parameters if not each.kwarg_only)
+        node.kwargs = {each.name: value for each, value in parameters if each.kwarg_only}
+    node.target = spelled(program, form)
+    if not form._schema.returns:  # as is usual for a custom operator
+        node.replace_all_uses_with(arguments[written_position(form)])
+        node.meta = provenance(node) | {"val": None}
+
+
+def _copy_into_view(node: Node, view: Any, destination: Node, source: Node, *position: Any) -> None:
     with node.graph.inserting_before(node):
         part = node.graph.call_function(view, (destination, *position))
         write = node.graph.call_function(aten.copy_.default, (part, source))
@@ -174,20 +208,6 @@ def _rewrite(program: ExportedProgram, node: Node) -> None:
         set_value(each, source.meta["val"])
     set_value(part, view(*torch.fx.node.map_arg(part.args, lambda each: each.meta["val"])))
     node.target, node.args, node.kwargs = aten.alias.default, (destination,), {}
-
-
-@cache
-def _in_place_form(overload: OpOverload) -> OpOverload | None:
-    namespace, name = overload._schema.name.split("::")
-    if namespace != "aten" or not (name in _UPDATES or torch.Tag.pointwise in overload.tags):
-        return None
-    packet: Any = getattr(aten, f"{name}_", None)
-    forms = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    return next((form for form in forms if _parameters(form) == _parameters(overload)), None)
-
-
-def _parameters(overload: OpOverload) -> list[tuple[str, str]]:
-    return [(each.name, str(each.type)) for each in overload._schema.arguments]
 
 
 def _is_dense(value: Any) -> bool:

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from rushlight.graph.aliases import Aliases
 from rushlight.graph.dead_code import remove_dead_code
 from rushlight.graph.operators import arguments_of, is_random, modules_in, name_of
+from rushlight.graph.pass_manager import public_pass
 from rushlight.graph.signature import check_counts, rebuild_signature
 from rushlight.graph.values import infer_missing_values, same_layout
 
@@ -55,6 +56,7 @@ _SOURCES: dict[str, _Rule] = {
 """The operand that each operator, or its `_copy` form, returns if their layouts are the same."""
 
 
+@public_pass
 def fold_noops(program: ExportedProgram) -> ExportedProgram:
     """Removes copies, casts, views and slices that change nothing, and then dead code.
 

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from rushlight.errors import RushlightError
 from rushlight.graph.torch_internals import (
     HigherOrderOperator,
     OpOverload,
+    OpOverloadPacket,
     has_effects,
     higher_order,
     pytree,
@@ -35,6 +37,16 @@ def overload_of(node: Node) -> OpOverload | None:
     target = getattr(node.target, "_op", None)
     target = target if isinstance(target, OpOverload) else node.target
     return target if isinstance(target, OpOverload) else None
+
+
+def overloads_of(given: Any) -> list[OpOverload]:
+    """What a user means by an overload, a packet, their edge forms or a `custom_op` object."""
+    for found in (given, *map(getattr(given, "__dict__", {}).get, ("_opoverload", "_op"))):
+        if isinstance(found, OpOverloadPacket):
+            return [getattr(found, name) for name in found.overloads()]
+        if isinstance(found, OpOverload):
+            return [found]
+    raise RushlightError(f"{given!r} is not an operator, such as torch.ops.aten.add.Tensor.")
 
 
 def name_of(node: Node) -> str:

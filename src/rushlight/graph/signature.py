@@ -19,6 +19,7 @@ from rushlight.errors import RushlightError
 from rushlight.graph.aliases import Aliases
 from rushlight.graph.dialects import insert_copy
 from rushlight.graph.operators import modules_in, outputs_of
+from rushlight.graph.pass_manager import public_pass
 from rushlight.graph.torch_internals import reserve_names, update_program
 from rushlight.graph.values import infer_missing_values, same_layout
 
@@ -29,6 +30,7 @@ MUTATED_INPUT = {
 }
 
 
+@public_pass
 def rebuild_signature(program: ExportedProgram) -> ExportedProgram:
     """Renames the specs after the nodes now in their positions, and keeps every write.
 

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from rushlight.graph.pass_manager import public_pass
 from rushlight.graph.signature import inputs_of, stored_tensor
 
 
+@public_pass
 def buffer_aliases(program: ExportedProgram) -> dict[str, tuple[str, ...]]:
     """Maps each buffer's target to all the names of its tensor, its own among them."""
     buffers = dict(program.named_buffers())

@@ -1,6 +1,6 @@
 """Every private torch API that rushlight uses, so that a new torch release breaks one file."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from traceback import FrameSummary, StackSummary
 from typing import Any
@@ -11,7 +11,7 @@ from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.verifier import TrainingIRVerifier, Verifier
 from torch._higher_order_ops.effects import has_effects
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
@@ -28,6 +28,7 @@ __all__ = [
     "FakeTensorMode",
     "HigherOrderOperator",
     "OpOverload",
+    "OpOverloadPacket",
     "TrainingIRVerifier",
     "Verifier",
     "decomposition_table",
@@ -149,3 +150,8 @@ def archive_versions() -> tuple[int, int]:
 def register_quantized_operators() -> None:
     """Defines `torch.ops.quantized_decomposed`, which quantised programs call."""
     import torch.ao.quantization.fx._decomposed  # noqa: F401
+
+
+def allow_non_core_operators(config: Any, operators: Iterable[OpOverload]) -> None:
+    """Adds to the exceptions of an ExecuTorch `EdgeCompileConfig`, as its own lowering does."""
+    config._core_aten_ops_exception_list = [*{*config._core_aten_ops_exception_list, *operators}]

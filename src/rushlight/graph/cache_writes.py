@@ -8,32 +8,49 @@ import math
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ExportGraphSignature
+from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from rushlight.executorch.workarounds import in_place_source
-from rushlight.graph import rebuild_signature
 from rushlight.graph.dialects import provenance, spelled
-from rushlight.graph.in_place import reinplace_where
-from rushlight.graph.operators import arguments_of, name_of, nodes_in
+from rushlight.graph.operators import arguments_of, name_of, nodes_in, outputs_of, written_operands
+from rushlight.graph.signature import destinations, set_outputs
+from rushlight.graph.torch_internals import update_program
 
 aten = torch.ops.aten
 
 
-def write_caches_in_place(program: ExportedProgram) -> None:
-    reinplace_where(program, lambda node: node.graph is program.graph and _fits_kernel(node))
-    for node in [node for node in program.graph.nodes if name_of(node) == "aten::index_put_"]:
-        cache = in_place_source(node)
-        if cache.op == "placeholder":
+def adapt_to_kernel(program: ExportedProgram, writes: list[Node]) -> None:
+    """Gives new calls of `index_put_` the kernel's form, and undoes those that it cannot run."""
+    for node in writes:
+        cache = _original_tensor(node)
+        if node.graph is program.graph and cache.op == "placeholder":
             _adapt_arguments(program, node)
             for view in [user for user in node.users if name_of(user) == "aten::view_copy"]:
                 view.replace_input_with(node, cache)  # the planner misplaces a view of the result
         else:  # the planner frees a temporary too early once it has been written in place
             node.target = spelled(program, aten.index_put.default)
-    rebuild_signature(program)
 
 
-def _fits_kernel(node: Node) -> bool:
+def order_write_backs(program: ExportedProgram) -> None:
+    """ExecuTorch moves the outputs that it writes back to the front, but not their specs."""
+    signature = program.graph_signature
+    writes = destinations(program)
+    outputs = outputs_of(program.graph)
+
+    def rank(position: int) -> int:
+        if position not in writes:
+            return 0 if signature.output_specs[position].kind is OutputKind.TOKEN else 3
+        return 2 if _original_tensor(outputs[position]) is writes[position] else 1
+
+    order = sorted(range(len(outputs)), key=rank)
+    set_outputs(program.graph, [outputs[position] for position in order])
+    specs = [signature.output_specs[position] for position in order]
+    update_program(program, graph_signature=ExportGraphSignature(signature.input_specs, specs))
+
+
+def fits(node: Node) -> bool:
+    """Whether `node` is an `index_put` that can be given the kernel's form."""
     if name_of(node) != "aten::index_put":
         return False
     arguments = arguments_of(node)
@@ -70,3 +87,10 @@ def _adapt_arguments(program: ExportedProgram, node: Node) -> None:
     is_negative, from_end = call(aten.lt.Scalar, index, 0), call(aten.add.Scalar, index, length)
     index = call(aten.where.self, is_negative, from_end, index)
     node.args, node.kwargs = (cache, [*[None] * axis, index], values), {}
+
+
+def _original_tensor(node: Node) -> Node:
+    """The tensor that a chain of in-place updates began with."""
+    while written := written_operands(node):
+        node = written[0]
+    return node
