@@ -29,6 +29,8 @@ from rushlight.ir.rewrite import run_passes
 from rushlight.ir.state_format import lay_out_state
 
 PASSES = (fuse_attention, hoist_projections, make_rings, prepare_codes, prepare)
+FLOAT_FLAGS = ("-std=c99", "-fno-fast-math", "-fno-math-errno", "-ffp-contract=off")
+"""What decides the results of float arithmetic. Python's builds and CMake's both pass these."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +55,14 @@ class Options:
 
 def compile_to_c(program: Program, options: Options) -> Bundle:
     program = run_passes(program, [*PASSES, partial(encode_weights, dtype=options.weight_dtype)])
-    prefix, target = model_prefix(options.name), options.target
+    target = options.target
     offsets, state_bytes = lay_out_state([state.type for state in program.states])
     library = Library(target)
     library.share_tables(program)
     functions = plan_functions(program, offsets, library)
     methods = [function for function in functions if function.role == "method"]
 
+    prefix = model_prefix(options.name, [function.name for function in functions])
     large = library.size > LARGEST_LITERAL_BYTES
     external = options.weights == "external" or (options.weights is None and large)
     home = External(prefix) if external else Embedded(prefix)
@@ -132,7 +135,8 @@ def _cmake(manifest: Manifest, target: Target) -> bytes:
     text = included("model.cmake")
     for key, value in (
         ("name", manifest.name),
-        ("flags", " ".join(target.flags)),
+        ("flags", " ".join(FLOAT_FLAGS)),
+        ("target_flags", " ".join(target.flags)),
         ("includes", quoted([".", *manifest.include_dirs])),
         ("sources", quoted(manifest.sources)),
     ):

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from rushlight.bundle.manifest import Contents
-from rushlight.c.header import NOTICE
+from rushlight.c.header import NOTICE, alignment_macro
 from rushlight.c.weights import ALIGNMENT, Blob, Weight
 from rushlight.c.writer import Writer
 
 LARGEST_LITERAL_BYTES = 8 << 20
 """Beyond this, weights are external by default, and embedding them takes the assembler."""
 _BYTES_PER_LINE = 48
+_LONGEST_STRING = 4095
+"""The most bytes that every C99 compiler must accept."""
+_IGNORED_WARNINGS = ("pragmas", "unknown-warning-option", "unterminated-string-initialization")
 
 
 class Embedded:
@@ -20,7 +23,7 @@ class Embedded:
         self.external_file: str | None = None
 
     def opening(self, most_weights: int) -> list[str]:
-        return [f"const u8 *const weights = {self.prefix}_weights;"]
+        return [f"const u8 *const weights = (const u8 *)&{self.prefix}_weights;"]
 
     def reach(self, weights: Sequence[Weight]) -> tuple[list[str], list[str]]:
         return [], [f"WEIGHTS({self.blob.offset(each)})" for each in weights]
@@ -29,7 +32,8 @@ class Embedded:
         return {}
 
     def declarations(self) -> list[str]:
-        return [f"extern const unsigned char {self.prefix}_weights[];"] if self.blob else []
+        name = f"{self.prefix}_weights"
+        return [f"extern const union {name} {name};"] if self.blob else []
 
     def files(self) -> dict[str, Contents]:
         if not self.blob:
@@ -89,41 +93,58 @@ class External:
 
 
 def _literal(prefix: str, blob: Blob) -> bytes:
-    """One string, which compilers read many times faster than a list of numbers."""
+    """An array of strings, which compilers read many times faster than a list of numbers."""
+    count = -(-blob.size // _LONGEST_STRING)
+    length = -(-blob.size // count)
     w = Writer()
     w.comment(NOTICE)
-    w.lines("#if defined(__GNUC__)", '#pragma GCC diagnostic ignored "-Woverlength-strings"')
-    w.lines(f"__attribute__((aligned({ALIGNMENT})))", "#endif")
-    w.line(f"const unsigned char {prefix}_weights[] =")
-    data = b"".join(blob.chunks())
-    rows = np.frombuffer(data + bytes(-len(data) % _BYTES_PER_LINE), np.uint8)
+    w.lines(*alignment_macro("ALIGNED", ALIGNMENT), "#if defined(__GNUC__) || defined(__clang__)")
+    w.lines(*(f'#pragma GCC diagnostic ignored "-W{name}"' for name in _IGNORED_WARNINGS), "#endif")
+    with w.block(f"ALIGNED const union {prefix}_weights", f"}} {prefix}_weights = {{{{"):
+        w.lines(f"unsigned char strings[{count}][{length}];", "long long alignment;")
+    data = np.frombuffer(b"".join(blob.chunks()).ljust(count * length, b"\0"), np.uint8)
     escapes = np.array([b"\\%03o" % byte for byte in range(256)], "S4")
-    text = escapes[rows].view(np.uint8).reshape(-1, 4 * _BYTES_PER_LINE)
-    lines = np.pad(text, ((0, 0), (1, 2)), constant_values=ord('"'))
-    lines[:, -1] = ord("\n")
-    return w.text.encode() + lines.tobytes() + b";\n"
+    step, strings = 4 * _BYTES_PER_LINE, []
+    for row in data.reshape(count, length):
+        text = escapes[row].tobytes()
+        strings.append(b'"\n"'.join(text[at : at + step] for at in range(0, len(text), step)))
+    return w.text.encode() + b'"' + b'",\n"'.join(strings) + b'"}};\n'
 
 
 def _linked(prefix: str, blob: Blob, source: str) -> dict[str, Contents]:
     """The blob, and a source that links it in. The assembler finds it on the include path."""
+    name, in_c = f"{prefix}_weights", source.endswith(".c")
+    object_formats = (  # the test, the symbol, and the directives before and after it
+        ("#if defined(__APPLE__)", f"_{name}", ".const", ".text"),
+        ("#elif defined(_WIN32) && defined(__i386__)", f"_{name}", '.section .rdata,"dr"', ".text"),
+        ("#elif defined(_WIN32)", name, '.section .rdata,"dr"', ".text"),
+        (
+            "#elif defined(__wasm__)",
+            name,
+            f'.section .rodata.{name},"",@',
+            f".size {name}, {blob.size}",
+        ),
+        (
+            "#else",
+            name,
+            f'.pushsection .rodata.{name},"a"',
+            ".popsection" if in_c else '.section .note.GNU-stack,"",%progbits',
+        ),
+    )
     w = Writer()
     w.comment(NOTICE)
-    for system, symbol, section in (
-        ("#if defined(__APPLE__)", f"_{prefix}_weights", "__TEXT,__const"),
-        ("#else", f"{prefix}_weights", f'.rodata.{prefix}_weights,"a"'),
-    ):
-        lines = [
-            f".pushsection {section}",
-            f".balign {ALIGNMENT}",
-            f".globl {symbol}",
-            f"{symbol}:",
-        ]
-        lines += [f'.incbin "{prefix}.weights"', ".popsection"]
-        if source.endswith(".c"):
+    if in_c:
+        w.lines("#if !defined(__GNUC__) && !defined(__clang__)")
+        w.lines('#error "Embedding weights this large takes GCC or Clang. Make them external."')
+        w.lines("#endif", "typedef int not_an_empty_file;")
+    for test, symbol, before, after in object_formats:
+        lines = [before, f".balign {ALIGNMENT}", f".globl {symbol}", f"{symbol}:"]
+        lines += [f'.incbin "{prefix}.weights"', after]
+        if in_c:
+            # Link-time optimisation drops the include path. The assembler's error then shows this.
+            lines[1:1] = [f'# 1 "{source} (needs -fno-lto, and its folder on the include path)"']
             quoted = (line.replace('"', '\\"') for line in lines)
             lines = ["__asm__(", *(f'    "{line}\\n"' for line in quoted), ");"]
-        elif system == "#else":
-            lines.append('.section .note.GNU-stack,"",%progbits')
-        w.lines(system, *lines)
+        w.lines(test, *lines)
     w.line("#endif")
     return {source: w.text.encode(), f"{prefix}.weights": blob}

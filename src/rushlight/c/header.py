@@ -19,6 +19,22 @@ def public_type(dtype: str) -> str:
     return _PUBLIC_TYPES.get(dtype, f"{dtype}_t")
 
 
+def alignment_macro(name: str, alignment: int) -> list[str]:
+    """Defines a macro that aligns a declaration. Plain C99 has none, and gets `name_IS_EMPTY`."""
+    return [
+        "#if defined(__GNUC__) || defined(__clang__)",
+        f"#define {name} __attribute__((aligned({alignment})))",
+        "#elif defined(_MSC_VER)",
+        f"#define {name} __declspec(align({alignment}))",
+        "#elif defined(__STDC_VERSION__) && __STDC_VERSION__ >= 201112L",
+        f"#define {name} _Alignas({alignment})",
+        "#else",
+        f"#define {name}",
+        f"#define {name}_IS_EMPTY",
+        "#endif",
+    ]
+
+
 def prototype(prefix: str, function: Function, names: Sequence[str]) -> str:
     context, state = f"const {prefix}_context *context", f"{prefix}_state *state"
     result, fixed = {
@@ -51,10 +67,7 @@ def header_text(prefix: str, functions: Sequence[Function], sizes: Mapping[str, 
 
 def _types(w: Writer, prefix: str, sizes: Mapping[str, int]) -> None:
     macro = prefix.upper()
-    w.lines("#if defined(__GNUC__)", f"#define {macro}_ALIGNED __attribute__((aligned(16)))")
-    w.lines("#elif defined(_MSC_VER)", f"#define {macro}_ALIGNED __declspec(align(16))")
-    w.lines("#else /* place the two structures below at multiples of 8 */")
-    w.lines(f"#define {macro}_ALIGNED", "#endif", "")
+    w.lines(*alignment_macro(f"{macro}_ALIGNED", 16), "")
     for name, least, remark in (
         ("state", 1, "Plain bytes, with no pointers: assignment is a snapshot."),
         ("scratch", _SMALLEST_SCRATCH, "Holds nothing between calls, so instances may share it."),
@@ -64,6 +77,7 @@ def _types(w: Writer, prefix: str, sizes: Mapping[str, int]) -> None:
         with w.block("typedef struct", f"}} {prefix}_{name};"):
             length = f"{macro}_{size}" if sizes[size] >= least else least
             w.line(f"{macro}_ALIGNED unsigned char bytes[{length}];")
+            w.lines(f"#ifdef {macro}_ALIGNED_IS_EMPTY", "int64_t alignment;", "#endif")
         w.line()
     with w.block("typedef enum", f"}} {prefix}_status;"):
         for status, meaning in STATUS_MEANINGS.items():

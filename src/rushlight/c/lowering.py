@@ -17,7 +17,6 @@ from rushlight.c.expression import (
     Load,
     as_index,
     flatten,
-    when,
 )
 from rushlight.c.fusion import same_bytes, stored_values
 from rushlight.c.indexing import Indexer, Indices, indices_of, moved, reindex
@@ -213,17 +212,13 @@ class _Lowering:
         return replace(self.store(target, update.shape, place, operation.origin), keeps=(target,))
 
     def cumulate(self, operation: Operation, kind: kinds.Cumulate) -> Kernel:
-        target, axis = operation.result, kind.axis
-
-        def place(indexer: Indexer, at: Indices) -> tuple[Index, Expression]:
-            element = indexer.element(operation.operands[0], at)
-            before = Load(
-                target.dtype, target, flatten(moved(at, axis, at[axis] - 1), target.shape)
-            )
-            running = Apply(target.dtype, kind.function, (before, element))
-            return flatten(at, target.shape), when(at[axis] - 1, lambda: element, lambda: running)
-
-        return self.store(target, target.shape, place, operation.origin)
+        target, indexer = operation.result, self.indexer()
+        variables = indexer.variables(target.shape)
+        at, along = indices_of(variables), variables[kind.axis]
+        order = (*(variable for variable in variables if variable is not along), along)
+        element = indexer.element(operation.operands[0], at)
+        store = Store(target, order, flatten(at, target.shape), element, scan=kind.function)
+        return Kernel(store, operation.origin)
 
     def store(self, target: Value, shape: Shape, place: Placing, origin: Origin) -> Kernel:
         indexer = self.indexer()

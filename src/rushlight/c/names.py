@@ -3,6 +3,8 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import cache
+from importlib.resources import files
 
 _KEYWORDS = """
 alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t char32_t
@@ -14,12 +16,39 @@ restrict return short signed sizeof static static_assert static_cast struct swit
 thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
 volatile wchar_t while xor xor_eq assert errno i386 linux offsetof stderr stdin stdout unix
 """
-_SYSTEM_HEADERS = """
-alloca assert complex ctype endian errno features fenv float inttypes limits locale malloc math
-memory sched setjmp signal stdarg stdbool stddef stdint stdio stdlib string strings threads time
-unistd wchar
+_MACROS = """
+L_ctermid L_tmpnam P_tmpdir cdecl d_fileno far h_addr h_errno hyper interface math_errhandling
+near pascal s6_addr sa_handler sa_sigaction sched_priority si_addr si_band si_fd si_int si_pid
+si_ptr si_status si_uid si_value small st_atime st_ctime st_mtime typeof_unqual
 """
-RESERVED = frozenset(_KEYWORDS.split())
+"""Those of C libraries that are not all upper-case."""
+_SYSTEM_HEADERS = """
+aio aliases alloca ar argp argz assert byteswap complex conio corecrt cpio cpuid crtdefs ctype
+direct dirent dlfcn elf endian envz err errno error execinfo fastmath fcntl features fenv float
+fmtmsg fnmatch fts ftw getopt glob grp iconv ieee754 ieeefp ifaddrs inttypes io iso646 langinfo
+libgen libintl limits link locale malloc math memory mm3dnow mm_malloc mntent monetary mqueue ndbm
+netdb newlib nl_types obstack paths picolibc poll printf process pthread pty pwd reent regex resolv
+sal sched search semaphore setjmp shadow signal spawn stdalign stdarg stdatomic stdbit stdbool
+stdckdint stddef stdint stdio stdlib stdnoreturn string strings syscall sysexits syslimits syslog
+tar termios tgmath threads time uchar ucontext ulimit unistd unwind utime utmp utmpx vadefs values
+varargs vcruntime wait wchar wctype windows wordexp
+"""
+_BUILD_NAMES = """
+all all_build aux clean con debug edit_cache general help install nul optimized package
+package_source preinstall prn rebuild_cache test zero_check
+"""
+"""What CMake keeps for its own targets and keywords, and Windows for its devices."""
+_TAKEN_PREFIX = re.compile(
+    r"[frswx]"  # as in the C library's R_OK and S_OK
+    r"|\w*intrin|arm_(acle|[a-z]{2}16|mve\w*|neon)"  # compilers' headers
+    r"|[mv]|rl|i32|i64|mask|attention|rushlight(_.*)?"  # our own
+)
+_LIBRARY_NAME = re.compile(
+    r"\w+_t|va_(arg|copy|end|list|start)|(aligned|posix)_(alloc|memalign)|(at_)?quick_exit"
+    r"|atomic_(init|load|store|exchange)|call_once|jmp_buf"
+    r"|clock_(get|set)time|time(r_(create|delete)|spec_get)|sem_(init|open|close|post|wait)"
+)
+RESERVED = frozenset((_KEYWORDS + _MACROS).split())
 
 
 def identifier(text: str) -> str:
@@ -50,9 +79,25 @@ def parameter_name(name: str) -> str:
     return f"{name}_" if name in RESERVED or name.endswith("_t") or could_be_macro else name
 
 
-def model_prefix(name: str) -> str:
-    """The start of every public name, and the stem of the model's files."""
+def model_prefix(name: str, functions: Iterable[str] = ()) -> str:
+    """The start of every public name, and the stem of the model's files.
+
+    It gets `_model` if a file, a macro or one of the `functions` would clash with another's.
+    """
     prefix = identifier(name)
-    clashes = prefix.lower() in {*_SYSTEM_HEADERS.split(), "all", "clean", "install", "test"}
-    internal = re.fullmatch(r"[fmv]|rl|i32|i64|mask|attention|rushlight(_.*)?", prefix.lower())
-    return f"{prefix}_model" if clashes or internal else prefix
+    public = [f"{prefix}_{each}" for each in (*functions, "weights")]
+    macros = {f"{prefix.upper()}_{each}" for each in ("OK", "ALIGNED")}
+    clashes = (
+        prefix.lower() in (_SYSTEM_HEADERS + _BUILD_NAMES).split()
+        or _TAKEN_PREFIX.fullmatch(prefix.lower())
+        or any(_LIBRARY_NAME.fullmatch(each) or each in RESERVED for each in public)
+        or not (_names_in_our_headers() | macros).isdisjoint(public)
+    )
+    return f"{prefix}_model" if clashes else prefix
+
+
+@cache
+def _names_in_our_headers() -> frozenset[str]:
+    folders = (files(__package__).joinpath(name) for name in ("include", "targets"))
+    headers = (file for folder in folders for file in folder.iterdir() if file.name.endswith(".h"))
+    return frozenset(name for file in headers for name in re.findall(r"\w+", file.read_text()))

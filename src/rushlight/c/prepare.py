@@ -12,13 +12,11 @@ from rushlight.ir.builder import Builder
 from rushlight.ir.passes.channels_last import reorders
 from rushlight.ir.program import Operation, Program, Value
 from rushlight.ir.rewrite import rewrite
-from rushlight.ir.types import FLOAT32, resized
+from rushlight.ir.types import FLOAT32
 
 _MOST_PADDED_TAPS = 7
 """Each way in which a window overhangs the border costs code, so wider ones get real padding."""
 _FEW_ROWS = 4
-_LONGEST_SUM = 4096
-"""Longer sums go in two stages, which keeps the rounding error small."""
 
 
 def prepare(program: Program) -> Program:
@@ -32,8 +30,6 @@ def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
             return b.apply("divide", powers, b.reduce("add", powers, [axis]))
         case kinds.Transpose(permutation), [x] if not reorders(permutation, x.shape):
             return b.reshape(x, operation.result.shape)
-        case kinds.Reduce("add", axes), [x] if x.dtype == FLOAT32:
-            return _sum(b, x, axes)
         case kinds.Convolution() as kind, [x, weights]:
             return _convolution(b, kind, x, weights)
         case kinds.MatMul(), [_, columns] if columns.dtype != FLOAT32:
@@ -44,22 +40,6 @@ def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
         case kinds.MatMul(), [rows, columns] if rows.shape[-2] <= _FEW_ROWS:
             return _dot_products(b, rows, columns)
     return None
-
-
-def _sum(b: Builder, x: Value, axes: tuple[int, ...]) -> Value:
-    count = x.size // b.reduce("add", x, axes).size
-    if count <= _LONGEST_SUM:
-        return b.reduce("add", x, axes)
-    if len(axes) > 1:
-        return _sum(b, _sum(b, x, axes[1:]), axes[:1])
-    (axis,) = axes
-    blocks, rest = divmod(count, _LONGEST_SUM // 8)
-    shape = resized(x.shape, axis, blocks, _LONGEST_SUM // 8)
-    sums = b.reduce("add", b.reshape(b.slice(x, axis, 0, count - rest), shape), [axis + 1])
-    total = _sum(b, b.reshape(sums, resized(x.shape, axis, blocks)), axes)
-    if not rest:
-        return total
-    return b.apply("add", total, b.reduce("add", b.slice(x, axis, count - rest, rest), axes))
 
 
 def _convolution(b: Builder, kind: kinds.Convolution, x: Value, weights: Value) -> Value | None:

@@ -44,6 +44,8 @@ class Store:
     element: Expression
     geometry: Geometry | None = None
     products: tuple[Product, ...] = ()
+    scan: str | None = None
+    """With a function, what is stored is its running result along the last variable."""
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,10 @@ from pathlib import Path
 
 from rushlight.bundle.folder import write_files
 from rushlight.bundle.manifest import Contents
+from rushlight.c.backend import FLOAT_FLAGS
 from rushlight.errors import RushlightError
 
-C_FLAGS = ("-std=c99", "-O2", "-fno-math-errno")
+C_FLAGS = ("-O2", *FLOAT_FLAGS)
 _SHOWN_LINES = 20
 
 

@@ -5,10 +5,17 @@ project(@name@ LANGUAGES C)
 add_library(@name@ STATIC @sources@)
 target_include_directories(@name@ PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}" PRIVATE @includes@)
 target_compile_features(@name@ PUBLIC c_std_99)
-if(CMAKE_C_COMPILER_ID MATCHES "GNU|Clang")
-  target_compile_options(@name@ PRIVATE -fno-math-errno @flags@)
-  if(NOT CMAKE_BUILD_TYPE)
-    target_compile_options(@name@ PRIVATE -O2)
-  endif()
+
+# These come after the project's own flags, so the code computes what rushlight verified.
+if(MSVC)
+  target_compile_options(@name@ PRIVATE /fp:precise "$<$<C_COMPILER_ID:Clang>:SHELL:@target_flags@>")
+elseif(CMAKE_C_COMPILER_ID MATCHES "GNU|Clang")
+  target_compile_options(@name@ PRIVATE @flags@ @target_flags@)
+  # Without optimisation, the code takes several times the reported stack.
+  target_compile_options(@name@ PRIVATE "$<$<OR:$<CONFIG:>,$<CONFIG:Debug>>:-O2>")
   target_link_libraries(@name@ PUBLIC m)
+endif()
+if(CMAKE_C_COMPILER_ID MATCHES "GNU|Clang")
+  # Link-time optimisation cannot see weights that the assembler includes.
+  set_source_files_properties(@name@_weights.c PROPERTIES COMPILE_OPTIONS -fno-lto)
 endif()

@@ -64,14 +64,12 @@ RL_VECTOR vf attention_scores(const f32 *query, const f32 *keys, idx key_stride,
     return v_sums(sums);
 }
 
-/* out = out * kept + the weighted values, for at most ATTENTION_VECTORS vectors of `width`. */
+/* out = out * kept + the weighted values, for at most ATTENTION_VECTORS vectors of `width`.
+ * The block is summed on its own, so that rounding errors do not grow with the slots before it. */
 RL_VECTOR void attention_mix(f32 *out, float kept, const f32 *values, idx value_stride, idx width,
                              const int32_t *slots, const float *weights, int count) {
     vf sums[ATTENTION_VECTORS];
-    RL_UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++)
-        sums[v] = v * LANES < width
-                      ? v_multiply(v_load_up_to(out + v * LANES, width - v * LANES), v_splat(kept))
-                      : v_splat(0.0f);
+    RL_UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++) sums[v] = v_splat(0.0f);
     for (int i = 0; i < count; i++) {
         const f32 *row = values + slots[i] * value_stride;
         const vf weight = v_splat(weights[i]);
@@ -80,10 +78,13 @@ RL_VECTOR void attention_mix(f32 *out, float kept, const f32 *values, idx value_
                 sums[v] = v_fma(weight, v_load_up_to(row + v * LANES, width - v * LANES), sums[v]);
     }
     RL_UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++) {
-        if (width - v * LANES >= LANES)
-            v_store(out + v * LANES, sums[v]);
-        else if (v * LANES < width)
-            v_store_part(out + v * LANES, sums[v], (int)(width - v * LANES));
+        const idx left = width - v * LANES;
+        if (left <= 0) continue;
+        const vf mixed = v_fma(v_load_up_to(out + v * LANES, left), v_splat(kept), sums[v]);
+        if (left >= LANES)
+            v_store(out + v * LANES, mixed);
+        else
+            v_store_part(out + v * LANES, mixed, (int)left);
     }
 }
 

@@ -15,8 +15,7 @@
 RL_VECTOR void group_tile(float (*to)[GROUP], const f32 *scalars, const idx *rows, const idx *steps,
                           float (*lanes)[GROUP], idx count) {
     vf sums[GROUP_ROWS][2];
-    RL_UNROLL for (int r = 0; r < GROUP_ROWS; r++)
-        sums[r][0] = v_load(to[r]), sums[r][1] = v_load(to[r] + LANES);
+    RL_UNROLL for (int r = 0; r < GROUP_ROWS; r++) sums[r][0] = sums[r][1] = v_splat(0.0f);
     for (idx n = 0; n < count; n++) {
         const vf low = v_load(lanes[n]), high = v_load(lanes[n] + LANES);
         const f32 *const at = scalars + (steps ? steps[n] : n);
@@ -25,8 +24,10 @@ RL_VECTOR void group_tile(float (*to)[GROUP], const f32 *scalars, const idx *row
             sums[r][0] = v_fma(x, low, sums[r][0]), sums[r][1] = v_fma(x, high, sums[r][1]);
         }
     }
-    RL_UNROLL for (int r = 0; r < GROUP_ROWS; r++)
-        v_store(to[r], sums[r][0]), v_store(to[r] + LANES, sums[r][1]);
+    RL_UNROLL for (int r = 0; r < GROUP_ROWS; r++) { /* added last, for a smaller rounding error */
+        v_store(to[r], v_add(v_load(to[r]), sums[r][0]));
+        v_store(to[r] + LANES, v_add(v_load(to[r] + LANES), sums[r][1]));
+    }
 }
 
 /* One block of the running softmax, for one vector of queries: scores become weights. */
@@ -35,13 +36,13 @@ RL_VECTOR void group_softmax(float (*scores)[GROUP], int count, float (*mixed)[G
     vf higher = v_load(top + lane);
     for (int i = 0; i < count; i++) higher = v_at_least(higher, v_load(scores[i] + lane));
     const vf kept = v_exp(v_subtract(v_load(top + lane), higher));
-    vf sum = v_multiply(v_load(total + lane), kept);
+    vf sum = v_splat(0.0f);
     for (int i = 0; i < count; i++) {
         const vf power = v_exp(v_subtract(v_load(scores[i] + lane), higher));
         v_store(scores[i] + lane, power);
         sum = v_add(sum, power);
     }
-    v_store(top + lane, higher), v_store(total + lane, sum);
+    v_store(top + lane, higher), v_store(total + lane, v_fma(v_load(total + lane), kept, sum));
     for (idx e = 0; e < width; e++)
         v_store(mixed[e] + lane, v_multiply(v_load(mixed[e] + lane), kept));
 }

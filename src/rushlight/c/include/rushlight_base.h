@@ -5,9 +5,44 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#if defined(__GNUC__) /* builtins need no headers, which a bare-metal toolchain may lack */
+/* The code keeps NaN and infinity, and relies on each float operation being rounded as written. */
+#if defined(__FAST_MATH__) || defined(_M_FP_FAST)
+#error "-Ofast, -ffast-math and /fp:fast give wrong results here. Add -fno-fast-math after them, or use /fp:precise."
+#elif defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__
+#error "-ffinite-math-only gives wrong results here. Add -fno-fast-math after it."
+#elif defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__)
+#error "-funsafe-math-optimizations, -fassociative-math and -freciprocal-math give wrong results here. Add -fno-fast-math after them."
+#endif
+#if defined(__clang__) && __clang_major__ >= 13 /* which has no macros for those last three */
+#pragma clang fp reassociate(off)
+#if __clang_major__ >= 18
+#pragma clang fp reciprocal(off)
+#endif
+#endif
+
+/* Wider registers are safe only if an assignment rounds them, as GCC's do under -std=c99. */
+#if defined(__FLT_EVAL_METHOD__) && (__FLT_EVAL_METHOD__ == 2 || __FLT_EVAL_METHOD__ < 0) && \
+    (defined(__clang__) || !defined(__STRICT_ANSI__))
+#error "-mfpmath=387 gives wrong results here. Use -msse2 -mfpmath=sse, or GCC with -std=c99."
+#endif
+
+#if (defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__) || \
+    defined(__BIG_ENDIAN__) || (defined(__LITTLE_ENDIAN__) && !(__LITTLE_ENDIAN__ + 0))
+#error "The weights are little-endian, so this code cannot be built with -mbig-endian."
+#endif
+
+#if defined(_MSC_VER) && !defined(__STDC_VERSION__)
+#define restrict __restrict
+#endif
+
+#if defined(__GNUC__) || defined(__clang__)
+#define RL_GNU_C /* whose builtins need no headers, which a bare-metal toolchain may lack */
 #define RL_ALIAS __attribute__((may_alias))
+#if defined(__OPTIMIZE__)
 #define RL_INLINE static inline __attribute__((always_inline))
+#else /* at -O0, each inlined call would take its own part of the stack */
+#define RL_INLINE static inline
+#endif
 #define RL_APART __attribute__((noinline))
 #define RL_UNROLL _Pragma("GCC unroll 8")
 #define RL_ROLLED _Pragma("GCC unroll 1")

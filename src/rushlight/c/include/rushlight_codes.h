@@ -3,7 +3,7 @@
 #define RUSHLIGHT_CODES_H
 
 /* These two take sizes that are known, and avoid the C library, which may go byte by byte. */
-#if defined(__GNUC__)
+#if defined(RL_GNU_C)
 typedef uint32_t RL_ALIAS __attribute__((vector_size(16), aligned(1))) q_piece;
 
 RL_INLINE void q_copy(i8 *restrict to, const i8 *restrict from, idx size) {

@@ -6,7 +6,7 @@
 #ifndef RUSHLIGHT_SPECIAL_H
 #define RUSHLIGHT_SPECIAL_H
 
-#if defined(__GNUC__) && defined(__has_include)
+#if defined(RL_GNU_C) && defined(__has_include)
 #if !__has_include(<math.h>)
 #define RL_SPECIAL(name) (float)d_##name
 #endif

@@ -1,8 +1,8 @@
 """The C function that is being written: its parameters, its names and its scopes."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import count
 
@@ -17,6 +17,7 @@ from rushlight.ir.types import SHORT_NAMES, DType
 
 C_TYPES = {**SHORT_NAMES, np.dtype(np.float16): "f16"}
 _FIRST_NEW_VARIABLE = 1 << 20
+Around = Callable[[], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,27 @@ class Code:
             self.remember(variable, name)
             yield
         self._counts = counts
+
+    @contextmanager
+    def blocked_loop(
+        self, variable: Variable, step: int, stop: int, sizes: Sequence[int], around: Around
+    ) -> Iterator[None]:
+        """Nested loops that advance by each of `sizes` trips in turn, and last by one trip.
+
+        `around` is entered around each of these loops.
+        """
+        first, end = str(variable.start), str(stop)
+        with ExitStack() as stack:
+            for size in (*sizes, 1):
+                stack.enter_context(around())
+                name, advance = self.name("i"), size * step
+                opening = f"for (idx {name} = {first}; {name} < {end}; {name} += {advance})"
+                stack.enter_context(self.block(opening))
+                first, end = name, f"{name} + {advance}"
+                if size > 1 and (stop - variable.start) % advance:
+                    end = self.define("idx", f"{end} < {stop} ? {end} : {stop}", "end")
+            self.remember(variable, first)
+            yield
 
     @contextmanager
     def each(self, count: int) -> Iterator[Index]:

@@ -1,6 +1,8 @@
 """Writes the C that computes an index expression, for one element or for a vector of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from math import prod
 
 from rushlight.c.expression import (
     Apply,
@@ -35,6 +37,8 @@ from rushlight.ir.elementwise import identity_of
 from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.types import BOOL, FLOAT32, INDEX, INT8, INT32
 
+_LONGEST_PLAIN_SUM = 32
+_CASCADE_BLOCK = 16
 _ACROSS_LANES = {
     "add": "v_sum",
     "multiply": "v_product",
@@ -139,32 +143,87 @@ def _start(node: Reduction) -> str:
     return literal_text(literal(identity_of(node.function, node.body.dtype), node.body.dtype))
 
 
-def _reduce(code: Code, node: Reduction) -> str:
-    def combined(*operands: str) -> str:
-        return scalar_call(node.function, node.dtype, node.dtype, operands)
+class _Accumulators:
+    """The variables that gather a reduction: one for single terms, and one for vectors of them.
+
+    The rounding error of a float sum grows with its length. So a long one is a cascade, as in
+    PyTorch: its loops are cut into short blocks, each of which has a partial sum of its own.
+    """
+
+    def __init__(self, code: Code, node: Reduction, lanes: Lanes | None) -> None:
+        self.code, self.node, self.lanes = code, node, lanes
+        self.levels: list[dict[bool, str]] = []
+        """From the whole reduction inwards, the names by whether they are vectors."""
+        self.used: set[str] = set()
+        self.terms = prod(variable.extent for variable in node.over)
+
+    def open(self) -> None:
+        code, node, start = self.code, self.node, _start(self.node)
+        level = {}
+        if not self.lanes:
+            level[False] = code.name("t")
+            code.line(f"{C_TYPES[node.dtype]} {level[False]} = {start};")
+        if self.lanes or (node.dtype == FLOAT32 and code.target.lanes > 1):
+            prefix, level[True] = IN_VECTORS.get(node.dtype, "v"), code.name("v")
+            splat = _from_floats(node, f"{prefix}_splat({start})")
+            code.line(f"{_vector_type(node)} {level[True]} = {splat};")
+        self.levels.append(level)
+
+    def add(self, term: str, is_vector: bool) -> None:
+        node, total = self.node, self.levels[-1][is_vector]
+        if is_vector:
+            template = vector_template(Apply(node.dtype, node.function, (node.body, node.body)))
+            assert template
+            combined = template.format(total, term)
+        else:
+            combined = scalar_call(node.function, node.dtype, node.dtype, (total, term))
+        self.code.line(f"{total} = {combined};")
+        self.used.add(total)
+
+    @contextmanager
+    def partial_sum(self) -> Iterator[None]:
+        self.open()
+        yield
+        for is_vector, name in self.levels.pop().items():
+            if name in self.used:
+                self.used.remove(name)
+                self.add(name, is_vector)
+            else:
+                self.code.line(f"(void){name};")
+
+    def loop(
+        self, code: Code, variable: Variable, step: int, stop: int
+    ) -> AbstractContextManager[None]:
+        rounds = self.node.function == "add" and self.node.dtype == FLOAT32
+        if not rounds or self.terms <= _LONGEST_PLAIN_SUM * step:
+            return code.loop(variable, step, stop)
+        sizes = [1]
+        while stop - variable.start > _LONGEST_PLAIN_SUM * sizes[0] * step:
+            sizes.insert(0, sizes[0] * _CASCADE_BLOCK)
+        return code.blocked_loop(variable, step, stop, sizes[:-1], self.partial_sum)
+
+
+def _reduce(code: Code, node: Reduction, lanes: Lanes | None = None) -> str:
+    """With `lanes`, a vector of reductions. Otherwise one, with vectors along its own terms."""
 
     def vectorises(nodes: Nodes, variable: Variable) -> bool:
-        return wide and variable.extent >= code.target.lanes and gains(nodes[0], variable)
+        wide = not lanes and node.dtype == FLOAT32 and variable.extent >= code.target.lanes
+        return wide and gains(nodes[0], variable)
 
-    total, start = code.name("t"), _start(node)
-    code.line(f"{C_TYPES[node.dtype]} {total} = {start};")
-    wide = node.dtype == FLOAT32 and code.target.lanes > 1
-    if wide:
-        code.line(f"vf {total}s = v_splat({start});")
-    used = False
-    for (body,), lanes in nest(code, node.over, (node.body,), vectorises):
-        if lanes:
-            term, used = vector(code, body, lanes), True
-            if lanes.count < code.target.lanes:
-                term = f"v_keep({term}, {lanes.count}, {start})"
-            code.line(f"{total}s = v_{node.function}({total}s, {term});")
+    totals = _Accumulators(code, node, lanes)
+    totals.open()
+    for (body,), own in nest(code, node.over, (node.body,), vectorises, totals.loop):
+        term = vector(code, body, along) if (along := lanes or own) else scalar(code, body)
+        if own and own.count < code.target.lanes:
+            term = f"v_keep({term}, {own.count}, {_start(node)})"
+        totals.add(term, bool(along))
+    (names,) = totals.levels
+    if not lanes and True in names:
+        if names[True] in totals.used:
+            totals.add(f"{_ACROSS_LANES[node.function]}({names[True]})", False)
         else:
-            code.line(f"{total} = {combined(total, scalar(code, body))};")
-    if used:
-        code.line(f"{total} = {combined(total, f'{_ACROSS_LANES[node.function]}({total}s)')};")
-    elif wide:
-        code.line(f"(void){total}s;")
-    return total
+            code.line(f"(void){names[True]};")
+    return names[bool(lanes)]
 
 
 def _locate(code: Code, node: Reduction) -> str:
@@ -237,7 +296,7 @@ def vector(code: Code, node: Expression, lanes: Lanes) -> str:
 
 def _vector(code: Code, node: Expression, lanes: Lanes) -> str:
     variable, prefix = lanes.variable, IN_VECTORS.get(node.dtype, "v")
-    c_type = "vm" if node.dtype == BOOL else "vi" if prefix == "i" else "vf"
+    c_type = _vector_type(node)
     code.uses_integers |= prefix == "i"
     if variable not in node.variables:
         return code.define(c_type, _from_floats(node, f"{prefix}_splat({scalar(code, node)})"), "v")
@@ -252,16 +311,10 @@ def _vector(code: Code, node: Expression, lanes: Lanes) -> str:
             return code.define(c_type, template.format(*names), "v")
         case When(_, index) if variable not in index.variables:
             return _choice(code, node, c_type, lambda side: vector(code, side, lanes))
-        case Reduction(dtype, function, over, body, False) if step := vector_template(
+        case Reduction(dtype, function, _, body, False) if vector_template(
             Apply(dtype, function, (body, body))
         ):
-            total = code.name("v")
-            code.line(
-                f"{c_type} {total} = {_from_floats(node, f'{prefix}_splat({_start(node)})')};"
-            )
-            for (term,), _ in nest(code, over, (body,)):
-                code.line(f"{total} = {step.format(total, vector(code, term, lanes))};")
-            return total
+            return _reduce(code, node, lanes)
     # Anything else is computed lane by lane.
     array, lane = code.name("lanes"), code.variable(0, lanes.count)
     code.line(f"{'i32' if prefix == 'i' else 'float'} {array}[LANES] = {{0}};")
@@ -272,6 +325,10 @@ def _vector(code: Code, node: Expression, lanes: Lanes) -> str:
         code.line(f"{array}[{index_text(code, lane.index)}] = {element};")
     text = f"i_read_i32({array})" if prefix == "i" else _from_floats(node, f"v_load({array})")
     return code.define(c_type, text, "v")
+
+
+def _vector_type(node: Expression) -> str:
+    return "vm" if node.dtype == BOOL else "vi" if IN_VECTORS.get(node.dtype) == "i" else "vf"
 
 
 def _from_floats(node: Expression, floats: str) -> str:

@@ -1,5 +1,7 @@
 """The innermost part of a float product: a tile of sums that stays in vector registers."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from rushlight.c.expression import ZERO, Expression, Index, Load, substitute
@@ -9,6 +11,9 @@ from rushlight.c.operands import Geometry, View
 from rushlight.c.packing import Panels
 from rushlight.c.steps import Product
 from rushlight.ir.types import FLOAT32
+
+_LONGEST_PLAIN_SUM = 1024
+_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,14 @@ class Span:
 
 class FloatTile:
     def __init__(
-        self, code: Code, geometry: Geometry, product: Product, pixels: int, columns: int
+        self,
+        code: Code,
+        geometry: Geometry,
+        product: Product,
+        pixels: int,
+        columns: int,
+        array: str,
+        stride: int,
     ) -> None:
         self.code, self.geometry, self.product = code, geometry, product
         self.pixels, self.columns = pixels, columns
@@ -36,6 +48,12 @@ class FloatTile:
         wanted = min(code.target.chains // (pixels * self.vectors), 4)
         steps = product.depth * geometry.across.size
         self.turns = wanted if wanted > 1 and steps >= 4 * wanted and not geometry.depthwise else 1
+        self.array, self.stride = array, stride
+        self.spills = steps * geometry.down.size > _LONGEST_PLAIN_SUM * self.turns
+        """Whether blocks of steps are summed on their own, which keeps rounding errors small."""
+        if self.spills:
+            for pixel, vector in self.registers():
+                code.line(f"v_store({self.slot(pixel, vector)}, v_splat(0.0f));")
         for turn in range(self.turns):
             for pixel in range(pixels):
                 names = (self.sum(pixel, vector, turn) for vector in range(self.vectors))
@@ -53,7 +71,16 @@ class FloatTile:
         short = span.length <= code.target.unrolled_steps
         looped = 0 if short else span.length - span.length % self.turns
         if looped:
-            with code.loop(step := code.variable(0, looped), self.turns):
+            step, block = code.variable(0, looped), _BLOCK * self.turns
+            with ExitStack() as stack:
+                if self.spills and looped > block:
+                    stack.enter_context(
+                        code.blocked_loop(step, self.turns, looped, [_BLOCK], self.spilled)
+                    )
+                else:
+                    if self.spills and looped >= _BLOCK // 8:
+                        stack.enter_context(self.spilled())
+                    stack.enter_context(code.loop(step, self.turns))
                 for turn in range(self.turns):
                     self.step(inputs, weights, step.index + turn, turn)
         for number in range(looped, span.length):
@@ -129,11 +156,25 @@ class FloatTile:
                 for vector in vectors:
                     add(pixel, vector, held, rows[vector])
 
-    def store(self, array: str, stride: int) -> None:
-        for pixel in range(self.pixels):
-            for vector in range(self.vectors):
-                total = self.sum(pixel, vector, 0)
-                for turn in range(1, self.turns):
-                    total = f"v_add({total}, {self.sum(pixel, vector, turn)})"
-                offset = pixel * stride + vector * self.code.target.lanes
-                self.code.line(f"v_store({array} + {offset}, {total});")
+    def registers(self) -> list[tuple[int, int]]:
+        return [(pixel, vector) for pixel in range(self.pixels) for vector in range(self.vectors)]
+
+    def slot(self, pixel: int, vector: int) -> str:
+        return f"{self.array} + {pixel * self.stride + vector * self.code.target.lanes}"
+
+    @contextmanager
+    def spilled(self) -> Iterator[None]:
+        yield
+        self.store()
+        for pixel, vector in self.registers():
+            for turn in range(self.turns):
+                self.code.line(f"{self.sum(pixel, vector, turn)} = v_splat(0.0f);")
+
+    def store(self) -> None:
+        for pixel, vector in self.registers():
+            total, slot = self.sum(pixel, vector, 0), self.slot(pixel, vector)
+            for turn in range(1, self.turns):
+                total = f"v_add({total}, {self.sum(pixel, vector, turn)})"
+            if self.spills:
+                total = f"v_add(v_load({slot}), {total})"
+            self.code.line(f"v_store({slot}, {total});")

@@ -8,7 +8,7 @@ from math import prod
 from rushlight.c.expression import Apply, Reduction, walk
 from rushlight.c.kernels.code import Code
 from rushlight.c.kernels.code_products import write_code_products
-from rushlight.c.kernels.pointwise import write_check, write_stores
+from rushlight.c.kernels.pointwise import write_check, write_scan, write_stores
 from rushlight.c.kernels.products import write_products
 from rushlight.c.kernels.routines import write_attention, write_sort
 from rushlight.c.steps import Attend, Check, Sort, Store
@@ -70,6 +70,8 @@ def family_of(work: Generated) -> str:
         if geometry.down.size * geometry.across.size > 1:
             return "convolution"
         return "matmul" if prod(geometry.shape[:3]) > 1 else "matvec"
+    if work.scan:
+        return "scan"
     nodes = list(walk(work.element))
     if any(isinstance(node, Reduction) for node in nodes):
         return "reduce"
@@ -91,6 +93,8 @@ def _write(code: Code, work: Generated) -> None:
         write_code_products(code, work)
     elif work.products:
         write_products(code, work)
+    elif work.scan:
+        write_scan(code, work, work.scan)
     else:
         write_stores(code, work.target, work.variables, work.position, work.element)
 

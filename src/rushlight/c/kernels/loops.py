@@ -1,6 +1,7 @@
 """Loop nests: as few loops as the indices allow, split where a condition changes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -23,6 +24,8 @@ class Lanes:
 
 
 Vectorises = Callable[[Nodes, Variable], bool]
+OpensLoop = Callable[[Code, Variable, int, int], AbstractContextManager[None]]
+"""Takes the variable, its step and where it stops."""
 
 
 def nest(
@@ -30,17 +33,18 @@ def nest(
     variables: Sequence[Variable],
     nodes: Nodes,
     vectorises: Vectorises = lambda nodes, variable: False,
+    loop: OpensLoop = Code.loop,
 ) -> Iterator[tuple[Nodes, Lanes | None]]:
     """Opens loops over the variables, in order, and yields wherever their body belongs."""
     nodes = _substituted(nodes, {v: v.index for v in variables if v.extent == 1})
     variables, nodes = _split(code, [v for v in variables if v.extent != 1], nodes)
     variables, nodes = _merged(code, variables, nodes)
     if all(variable.extent for variable in variables):
-        yield from _loops(code, variables, nodes, vectorises)
+        yield from _loops(code, variables, nodes, vectorises, loop)
 
 
 def _loops(
-    code: Code, variables: Sequence[Variable], nodes: Nodes, vectorises: Vectorises
+    code: Code, variables: Sequence[Variable], nodes: Nodes, vectorises: Vectorises, loop: OpensLoop
 ) -> Iterator[tuple[Nodes, Lanes | None]]:
     if not variables:
         yield nodes, None
@@ -51,12 +55,12 @@ def _loops(
         variable = whole if stop - start == whole.extent else code.variable(start, stop)
         part = nodes if variable is whole else _substituted(nodes, {whole: variable.index})
         if inner or width == 1 or variable.extent == 1 or not vectorises(part, variable):
-            with code.loop(variable):
-                yield from _loops(code, inner, part, vectorises)
+            with loop(code, variable, 1, stop):
+                yield from _loops(code, inner, part, vectorises, loop)
             continue
         rest = variable.extent % width
         if rest < variable.extent:
-            with code.loop(variable, width, stop - rest):
+            with loop(code, variable, width, stop - rest):
                 yield part, Lanes(variable, width)
         if rest:
             with code.block():

@@ -1,6 +1,7 @@
 """Kernels that are one loop nest around an index expression: stores and checks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 from rushlight.c.expression import (
     Accumulated,
@@ -10,16 +11,20 @@ from rushlight.c.expression import (
     Local,
     Node,
     Variable,
+    literal,
     substitute,
-    walk,
 )
 from rushlight.c.kernels.code import C_TYPES, Code
 from rushlight.c.kernels.elements import address, gains, index_text, scalar, vector
-from rushlight.c.kernels.functions import IN_VECTORS
-from rushlight.c.kernels.loops import Nodes, nest
+from rushlight.c.kernels.functions import IN_VECTORS, scalar_call
+from rushlight.c.kernels.loops import Lanes, Nodes, nest
 from rushlight.c.steps import Check, Store
+from rushlight.ir.elementwise import identity_of
 from rushlight.ir.program import Value
 from rushlight.ir.types import FLOAT32, INT32
+
+_LONGEST_PLAIN_SCAN = 16
+_SCAN_BLOCK = 64
 
 
 def write_stores(
@@ -27,24 +32,65 @@ def write_stores(
 ) -> None:
     def vectorises(nodes: Nodes, variable: Variable) -> bool:
         position, element = nodes
-        own = (n for n in walk(element) if isinstance(n, Load) and n.source is target)
-        behind = ((position - load.position).offset for load in own)  # as in a running sum
-        independent = not any(0 < distance < code.target.lanes for distance in behind)
         consecutive = target.dtype in IN_VECTORS and position.stride(variable) == 1
-        return consecutive and independent and gains(element, variable)
+        return consecutive and gains(element, variable)
 
     for (at, value), lanes in nest(code, variables, (position, element), vectorises):
-        if not lanes:
-            stored = scalar(code, value)
-            code.line(f"{code.pointer(target, target.dtype)}[{index_text(code, at)}] = {stored};")
-            continue
-        stored, pointer = vector(code, value, lanes), address(code, Load(target.dtype, target, at))
-        if target.dtype != FLOAT32:
-            code.line(f"i_store_{C_TYPES[target.dtype]}({pointer}, {stored}, {lanes.count});")
-        elif lanes.count == code.target.lanes:
-            code.line(f"v_store({pointer}, {stored});")
+        stored = vector(code, value, lanes) if lanes else scalar(code, value)
+        _store(code, target, at, stored, lanes)
+
+
+def _store(code: Code, target: Value, at: Index, stored: str, lanes: Lanes | None) -> None:
+    if not lanes:
+        code.line(f"{code.pointer(target, target.dtype)}[{index_text(code, at)}] = {stored};")
+        return
+    pointer = address(code, Load(target.dtype, target, at))
+    if target.dtype != FLOAT32:
+        code.line(f"i_store_{C_TYPES[target.dtype]}({pointer}, {stored}, {lanes.count});")
+    elif lanes.count == code.target.lanes:
+        code.line(f"v_store({pointer}, {stored});")
+    else:
+        code.line(f"v_store_part({pointer}, {stored}, {lanes.count});")
+
+
+def write_scan(code: Code, store: Store, function: str) -> None:
+    """A long float sum or product carries its rounding error, where PyTorch uses a double."""
+    target, dtype, (*others, along) = store.target, store.target.dtype, store.variables
+    rounds = dtype == FLOAT32 and function in ("add", "multiply")
+    compensated = rounds and along.extent > _LONGEST_PLAIN_SCAN
+    start = scalar(code, literal(identity_of(function, dtype), dtype))
+
+    def vectorises(nodes: Nodes, variable: Variable) -> bool:
+        return dtype == FLOAT32 and nodes[0].stride(variable) == 1 and gains(nodes[1], variable)
+
+    @contextmanager
+    def normalised() -> Iterator[None]:
+        yield
+        code.line("total = rl_scan_normalise(total);")
+
+    def blocks(code: Code, each: Variable, step: int, stop: int) -> AbstractContextManager[None]:
+        sizes = [_SCAN_BLOCK] * (each.extent > _SCAN_BLOCK)
+        return code.blocked_loop(each, step, stop, sizes, normalised)
+
+    for nodes, lanes in nest(code, others, (store.position, store.element), vectorises):
+        if compensated:
+            code.headers.add("rushlight_scan.h")
+            code.line(f"rl_scan total = rl_scan_start({start});")
         else:
-            code.line(f"v_store_part({pointer}, {stored}, {lanes.count});")
+            code.line(
+                f"vf total = v_splat({start});" if lanes else f"{C_TYPES[dtype]} total = {start};"
+            )
+        for (at, value), _ in nest(code, [along], nodes, loop=blocks if compensated else Code.loop):
+            term, result = vector(code, value, lanes) if lanes else scalar(code, value), "total"
+            if compensated:
+                combined = f"rl_scan_{function}(total, {term if lanes else f'v_splat({term})'})"
+                result = "rl_scan_value(total)" if lanes else "v_first(rl_scan_value(total))"
+            elif lanes:
+                combined = f"v_{function}(total, {term})"
+            else:
+                combined = scalar_call(function, dtype, dtype, ("total", term))
+            code.line(f"total = {combined};")
+            _store(code, target, at, result, lanes)
 
 
 def write_epilogue(

@@ -101,7 +101,15 @@ class _Nest:
         with ExitStack() as stack:
             if len(self.store.products) > 1:
                 stack.enter_context(code.block())
-            sums = FloatTile(code, geometry, product, run.pixels, columns.count)
+            sums = FloatTile(
+                code,
+                geometry,
+                product,
+                run.pixels,
+                columns.count,
+                f"sums{number}",
+                self.tiling.columns,
+            )
             with (
                 code.each(down.size) as tap,
                 self.inside(y * down.stride + tap * down.dilation - down.before) as row,
@@ -109,7 +117,7 @@ class _Nest:
                 for taps in run.taps:
                     for span in self.spans(product, columns, taps, tap, row, x):
                         sums.accumulate(span)
-            sums.store(f"sums{number}", self.tiling.columns)
+            sums.store()
 
     @contextmanager
     def inside(self, row: Index) -> Iterator[Index]:

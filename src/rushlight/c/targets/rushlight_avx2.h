@@ -2,12 +2,12 @@
 #ifndef RUSHLIGHT_VECTOR_H
 #define RUSHLIGHT_VECTOR_H
 
+#include "rushlight_base.h" /* first, since its pragmas must cover the intrinsics */
+
 #include <immintrin.h>
 
-#include "rushlight_base.h"
-
 #define LANES 8
-#if defined(__GNUC__) && !(defined(__AVX2__) && defined(__FMA__) && defined(__F16C__))
+#if defined(RL_GNU_C) && !(defined(__AVX2__) && defined(__FMA__) && defined(__F16C__))
 #define RL_TARGET __attribute__((target("avx2,fma,f16c"))) /* so that it builds without flags */
 #else
 #define RL_TARGET

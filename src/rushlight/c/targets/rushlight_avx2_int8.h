@@ -51,7 +51,7 @@ RL_VECTOR void q_dots(i32 *sums, const i32 *pairs, const i8 *w, idx depth, idx c
                 const vi x = i_splat(pairs[p * (depth / 2) + k]);
                 low[p] = i_add(low[p], _mm256_madd_epi16(x, a));
                 high[p] = i_add(high[p], _mm256_madd_epi16(x, b));
-#if defined(__GNUC__) /* or GCC keeps each sum in two registers */
+#if defined(RL_GNU_C) /* or GCC keeps each sum in two registers */
                 __asm__("" : "+x"(low[p]), "+x"(high[p]));
 #endif
             }

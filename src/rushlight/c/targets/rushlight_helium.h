@@ -10,9 +10,9 @@
 #error "This code needs Helium with floats, as in: -mcpu=cortex-m55 -mfloat-abi=hard"
 #endif
 
-#include <arm_mve.h>
+#include "rushlight_base.h" /* first, since its pragmas must cover the intrinsics */
 
-#include "rushlight_base.h"
+#include <arm_mve.h>
 
 #define LANES 4
 #define RL_VECTOR RL_INLINE

@@ -2,9 +2,9 @@
 #ifndef RUSHLIGHT_VECTOR_H
 #define RUSHLIGHT_VECTOR_H
 
-#include <arm_neon.h>
+#include "rushlight_base.h" /* first, since its pragmas must cover the intrinsics */
 
-#include "rushlight_base.h"
+#include <arm_neon.h>
 
 #define LANES 4
 #define RL_VECTOR RL_INLINE

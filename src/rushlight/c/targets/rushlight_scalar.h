@@ -37,7 +37,7 @@ RL_VECTOR vf v_trunc(vf x) { return RL_LIBM(truncf)(x); }
 RL_VECTOR vf v_rint(vf x) { return f_rint(x); }
 
 /* a * b + c, fused where that is the faster way. */
-#if defined(__GNUC__) && (defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA))
+#if defined(RL_GNU_C) && (defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA))
 RL_VECTOR vf v_fma(vf a, vf b, vf c) { return __builtin_fmaf(a, b, c); }
 #else
 RL_VECTOR vf v_fma(vf a, vf b, vf c) { return a * b + c; }
