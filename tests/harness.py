@@ -8,7 +8,6 @@ from torch.utils._pytree import tree_leaves
 
 import rushlight
 from rushlight.c.backend import Options, compile_to_c
-from rushlight.c.targets import TARGETS
 from rushlight.ir.builder import Builder
 from rushlight.ir.evaluator import evaluate_method
 from rushlight.ir.interface import Port, Signature, Structure
@@ -17,6 +16,7 @@ from rushlight.ir.state_format import StateFormat
 from rushlight.ir.types import FLOAT32, TensorType
 from rushlight.ir.verifier import verify_program
 from rushlight.runtime.loading import host_target, start
+from rushlight.targets import TARGETS
 
 
 def build(case):

@@ -13,7 +13,6 @@ from torch.export import ExportedProgram
 
 from rushlight.bundle import tosa
 from rushlight.c.backend import Options, compile_to_c
-from rushlight.c.targets import TARGETS, Target
 from rushlight.capture import capture
 from rushlight.custom_kernels import CKernel, gather_user_code
 from rushlight.errors import RushlightError, refusing_what_cannot_fit
@@ -25,6 +24,7 @@ from rushlight.progress import progress
 from rushlight.runtime.footprint import with_footprint
 from rushlight.runtime.loading import host_target, start
 from rushlight.runtime.model import Model
+from rushlight.targets import TARGETS, Target
 from rushlight.tosa.backend import compile_to_tosa
 from rushlight.tosa.devices import Npu, npu_named
 from rushlight.tosa.partitioning import compile_with_delegate

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rushlight.c.targets import TARGETS
+from rushlight.targets import TARGETS
 from tests.tools import require, require_arm_gcc
 
 FIRMWARE = Path(__file__).parents[2] / "examples" / "firmware"

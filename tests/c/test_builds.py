@@ -10,9 +10,10 @@ from torch.utils._pytree import tree_leaves
 
 import rushlight
 from benchmarks import workloads
-from rushlight.c import backend, embedding
-from rushlight.c.names import model_prefix
-from rushlight.c.targets import TARGETS
+from rushlight.c import backend
+from rushlight.c.emit import weight_storage
+from rushlight.c.emit.names import model_prefix
+from rushlight.targets import TARGETS
 from tests.c.programs import COMPILERS, STRICT, link, run
 from tests.harness import relative_error
 from tests.tools import require, require_arm_gcc, use_target
@@ -236,7 +237,7 @@ def test_an_unoptimised_build_keeps_its_frames_small(tmp_path, monkeypatch):
 
 @pytest.fixture
 def with_large_weights(tmp_path, monkeypatch):
-    for module in (backend, embedding):
+    for module in (backend, weight_storage):
         monkeypatch.setattr(module, "LARGEST_LITERAL_BYTES", 1000)
     return small_project(tmp_path, weights="embedded")
 

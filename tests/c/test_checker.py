@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rushlight.c import bufferization, functions
-from rushlight.c.checker import UnsafePlan, check
-from rushlight.c.planning import SCRATCH, Place
-from rushlight.c.steps import Moves
+from rushlight.c.emit import public_functions as functions
+from rushlight.c.memory import bufferization
+from rushlight.c.memory.checker import UnsafePlan, check
+from rushlight.c.memory.planning import SCRATCH, Place
+from rushlight.c.schedule.steps import Moves
 from rushlight.storage import liveness
 from tests.harness import compile_program, floats, single_method
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import rushlight
-from rushlight.c import backend, embedding
+from rushlight.c import backend
+from rushlight.c.emit import weight_storage
 from tests.c.programs import link, run, run_on_a_board
 from tests.harness import agrees, follows
 from tests.models import notebook
@@ -80,7 +81,7 @@ def test_external_weights_come_by_pointer_or_by_reader_and_bad_ones_get_a_status
 
 @pytest.mark.parametrize(("choice", "external"), [(None, True), ("embedded", False)])
 def test_large_weights_never_become_an_initialiser(choice, external, tmp_path, monkeypatch):
-    for module in (backend, embedding):
+    for module in (backend, weight_storage):
         monkeypatch.setattr(module, "LARGEST_LITERAL_BYTES", 100_000)
     module, calls = notebook(width=300)
     agrees(module, calls, weights=choice).save(tmp_path)

@@ -5,11 +5,11 @@ from importlib.util import find_spec
 
 import rushlight
 from rushlight import graph
-from rushlight.c.targets import TARGETS
 from rushlight.capture.tracing import export_module
 from rushlight.frontend.lower import lower
 from rushlight.graph.quiet import quiet
 from rushlight.runtime.loading import runs_here
+from rushlight.targets import TARGETS
 from tests.frontend.harness import assert_evaluates_like_eager
 from tests.fuzz.oracle import EAGER, TRACED, build
 from tests.graph.harness import assert_matches

@@ -12,9 +12,9 @@ import rushlight
 from benchmarks import workloads
 from benchmarks.cortex_m import CMSIS_NN
 from rushlight import CKernel, RushlightError
-from rushlight.c.targets import TARGETS
 from rushlight.runtime import emulated
 from rushlight.runtime.cross import cross_compiler
+from rushlight.targets import TARGETS
 from tests.c.programs import STRICT, run
 from tests.corpus.cases import CASES
 from tests.graph.harness import module_of

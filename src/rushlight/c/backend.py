@@ -8,18 +8,17 @@ from typing import Literal
 
 from rushlight.bundle.manifest import Bundle, Contents, Manifest, StoredState
 from rushlight.bundle.report import Report
-from rushlight.c.accounting import arena_of, copies_of
-from rushlight.c.embedding import LARGEST_LITERAL_BYTES, Embedded, External
-from rushlight.c.emission import Emitter
-from rushlight.c.functions import plan_functions
-from rushlight.c.header import NOTICE, header_text
+from rushlight.c.emit.accounting import arena_of, copies_of
+from rushlight.c.emit.function_bodies import Emitter
+from rushlight.c.emit.header import NOTICE, header_text
+from rushlight.c.emit.names import model_prefix
+from rushlight.c.emit.public_functions import plan_functions
+from rushlight.c.emit.weight_storage import LARGEST_LITERAL_BYTES, Embedded, External
+from rushlight.c.emit.writer import Writer
 from rushlight.c.kernels.generation import KernelSet
-from rushlight.c.library import Library
-from rushlight.c.names import model_prefix
-from rushlight.c.prepare import prepare
-from rushlight.c.prepare_codes import prepare_codes
-from rushlight.c.targets import Target
-from rushlight.c.writer import Writer
+from rushlight.c.passes.legalize import prepare
+from rushlight.c.passes.legalize_int8 import prepare_codes
+from rushlight.c.weights.constant_pool import Library
 from rushlight.ir.passes.encode_weights import WeightType, encode_weights
 from rushlight.ir.passes.fuse_attention import fuse_attention
 from rushlight.ir.passes.hoist_projections import hoist_projections
@@ -27,6 +26,7 @@ from rushlight.ir.passes.rings import make_rings
 from rushlight.ir.program import Program
 from rushlight.ir.rewrite import run_passes
 from rushlight.ir.state_format import lay_out_state
+from rushlight.targets import Target
 
 PASSES = (fuse_attention, hoist_projections, make_rings, prepare_codes, prepare)
 FLOAT_FLAGS = ("-std=c99", "-fno-fast-math", "-fno-math-errno", "-ffp-contract=off")
@@ -113,7 +113,7 @@ def compile_to_c(program: Program, options: Options) -> Bundle:
 
 def included(name: str) -> str:
     """The text of a file that does not vary."""
-    places = (files(__package__).joinpath(folder, name) for folder in ("include", "targets"))
+    places = (files("rushlight").joinpath(f"{at}/{name}") for at in ("c/emit/include", "targets"))
     return next(place for place in places if place.is_file()).read_text()
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from rushlight.bundle.report import table
-from rushlight.c.targets import TARGETS
 from rushlight.runtime.limits import measure_limits
 from rushlight.runtime.model import Model
+from rushlight.targets import TARGETS
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from importlib.resources import files
 from pathlib import Path
 
 from rushlight.bundle.manifest import Bundle, Manifest
-from rushlight.c.targets.boards import Cross
 from rushlight.errors import RushlightError
 from rushlight.runtime.entry_points import build_inputs
 from rushlight.runtime.runner import CannotRun
 from rushlight.runtime.toolchain import C_FLAGS, Compiler, build, zig_compiler
+from rushlight.targets.boards import Cross
 
 GCC = "arm-none-eabi-gcc"
 CHOICE = "RUSHLIGHT_CROSS_COMPILER"

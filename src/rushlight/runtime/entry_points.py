@@ -1,7 +1,7 @@
 """C that gives every model the same entry points, so that one harness can call any of them."""
 
 from rushlight.bundle.manifest import Bundle, Contents, Manifest
-from rushlight.c.writer import Writer
+from rushlight.c.emit.writer import Writer
 
 PROFILING = ("-DRL_PROFILE", "-DRL_STEP(n)={extern void rl_step(int); rl_step(n);}")
 

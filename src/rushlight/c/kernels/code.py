@@ -8,12 +8,11 @@ from itertools import count
 
 import numpy as np
 
-from rushlight.c.expression import Index, Local, Source, Variable
-from rushlight.c.targets import Target
-from rushlight.c.weights import Weight
-from rushlight.c.writer import Writer
+from rushlight.c.emit.writer import Writer
+from rushlight.c.index.expression import Index, Local, Source, Variable, Weight
 from rushlight.ir.program import Value
 from rushlight.ir.types import SHORT_NAMES, DType
+from rushlight.targets import Target
 
 C_TYPES = {**SHORT_NAMES, np.dtype(np.float16): "f16"}
 _FIRST_NEW_VARIABLE = 1 << 20

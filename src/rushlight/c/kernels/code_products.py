@@ -9,15 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 
-from rushlight.c.code_packing import ChannelGroups, Chunks
-from rushlight.c.expression import ZERO, Index, Load, substitute, unflatten
+from rushlight.c.index.expression import ZERO, Index, Load, substitute, unflatten
 from rushlight.c.kernels.code import Code
 from rushlight.c.kernels.elements import address, index_text
 from rushlight.c.kernels.pointwise import write_epilogue
-from rushlight.c.steps import Product, Store
-from rushlight.c.targets.dots import BLOCK
+from rushlight.c.schedule.steps import Product, Store
+from rushlight.c.weights.int8_prepacking import ChannelGroups, Chunks
 from rushlight.ir.kinds import Window
 from rushlight.ir.types import INT8
+from rushlight.targets.dots import BLOCK
 
 Pixel = tuple[Index, Index, Index]
 """The batch, row and column of a result."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from math import prod
 
-from rushlight.c.expression import (
+from rushlight.c.index.expression import (
     Apply,
     Atom,
     Computed,

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from rushlight.c.expression import ZERO, Expression, Index, Load, substitute
+from rushlight.c.index.expression import ZERO, Expression, Index, Load, substitute
+from rushlight.c.index.operands import Geometry, View
 from rushlight.c.kernels.code import C_TYPES, Code
 from rushlight.c.kernels.elements import address, index_text, load_text
-from rushlight.c.operands import Geometry, View
-from rushlight.c.packing import Panels
-from rushlight.c.steps import Product
+from rushlight.c.schedule.steps import Product
+from rushlight.c.weights.prepacking import Panels
 from rushlight.ir.types import FLOAT32
 
 _LONGEST_PLAIN_SUM = 1024

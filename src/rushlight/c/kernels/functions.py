@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rushlight.c.expression import Apply, Expression, Literal
+from rushlight.c.index.expression import Apply, Expression, Literal
 from rushlight.c.kernels.code import C_TYPES
 from rushlight.ir.types import BOOL, FLOAT32, INT8, INT32, DType
 

@@ -5,16 +5,15 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from math import prod
 
-from rushlight.c.expression import Apply, Reduction, walk
+from rushlight.c.index.expression import Apply, Reduction, Weight, walk
 from rushlight.c.kernels.code import Code
 from rushlight.c.kernels.code_products import write_code_products
 from rushlight.c.kernels.pointwise import write_check, write_scan, write_stores
 from rushlight.c.kernels.products import write_products
 from rushlight.c.kernels.routines import write_attention, write_sort
-from rushlight.c.steps import Attend, Check, Sort, Store
-from rushlight.c.targets import Target
-from rushlight.c.weights import Weight
+from rushlight.c.schedule.steps import Attend, Check, Sort, Store
 from rushlight.ir.program import Value
+from rushlight.targets import Target
 
 Generated = Store | Check | Attend | Sort
 _SMALL_ELEMENTS = 4

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from rushlight.c.expression import ZERO, Division, Index, Node, Variable, When, substitute, walk
+from rushlight.c.index.expression import (
+    ZERO,
+    Division,
+    Index,
+    Node,
+    Variable,
+    When,
+    substitute,
+    walk,
+)
 from rushlight.c.kernels.code import Code
 
 _MOST_CUTS = 4

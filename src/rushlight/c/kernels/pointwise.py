@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-from rushlight.c.expression import (
+from rushlight.c.index.expression import (
     Accumulated,
     Expression,
     Index,
@@ -18,7 +18,7 @@ from rushlight.c.kernels.code import C_TYPES, Code
 from rushlight.c.kernels.elements import address, gains, index_text, scalar, vector
 from rushlight.c.kernels.functions import IN_VECTORS, scalar_call
 from rushlight.c.kernels.loops import Lanes, Nodes, nest
-from rushlight.c.steps import Check, Store
+from rushlight.c.schedule.steps import Check, Store
 from rushlight.ir.elementwise import identity_of
 from rushlight.ir.program import Value
 from rushlight.ir.types import FLOAT32, INT32

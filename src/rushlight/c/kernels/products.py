@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from rushlight.c.expression import Expression, Index, substitute
+from rushlight.c.index.expression import Expression, Index, substitute
 from rushlight.c.kernels.code import Code
 from rushlight.c.kernels.elements import index_text
 from rushlight.c.kernels.float_tile import FloatTile, Span
 from rushlight.c.kernels.pointwise import write_epilogue
 from rushlight.c.kernels.tiling import CACHED_INPUT_BYTES, Run, Taps, tile
-from rushlight.c.steps import Product, Store
+from rushlight.c.schedule.steps import Product, Store
 
 _MOST_UNROLLED_TAPS = 3
 

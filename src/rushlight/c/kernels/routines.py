@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from rushlight.c.expression import (
+from rushlight.c.index.expression import (
     ZERO,
     Expression,
     Index,
@@ -12,11 +12,11 @@ from rushlight.c.expression import (
     literal,
     substitute,
 )
+from rushlight.c.index.operands import View
 from rushlight.c.kernels.code import C_TYPES, Code
 from rushlight.c.kernels.elements import address, scalar
 from rushlight.c.kernels.loops import nest
-from rushlight.c.operands import View
-from rushlight.c.steps import Attend, Sort
+from rushlight.c.schedule.steps import Attend, Sort
 from rushlight.ir.types import BOOL, FLOAT32
 
 _GROUP_SUMS, _GROUP_WIDEST = 12, 128

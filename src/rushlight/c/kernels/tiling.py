@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
-from rushlight.c.operands import Geometry
-from rushlight.c.targets import Target
+from rushlight.c.index.operands import Geometry
+from rushlight.targets import Target
 
 CACHED_INPUT_BYTES = 192 * 1024
 """How much of the input is passed under one panel of weights before the next panel starts."""

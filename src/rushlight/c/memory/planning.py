@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rushlight.c.bufferization import Buffered, records
-from rushlight.c.steps import Leaf, Moves, Step, reads_of, writes_of
+from rushlight.c.memory.bufferization import Buffered, records
+from rushlight.c.schedule.steps import Leaf, Moves, Step, reads_of, writes_of
 from rushlight.ir.program import Value
 from rushlight.ir.types import TensorType
 from rushlight.storage.liveness import Access, Span, lifetimes

@@ -7,8 +7,8 @@ each range of bytes holds. It follows both arms of a branch, two trips of a loop
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from rushlight.c.planning import SCRATCH, STATE, Plan
-from rushlight.c.steps import Branch, Kernel, Loop, Moves, Step, Store, Test, source_of
+from rushlight.c.memory.planning import SCRATCH, STATE, Plan
+from rushlight.c.schedule.steps import Branch, Kernel, Loop, Moves, Step, Store, Test, source_of
 from rushlight.ir.program import Value
 
 

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rushlight.c.expression import Index
-from rushlight.c.targets import Target
-from rushlight.c.weights import Weight
+from rushlight.c.index.expression import Index, Weight
 from rushlight.ir.types import Array
+from rushlight.targets import Target
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,24 @@ from typing import Protocol
 
 from rushlight.bundle.manifest import Site, Status
 from rushlight.bundle.report import KernelUse
-from rushlight.c.accounting import kernel_use
-from rushlight.c.functions import Function
-from rushlight.c.header import prototype, public_type
+from rushlight.c.emit.accounting import kernel_use
+from rushlight.c.emit.header import prototype, public_type
+from rushlight.c.emit.public_functions import Function
+from rushlight.c.emit.writer import Writer
+from rushlight.c.index.expression import Weight, weight
 from rushlight.c.kernels.generation import KernelSet
-from rushlight.c.planning import SCRATCH, STATE
-from rushlight.c.steps import Branch, Check, External, Kernel, Loop, Moves, Step, Test, leaves
-from rushlight.c.weights import Weight, weight
-from rushlight.c.writer import Writer
+from rushlight.c.memory.planning import SCRATCH, STATE
+from rushlight.c.schedule.steps import (
+    Branch,
+    Check,
+    External,
+    Kernel,
+    Loop,
+    Moves,
+    Step,
+    Test,
+    leaves,
+)
 from rushlight.errors import Origin
 from rushlight.ir.program import Value
 from rushlight.ir.types import Scalar

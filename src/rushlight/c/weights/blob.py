@@ -1,4 +1,4 @@
-"""Weights, and the one blob that holds them.
+"""The one blob that holds all weights.
 
 The blob starts with a header of `ALIGNMENT` bytes: the magic `RLWB`, the format's version (32
 bits), the blob's size and the hash of its layout (64 bits each), all little-endian. Every weight
@@ -8,35 +8,12 @@ follows at an aligned offset.
 import hashlib
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 
-import numpy as np
-
-from rushlight.ir.types import Array
+from rushlight.c.index.expression import Weight
 
 MAGIC = b"RLWB"
 VERSION = 1
 ALIGNMENT = 32
-
-
-@dataclass(frozen=True, eq=False)
-class Weight:
-    """A contiguous array that never changes."""
-
-    data: Array
-
-    @cached_property
-    def digest(self) -> bytes:
-        return hashlib.sha256(self.bytes).digest()
-
-    @property
-    def bytes(self) -> memoryview:
-        return self.data.reshape(-1).view(np.uint8).data
-
-
-def weight(data: Array) -> Weight:
-    return Weight(np.ascontiguousarray(data))
 
 
 class Blob:

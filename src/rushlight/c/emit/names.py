@@ -98,6 +98,6 @@ def model_prefix(name: str, functions: Iterable[str] = ()) -> str:
 
 @cache
 def _names_in_our_headers() -> frozenset[str]:
-    folders = (files(__package__).joinpath(name) for name in ("include", "targets"))
+    folders = (files("rushlight").joinpath(name) for name in ("c/emit/include", "targets"))
     headers = (file for folder in folders for file in folder.iterdir() if file.name.endswith(".h"))
     return frozenset(name for file in headers for name in re.findall(r"\w+", file.read_text()))

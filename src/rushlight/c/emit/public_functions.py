@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from rushlight.bundle.report import Copy
-from rushlight.c.bufferization import bufferize
-from rushlight.c.checker import check
-from rushlight.c.library import Library
-from rushlight.c.lowering import Destination, lower
-from rushlight.c.names import distinct
-from rushlight.c.planning import STATE, Place, Plan, plan
+from rushlight.c.emit.names import distinct
+from rushlight.c.memory.bufferization import bufferize
+from rushlight.c.memory.checker import check
+from rushlight.c.memory.planning import STATE, Place, Plan, plan
+from rushlight.c.schedule.lower_to_steps import Destination, lower
+from rushlight.c.weights.constant_pool import Library
 from rushlight.ir.builder import Builder
 from rushlight.ir.interface import Port
 from rushlight.ir.program import Method, Program, Region, Value

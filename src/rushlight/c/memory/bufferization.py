@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rushlight.bundle.report import Copy
-from rushlight.c.steps import (
+from rushlight.c.schedule.steps import (
     Branch,
     Check,
     Kernel,

@@ -7,10 +7,10 @@ update in place, by each arm of a branch, or by each trip of a loop.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rushlight.c.code_packing import ChannelGroups, Chunks
-from rushlight.c.expression import Expression, Index, Load, Node, Variable, walk
-from rushlight.c.operands import Geometry, View
-from rushlight.c.packing import Panels
+from rushlight.c.index.expression import Expression, Index, Load, Node, Variable, walk
+from rushlight.c.index.operands import Geometry, View
+from rushlight.c.weights.int8_prepacking import ChannelGroups, Chunks
+from rushlight.c.weights.prepacking import Panels
 from rushlight.errors import Origin
 from rushlight.ir import kinds
 from rushlight.ir.program import Value

@@ -5,7 +5,7 @@ from itertools import count
 
 import numpy as np
 
-from rushlight.c.expression import (
+from rushlight.c.index.expression import (
     ZERO,
     Accumulated,
     Apply,
@@ -15,13 +15,14 @@ from rushlight.c.expression import (
     Load,
     Reduction,
     Variable,
+    Weight,
     as_index,
     flatten,
     literal,
     unflatten,
+    weight,
     when,
 )
-from rushlight.c.weights import Weight, weight
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.elementwise import identity_of

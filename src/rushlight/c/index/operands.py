@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
-from rushlight.c.expression import (
+from rushlight.c.index.expression import (
     Expression,
     Literal,
     Load,
@@ -12,9 +12,9 @@ from rushlight.c.expression import (
     When,
     flatten,
     unflatten,
+    weight,
 )
-from rushlight.c.indexing import Indexer, Indices, indices_of
-from rushlight.c.weights import weight
+from rushlight.c.index.indexer import Indexer, Indices, indices_of
 from rushlight.ir import kinds
 from rushlight.ir.kinds import Window
 from rushlight.ir.program import Operation, Value

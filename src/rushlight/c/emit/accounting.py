@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from math import prod
 
 from rushlight.bundle.report import Copy, KernelUse, ScratchTensor
-from rushlight.c.expression import Computed, walk
-from rushlight.c.functions import Function
+from rushlight.c.emit.public_functions import Function
+from rushlight.c.index.expression import Computed, Weight, walk
 from rushlight.c.kernels.generation import Invocation, family_of
-from rushlight.c.steps import Kernel, Store, leaves, writes_of
-from rushlight.c.weights import Weight
+from rushlight.c.schedule.steps import Kernel, Store, leaves, writes_of
 from rushlight.errors import Origin
 
 

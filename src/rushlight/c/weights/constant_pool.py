@@ -5,16 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from rushlight.c.code_packing import ChannelGroups, Chunks, pack_codes
-from rushlight.c.expression import ZERO, Expression, Load, when
-from rushlight.c.indexing import Constants, Indices
-from rushlight.c.operands import Geometry
-from rushlight.c.packing import Panels, pack
-from rushlight.c.targets import Target
+from rushlight.c.index.expression import ZERO, Expression, Load, when
+from rushlight.c.index.indexer import Constants, Indices
+from rushlight.c.index.operands import Geometry
+from rushlight.c.weights.int8_prepacking import ChannelGroups, Chunks, pack_codes
+from rushlight.c.weights.prepacking import Panels, pack
 from rushlight.ir import kinds
 from rushlight.ir.passes.encode_weights import FEWEST_ELEMENTS
 from rushlight.ir.program import Program, Value
 from rushlight.ir.types import FLOAT32, Array, Shape
+from rushlight.targets import Target
 
 
 class Library:

@@ -11,7 +11,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from rushlight.c.steps import Branch, Check, Kernel, Moves, Step, leaves, reads_of, writes_of
+from rushlight.c.schedule.steps import (
+    Branch,
+    Check,
+    Kernel,
+    Moves,
+    Step,
+    leaves,
+    reads_of,
+    writes_of,
+)
 from rushlight.ir.program import Value
 
 LARGEST_COPIED_FOR_A_CHECK = 1024

@@ -5,11 +5,10 @@ from math import prod
 
 import numpy as np
 
-from rushlight.c.expression import ZERO, Index
-from rushlight.c.operands import Geometry
-from rushlight.c.targets.dots import DotTile, Integers
-from rushlight.c.weights import Weight, weight
+from rushlight.c.index.expression import ZERO, Index, Weight, weight
+from rushlight.c.index.operands import Geometry
 from rushlight.ir.types import Array
+from rushlight.targets.dots import DotTile, Integers
 
 _DEEPEST_PATCH = 256
 """This bounds the stack of a kernel, whatever its layer."""

@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
-from rushlight.c.indexing import Constants, Indexer
-from rushlight.c.operands import geometry_of, unreadable_operands
+from rushlight.c.index.indexer import Constants, Indexer
+from rushlight.c.index.operands import geometry_of, unreadable_operands
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Region, Value
 from rushlight.ir.traits import Trait, has_trait

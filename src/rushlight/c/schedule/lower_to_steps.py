@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from rushlight.bundle.tosa import PartitionCall
-from rushlight.c import steps
-from rushlight.c.expression import (
+from rushlight.c.index.expression import (
     Apply,
     Expression,
     Index,
@@ -18,13 +17,14 @@ from rushlight.c.expression import (
     as_index,
     flatten,
 )
-from rushlight.c.fusion import same_bytes, stored_values
-from rushlight.c.indexing import Indexer, Indices, indices_of, moved, reindex
-from rushlight.c.library import Library
-from rushlight.c.operands import attention_operands, geometry_of, image_of, matrix_of
-from rushlight.c.prepare_codes import FilledConvolution
-from rushlight.c.scheduling import Task, schedule
-from rushlight.c.steps import Kernel, Move, Moves, Step, Store
+from rushlight.c.index.indexer import Indexer, Indices, indices_of, moved, reindex
+from rushlight.c.index.operands import attention_operands, geometry_of, image_of, matrix_of
+from rushlight.c.passes.legalize_int8 import FilledConvolution
+from rushlight.c.schedule import steps
+from rushlight.c.schedule.fusion import same_bytes, stored_values
+from rushlight.c.schedule.scheduling import Task, schedule
+from rushlight.c.schedule.steps import Kernel, Move, Moves, Step, Store
+from rushlight.c.weights.constant_pool import Library
 from rushlight.errors import Origin
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Region, Value

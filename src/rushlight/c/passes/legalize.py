@@ -6,7 +6,7 @@
 
 from dataclasses import replace
 
-from rushlight.c.prepare_codes import FilledConvolution
+from rushlight.c.passes.legalize_int8 import FilledConvolution
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.passes.channels_last import reorders

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from rushlight.bundle.manifest import Contents
-from rushlight.c.header import NOTICE, alignment_macro
-from rushlight.c.weights import ALIGNMENT, Blob, Weight
-from rushlight.c.writer import Writer
+from rushlight.c.emit.header import NOTICE, alignment_macro
+from rushlight.c.emit.writer import Writer
+from rushlight.c.index.expression import Weight
+from rushlight.c.weights.blob import ALIGNMENT, Blob
 
 LARGEST_LITERAL_BYTES = 8 << 20
 """Beyond this, weights are external by default, and embedding them takes the assembler."""

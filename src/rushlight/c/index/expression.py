@@ -4,6 +4,7 @@ Equal nodes are one object, so `is` compares them and a shared part is computed 
 is a sum of multiples of atoms; everything else is an `Expression` with an element type.
 """
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,9 +13,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from rushlight.c.weights import Weight
 from rushlight.ir.program import Value
-from rushlight.ir.types import INDEX, DType, Shape, strides_of
+from rushlight.ir.types import INDEX, Array, DType, Shape, strides_of
 
 _UNBOUNDED = 1 << 62
 
@@ -220,6 +220,25 @@ class Counter(Expression):
     @property
     def children(self) -> Sequence[Node]:
         return (self.index,)
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A contiguous array that never changes."""
+
+    data: Array
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.bytes).digest()
+
+    @property
+    def bytes(self) -> memoryview:
+        return self.data.reshape(-1).view(np.uint8).data
+
+
+def weight(data: Array) -> Weight:
+    return Weight(np.ascontiguousarray(data))
 
 
 @dataclass(frozen=True)

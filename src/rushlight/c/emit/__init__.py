@@ -1,0 +1,1 @@
+"""C text: the renderer, the public functions, the header and the build files."""

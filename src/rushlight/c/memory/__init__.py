@@ -1,0 +1,1 @@
+"""Bufferization, the memory plan, and the checker of that plan."""

@@ -1,0 +1,1 @@
+"""IR passes that only the C back end needs."""

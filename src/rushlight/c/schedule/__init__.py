@@ -1,0 +1,1 @@
+"""Fusion, the steps of a function, and their order."""

@@ -1,0 +1,1 @@
+"""The constant pool, prepacked weights, and the blob that holds them."""
