@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -95,6 +96,7 @@ def edited(**fields):
         ("manifest.json", edited(rushlight_format=99), "format 99.*Upgrade"),
         ("manifest.json", edited(files={"../outside": ""}), "list of files"),
         ("manifest.json", edited(signatures=3), "damaged"),
+        ("manifest.json", lambda data: data.replace(b" 40", b" 41"), "damaged or was changed"),
         ("notebook.weights", lambda data: data[:-1], "truncated or was changed"),
     ],
 )
@@ -118,3 +120,54 @@ def test_a_released_folder_loads_and_computes_what_pytorch_did(manifest):
         model.load_state_dict({name: recorded[name] for name in ("cache", "history", "count")})
         outputs = model.run(list(zip(recorded["x"], recorded["position"], strict=True)))
         np.testing.assert_allclose([y for y, _ in outputs], recorded["y"], rtol=1e-4, atol=1e-5)
+
+
+KILLED_SAVES = """
+import os, signal, sys, rushlight
+
+folder, old, new = sys.argv[1], *map(rushlight.load, sys.argv[2:])
+
+
+def killed_at(step, model):
+    def count(event, _):
+        nonlocal step
+        if event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir") and (step := step - 1) < 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if not (child := os.fork()):
+        sys.addaudithook(count)
+        model.save(folder)
+        os._exit(0)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, -signal.SIGKILL)
+    print(rushlight.load(folder).manifest.name)
+    return code
+
+
+step = 0
+while killed_at(step, new):
+    killed_at(step // 2, new)  # the recovery may be killed too
+    old.save(folder)
+    step += 1
+"""
+
+
+def test_a_save_that_is_killed_leaves_one_whole_model(model, folder, tmp_path):
+    module, calls = notebook()
+    rushlight.compile(module, calls[0], name="new").save(tmp_path / "new")
+    (folder / "notes.txt").write_text("mine")
+    model.save(tmp_path / "old")
+    command = [sys.executable, "-c", KILLED_SAVES, folder, tmp_path / "old", tmp_path / "new"]
+    loaded = subprocess.check_output(command, text=True).split()
+    assert (loaded[0], loaded[-1]) == ("notebook", "new")
+    assert len(loaded) > 40
+    assert contents(folder) == contents(tmp_path / "new") | {"notes.txt": b"mine"}
+
+
+def test_saves_and_loads_at_once_take_turns(model, folder):
+    def work(number):
+        model.save(folder)
+        return rushlight.load(folder).manifest.name
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(work, range(12))) == {"notebook"}

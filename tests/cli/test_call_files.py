@@ -1,11 +1,15 @@
 """Calls in the forms that people save them."""
 
 import io
+import itertools
+import os
 
 import numpy as np
 import pytest
 import torch
 
+import rushlight
+from rushlight.cli.call_files import read_calls
 from tests.models import notebook
 
 
@@ -85,3 +89,41 @@ def test_bad_calls_get_one_line_and_no_results(failure, files, arrays, tmp_path,
 def test_results_never_replace_the_inputs(failure, files):
     calls = files / "calls.npz"
     assert "overwrite the inputs" in failure("run", files / "out", "--inputs", calls, "-o", calls)
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
+def test_no_damaged_byte_gives_a_raw_exception(tmp_path, save):
+    signature = rushlight.compile(torch.nn.ReLU(), (torch.ones(2),)).default_method.signature
+    save(stream := io.BytesIO(), np.ones((3, 2), np.float32))
+    whole, refused = stream.getvalue(), 0
+    for position, byte in itertools.product(range(len(whole)), b"\0\x0e(9\xff"):
+        (tmp_path / "calls").write_bytes(whole[:position] + bytes([byte]) + whole[position + 1 :])
+        try:
+            read_calls(tmp_path / "calls", signature)
+        except rushlight.RushlightError:
+            refused += 1
+    assert refused > len(whole)
+
+
+def test_results_may_go_to_a_pipe_but_not_replace_a_folder(command, failure, files, tmp_path):
+    arguments = "run", files / "out", "--inputs", files / "calls.npz", "-o"
+    os.mkfifo(tmp_path / "pipe")
+    reader = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+    command(*arguments, tmp_path / "pipe")
+    assert list(np.load(io.BytesIO(os.read(reader, 1 << 16)))) == ["output_0", "output_1"]
+    os.close(reader)
+    assert "Is a directory" in failure(*arguments, tmp_path)
+
+
+def test_results_never_replace_the_model(failure, files):
+    run = "run", files / "out", "--inputs", files / "calls.npz", "-o"
+    assert "overwrite the model" in failure(*run, files / "out/manifest.json")
+    assert "overwrite the model" in failure(
+        "report", files / "book.pt2", "--html", files / "book.pt2"
+    )
+
+
+def test_an_impossible_path_and_a_model_that_exits_get_one_line(failure, tmp_path):
+    assert "too long" in failure("report", "a" * 300)
+    (tmp_path / "m.py").write_text("import sys\nsys.exit(0)")
+    assert "m.py:2: SystemExit" in failure("report", tmp_path / "m.py:build")

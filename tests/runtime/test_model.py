@@ -2,7 +2,10 @@
 
 import copy
 import gc
+import pickle
 import resource
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -219,3 +222,49 @@ def test_a_constant_beyond_any_memory_is_a_clear_error():
     module = module_of(lambda self, x: x + torch.arange(2**56).sum())
     with pytest.raises(rushlight.RushlightError, match="more memory"):
         rushlight.compile(module, (torch.ones(1),))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"weights": "external"}, {"target": "tosa"}, {"target": "cortex-m4"}], ids=str
+)
+def test_a_model_pickles_with_its_state(built, calls, options):
+    model = rushlight.compile(built[1], calls[0], **options)
+    model(*calls[0])
+    restored, method = pickle.loads(pickle.dumps((model, model.methods["forward"])))
+    close([restored(*calls[1]), method(*calls[2])], model.run(calls[1:3]), rtol=0, atol=0)
+
+
+def test_a_pickle_needs_no_torch(model, calls):
+    model(*calls[0])
+    code = "import pickle, sys; m = pickle.load(sys.stdin.buffer); print(m.state_dict()['count'])"
+    command = [sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"]
+    assert subprocess.check_output(command, input=pickle.dumps(model)) == b"6\n"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda model: model.methods["step"], "no method 'step'. It has: forward"),
+        (lambda model: model.run(None), "Calls are a list"),
+        (lambda model: model.benchmark({"x": 1}), "Calls are a list"),
+        (lambda model: model.save(None), "save takes a path"),
+        (lambda model: model.save("a\0b"), "null character"),
+        (lambda model: rushlight.load(model), "load takes a path"),
+        (lambda model: rushlight.load(__file__), "not a saved model"),
+        (lambda model: rushlight.Model("out"), "rushlight.load"),
+        (lambda model: model(torch.ones(1, 6).to_sparse(), torch.tensor([0])), "sparse"),
+        (
+            lambda model: model.load_state_dict(model.state_dict() | {"count": [[1], []]}),
+            "not an array",
+        ),
+    ],
+)
+def test_a_mistake_gets_a_clear_error(model, mistake, message):
+    with pytest.raises(RushlightError, match=message):
+        mistake(model)
+
+
+def test_methods_are_still_a_mapping(model):
+    assert model.methods.get("step") is None
+    with pytest.raises(KeyError):
+        model.methods["step"]

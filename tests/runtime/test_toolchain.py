@@ -1,7 +1,9 @@
 """Finding a compiler, and sharing the cache of builds."""
 
+import ctypes
 import importlib.util
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -57,9 +59,48 @@ def test_with_no_compiler_the_error_says_what_to_install(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("setting", "message"), [("no-such-cc", "CC names no-such-cc"), ("false", "compiler failed")]
+    ("setting", "message"),
+    [
+        ("no-such-cc", "CC names no-such-cc"),
+        ("false", "compiler failed"),
+        ("'cc", "CC cannot be read"),
+    ],
 )
 def test_a_bad_cc_is_named(monkeypatch, setting, message):
     monkeypatch.setenv("CC", setting)
     with pytest.raises(rushlight.RushlightError, match=message):
         agrees(*notebook())
+
+
+def build(text):
+    source = {"a.c": f'char a[] = "{text}";'.encode()}
+    return toolchain.build(toolchain.host_compiler(), ["-shared", "a.c"], source, ".so")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[: len(data) // 2],
+        lambda data: data.replace(b"one", b"two"),
+    ],
+    ids=["empty", "truncated", "changed"],
+)
+def test_a_damaged_entry_is_built_again(cache, damage):
+    entry = build("one")
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert (ctypes.c_char * 4).in_dll(ctypes.CDLL(build("one")), "a").value == b"one"
+    assert len(list(cache.iterdir())) == 1
+
+
+def test_the_cache_drops_what_was_used_longest_ago(cache, monkeypatch):
+    first, second = build("one"), build("two")
+    (cache / "notes.so").write_bytes(bytes(1 << 20))
+    (cache / "building-killed").mkdir()
+    for path in cache.iterdir():
+        os.utime(path, (0, 0))
+    monkeypatch.setenv("RUSHLIGHT_CACHE_MEGABYTES", str(2.5 * first.stat().st_size / 2**20))
+    assert build("one") == first
+    third = build("three")
+    assert set(cache.iterdir()) == {first, third, cache / "notes.so"}
+    assert not second.exists()

@@ -1,160 +1,176 @@
 """Saves a bundle as a folder, and opens one.
 
 `manifest.json` lists each file with its SHA-256. That is how `save` knows which files are its own.
+
+Saving over a folder is a transaction. The new files are written to `.rushlight-save/new`. Then the
+old files move to `.rushlight-save/old`, manifest first, and the new ones move in, manifest last. So
+a folder without a manifest was interrupted: `load` reads the old model, and `save` puts it back.
 """
 
-import hashlib
+import fcntl
 import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from rushlight.bundle.contents import OpenFile, bytes_of, sha256_of, write_files
 from rushlight.bundle.encoding import decode, encode
 from rushlight.bundle.manifest import FORMAT_VERSION, Bundle, Contents, Manifest
-from rushlight.errors import RushlightError
+from rushlight.errors import RushlightError, reporting_os_errors
 
 MANIFEST = "manifest.json"
 LARGEST_MANIFEST_BYTES = 256 << 20
-_CHUNK_BYTES = 1 << 22
 _LARGEST_FILE_IN_MEMORY = 64 << 20
-
-
-class OpenFile:
-    """A large file on disk. It stays readable here even after its path is given to another."""
-
-    def __init__(self, path: Path) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
-        self.size = os.fstat(self.descriptor).st_size
-
-    def __del__(self) -> None:
-        if hasattr(self, "descriptor"):
-            os.close(self.descriptor)
-
-    @cached_property
-    def digest(self) -> str:
-        return digest_of_chunks(self)
-
-    def chunks(self) -> Iterator[bytes]:
-        for offset in range(0, self.size, _CHUNK_BYTES):
-            yield os.pread(self.descriptor, _CHUNK_BYTES, offset)
-
-
-def digest_of_chunks(contents: Contents) -> str:
-    digest = hashlib.sha256()
-    for chunk in [contents] if isinstance(contents, bytes) else contents.chunks():
-        digest.update(chunk)
-    return digest.hexdigest()
-
-
-def write_files(files: Mapping[str, Contents], folder: Path) -> None:
-    for name, contents in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with (folder / name).open("wb") as file:
-            file.writelines([contents] if isinstance(contents, bytes) else contents.chunks())
+_STAGING = ".rushlight-save"
 
 
 def save(bundle: Bundle, folder: Path) -> None:
-    """Writes everything aside first, so that a failure leaves the folder as it was."""
-    digests = {name: digest_of_chunks(contents) for name, contents in bundle.files.items()}
+    """Whether this fails or is killed, the folder holds the old model or the new one."""
+    digests = {name: sha256_of(contents) for name, contents in bundle.files.items()}
     record = {"rushlight_format": FORMAT_VERSION, "files": digests, **encode(bundle.manifest)}
+    record["checksum"] = _checksum(record)
     files = {**bundle.files, MANIFEST: json.dumps(record, indent=1).encode() + b"\n"}
-    try:
-        own = _own_files(folder)
-        for name in files:
-            if os.path.lexists(folder / name) and name not in own:
-                raise RushlightError(
-                    f"Saving would overwrite {folder / name}, which rushlight did not write or "
-                    "which was changed since. Move it, or save to another folder."
-                )
+    with reporting_os_errors(f"Cannot save to {folder}"):
         if folder.is_dir():
-            _replace_files(files, own, folder)
+            with _locked(folder, fcntl.LOCK_EX):
+                _replace_files(files, folder)
             return
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".rushlight-", dir=folder.parent) as aside:
-            write_files(files, Path(aside, "new"))
-            Path(aside, "new").rename(folder)
-    except OSError as error:
-        raise RushlightError(f"Cannot save to {folder}: {error.strerror or error}.") from None
+        with tempfile.TemporaryDirectory(prefix=".rushlight-", dir=folder.parent) as staging:
+            write_files(files, Path(staging, "whole"), sync=True)
+            Path(staging, "whole").rename(folder)
 
 
-def _replace_files(files: Mapping[str, Contents], own: set[str], folder: Path) -> None:
-    """Moves the manifest last, and puts the old files back if any move fails."""
-    aside = Path(tempfile.mkdtemp(prefix=".rushlight-", dir=folder))
-    moves = [(folder / name, aside / "old" / name) for name in sorted(own, key=MANIFEST.__ne__)]
-    moves += [(aside / "new" / name, folder / name) for name in files]
-    done: list[tuple[Path, Path]] = []
+def _replace_files(files: Mapping[str, Contents], folder: Path) -> None:
+    old, new = folder / _STAGING / "old", folder / _STAGING / "new"
+    _clean_up(folder)
+    own = _unchanged_files(folder / MANIFEST, folder)
+    own = [MANIFEST, *own] if own is not None else []
+    for name in files:
+        if os.path.lexists(folder / name) and name not in own:
+            raise RushlightError(
+                f"Saving would overwrite {folder / name}, which rushlight did not write or "
+                "which was changed since. Move it, or save to another folder."
+            )
     try:
-        write_files(files, aside / "new")
-        for source, destination in moves:
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            done.append((source.rename(destination), source))
-    except BaseException:
-        for source, destination in reversed(done):
-            source.rename(destination)
-        shutil.rmtree(aside)
-        raise
-    shutil.rmtree(aside)
+        write_files(files, new, sync=True)
+        for name in own:
+            _move(folder / name, old / name)
+        for name in files:
+            _move(new / name, folder / name)
+    finally:
+        _clean_up(folder)
 
 
-def _own_files(folder: Path) -> set[str]:
-    """The files of an earlier save that are still as it left them."""
+def _clean_up(folder: Path) -> None:
+    """Undoes the moves of a save that did not finish, and removes what any save has staged."""
+    old, new = folder / _STAGING / "old", folder / _STAGING / "new"
+    if not (folder / _STAGING).exists():
+        return
+    if not (folder / MANIFEST).exists():
+        for name in _unchanged_files(new / MANIFEST, folder) or []:
+            if not (new / name).exists():
+                _move(folder / name, new / name)
+        moved = _unchanged_files(old / MANIFEST, old)
+        for name in [*moved, MANIFEST] if moved is not None else []:
+            if not os.path.lexists(folder / name):
+                _move(old / name, folder / name)
+    shutil.rmtree(folder / _STAGING)
+
+
+def _move(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    source.rename(destination)
+
+
+def _unchanged_files(manifest: Path, folder: Path) -> list[str] | None:
+    """The files in `folder` that are as a manifest lists them. None if that cannot be read."""
     try:
-        listed = _Record.read(folder).digests
+        listed = _Record.read(manifest).digests
     except RushlightError:
-        return set()
+        return None
     present = (name for name in listed if (folder / name).is_file())
-    return {MANIFEST, *(n for n in present if OpenFile(folder / n).digest == listed[n])}
+    return [name for name in present if OpenFile(folder / name).digest == listed[name]]
+
+
+@contextmanager
+def _locked(folder: Path, mode: int) -> Iterator[None]:
+    """Locks the folder itself, so that no lock file is left in it, and a kill releases it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems cannot lock a folder
+            fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def load(folder: Path) -> Bundle:
-    record = _Record.read(folder)
-    try:
-        manifest = decode(Manifest, record.fields)
-    except (TypeError, RecursionError) as error:
-        raise RushlightError(f"{folder / MANIFEST} is damaged: {error}.") from None
-    files: dict[str, Contents] = {}
-    for name, digest in record.digests.items():
-        try:
-            opened = OpenFile(folder / name)
-            small = opened.size <= _LARGEST_FILE_IN_MEMORY and name != manifest.weights_file
-            files[name] = b"".join(opened.chunks()) if small else opened
-        except OSError as error:
-            raise RushlightError(f"Cannot read {folder / name}: {error.strerror}.") from None
-        if digest_of_chunks(files[name]) != digest:
+    with reporting_os_errors(f"{folder} is not a saved model"), _locked(folder, fcntl.LOCK_SH):
+        old = folder / _STAGING / "old"
+        is_interrupted = not (folder / MANIFEST).exists()
+
+        def path_of(name: str) -> Path:
+            return old / name if is_interrupted and (old / name).exists() else folder / name
+
+        record = _Record.read(path_of(MANIFEST))
+        manifest = record.manifest()
+        files = {
+            name: _read(path_of(name), digest, is_mapped=name == manifest.weights_file)
+            for name, digest in record.digests.items()
+        }
+    needed = {*manifest.sources, manifest.weights_file, *(f.path for f in manifest.tosa_files)}
+    if missing := needed - {None, *files}:
+        raise RushlightError(f"{record.path} is damaged: it does not list {missing.pop()}.")
+    return Bundle(manifest, files)
+
+
+def saved_files(folder: Path) -> list[Path]:
+    """The files that belong to the model in a folder."""
+    manifest = folder / MANIFEST
+    names = _Record.read(manifest).digests if manifest.exists() else []
+    return [manifest, *(folder / name for name in names)]
+
+
+def _read(path: Path, digest: str, is_mapped: bool) -> Contents:
+    with reporting_os_errors(f"Cannot read {path}"):
+        file = OpenFile(path)
+        contents = file if is_mapped or file.size > _LARGEST_FILE_IN_MEMORY else bytes_of(file)
+        if sha256_of(contents) != digest:
             raise RushlightError(
-                f"{folder / name} is truncated or was changed after it was saved. "
+                f"{path} is truncated or was changed after it was saved. "
                 "Compile and save the model again."
             )
-    if missing := {*manifest.sources, manifest.weights_file} - {None, *files}:
-        raise RushlightError(f"{folder / MANIFEST} is damaged: it does not list {missing.pop()}.")
-    return Bundle(manifest, files)
+    return contents
 
 
 @dataclass(frozen=True)
 class _Record:
+    """What `manifest.json` holds: the digests of the files, and the fields of the manifest."""
+
+    path: Path
     digests: dict[str, str]
     fields: dict[str, Any]
+    is_intact: bool
 
     @staticmethod
-    def read(folder: Path) -> "_Record":
-        path = folder / MANIFEST
-        try:
+    def read(path: Path) -> "_Record":
+        with reporting_os_errors(f"{path.parent} is not a saved model: cannot read {MANIFEST}"):
             if path.stat().st_size > LARGEST_MANIFEST_BYTES:
                 raise RushlightError(
                     f"{path} is over the limit of {LARGEST_MANIFEST_BYTES:,} bytes."
                 )
-            fields = json.loads(path.read_bytes())
-        except OSError as error:
-            message = f"{folder} is not a saved model: cannot read {MANIFEST} ({error.strerror})."
-            raise RushlightError(message) from None
+            text = path.read_bytes()
+        try:
+            fields = json.loads(text)
         except (ValueError, RecursionError):
             raise RushlightError(f"{path} is empty, truncated or not JSON.") from None
-        version = fields.pop("rushlight_format", None) if isinstance(fields, dict) else None
+        version = fields.get("rushlight_format") if isinstance(fields, dict) else None
         if not isinstance(version, int):
             raise RushlightError(f"{path} was not written by rushlight.")
         if version > FORMAT_VERSION:
@@ -162,10 +178,28 @@ class _Record:
                 f"{path} has format {version}, and this rushlight reads up to {FORMAT_VERSION}. "
                 "Upgrade rushlight."
             )
+        checksum = fields.pop("checksum", None)  # release 0.1.0 wrote none
+        is_intact = checksum in (None, _checksum(fields))
+        del fields["rushlight_format"]
         digests = fields.pop("files", None)
         if not isinstance(digests, dict) or not all(map(_stays_inside, digests)):
             raise RushlightError(f"{path} is damaged: its list of files is not valid.")
-        return _Record(digests, fields)
+        return _Record(path, digests, fields, is_intact)
+
+    def manifest(self) -> Manifest:
+        if not self.is_intact:  # a wrong size or offset would make the C write out of bounds
+            raise RushlightError(
+                f"{self.path} is damaged or was changed after it was saved. "
+                "Compile and save the model again."
+            )
+        try:
+            return decode(Manifest, self.fields)
+        except (TypeError, RecursionError) as error:
+            raise RushlightError(f"{self.path} is damaged: {error}.") from None
+
+
+def _checksum(record: dict[str, Any]) -> str:
+    return sha256_of(json.dumps(record, sort_keys=True).encode())
 
 
 def _stays_inside(name: str) -> bool:

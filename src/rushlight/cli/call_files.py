@@ -1,17 +1,16 @@
 """Calls and results as NumPy files: an array for each tensor, with the calls along a first axis."""
 
-import os
-import tempfile
 import zipfile
-import zlib
 from collections.abc import Mapping
 from math import prod
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
+from rushlight.cli.output import replacing
 from rushlight.errors import RushlightError
 from rushlight.ir.interface import Port, Signature
 from rushlight.ir.types import Array
@@ -30,7 +29,9 @@ def read_calls(path: Path, signature: Signature) -> list[tuple[Any, ...]]:
         raise RushlightError(
             f"Cannot read {error.filename or path}: {error.strerror or error}."
         ) from None
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+    except (RushlightError, MemoryError):
+        raise
+    except Exception:  # zipfile, its decompressors and NumPy each have errors of their own
         raise RushlightError(f"{path} is truncated or damaged.") from None
     columns = [_converted(path, port, arrays[port.name]) for port in ports]
     counts = {port.name: len(column) for port, column in zip(ports, columns, strict=True)}
@@ -91,7 +92,7 @@ def _read_array(stream: IO[bytes], label: str, size: int) -> Array:
             )
         header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = header(stream)  # type: ignore[no-untyped-call]
-    except (ValueError, SyntaxError, TypeError):
+    except (ValueError, SyntaxError, TypeError, TokenError):
         problem = "is truncated, or not a NumPy .npy or .npz file" if size else "is empty"
         raise RushlightError(f"{label} {problem}.") from None
     if dtype.kind not in "biuf":
@@ -128,13 +129,7 @@ def _converted(path: Path, port: Port, array: Array) -> Array:
 
 def write_results(path: Path, arrays: Mapping[str, Array]) -> None:
     """Under exactly this name, and whole or not at all."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".rushlight-", dir=path.parent) as aside:
-            with zipfile.ZipFile(Path(aside, "results"), "w") as archive:
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
-            os.replace(Path(aside, "results"), path)
-    except OSError as error:
-        raise RushlightError(f"Cannot write {path}: {error.strerror}.") from None
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)

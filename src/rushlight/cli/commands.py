@@ -1,18 +1,22 @@
 """What each command does. It gives text for people, and the same facts as data for `--json`."""
 
 import json
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import rushlight
+from rushlight.bundle.folder import saved_files
 from rushlight.bundle.report import table
 from rushlight.cli.call_files import read_calls, write_results
+from rushlight.cli.output import print_result
 from rushlight.cli.page import write_page
 from rushlight.cli.profile import profile
 from rushlight.errors import RushlightError
@@ -26,7 +30,7 @@ Outcome = tuple[str, dict[str, Any]]
 def execute(options: Namespace) -> None:
     with redirect_stdout(sys.stderr if options.json else sys.stdout):  # the model may print
         text, data = _COMMANDS[options.command](options)
-    print(json.dumps(data, indent=1) if options.json else text)
+    print_result(json.dumps(data, indent=1) if options.json else text)
 
 
 def _compiled(options: Namespace) -> "Compiled":
@@ -63,12 +67,8 @@ def _run(options: Namespace) -> Outcome:
     ):
         raise RushlightError(f"Choose a --method from: {', '.join(model.methods)}.")
     method = model.methods[options.method] if options.method else model.default_method
-    if (
-        options.output.exists()
-        and options.inputs.exists()
-        and options.output.samefile(options.inputs)
-    ):
-        raise RushlightError(f"The results would overwrite the inputs in {options.inputs}.")
+    saved = saved_files(options.folder)
+    _refuse_overwrite(options.output, {"the inputs": [options.inputs], "the model": saved})
     made = method.run_flat(read_calls(options.inputs, method.signature))
     signature = method.signature
     written = [*(port.mutated for port in signature.inputs), *[True] * len(signature.outputs)]
@@ -84,6 +84,12 @@ def _run(options: Namespace) -> Outcome:
         "calls": len(made),
         "arrays": shapes,
     }
+
+
+def _refuse_overwrite(output: Path, sources: dict[str, list[Path]]) -> None:
+    for what, paths in sources.items():
+        if output.exists() and any(path.exists() and output.samefile(path) for path in paths):
+            raise RushlightError(f"The results would overwrite {what} in {output}.")
 
 
 def _bench(options: Namespace) -> Outcome:
@@ -103,6 +109,10 @@ def _bench(options: Namespace) -> Outcome:
 
 
 def _report(options: Namespace) -> Outcome:
+    if options.html:
+        model_file = Path(re.sub(r"(?<=\.py):[^:]*$", "", options.model))
+        inputs = [path for path in (options.inputs, options.int8) if path]
+        _refuse_overwrite(options.html, {"the inputs": inputs, "the model": [model_file]})
     compiled = _compiled(options)
     if options.html:
         write_page(options.html, compiled, compiled.calls(options.inputs))

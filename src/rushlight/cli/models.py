@@ -150,7 +150,7 @@ def _from_function(file: Path, function: str) -> Subject:
         result = made()
     except RushlightError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         line = next((f":{f.lineno}" for f in reversed(frames) if f.filename == str(file)), "")
         raise RushlightError(f"{file}{line}: {type(error).__name__}: {first_line(error)}") from None

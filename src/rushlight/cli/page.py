@@ -11,6 +11,7 @@ import numpy as np
 
 from rushlight.bundle.manifest import Manifest
 from rushlight.bundle.report import Report, ScratchTensor
+from rushlight.cli.output import replacing
 from rushlight.cli.profile import profile
 from rushlight.errors import RushlightError
 from rushlight.ir.types import TensorType, inverse
@@ -41,11 +42,8 @@ def write_page(path: Path, compiled: "Compiled", calls: Sequence[Any]) -> None:
     ]
     title = escape(f"{manifest.name} for {manifest.target}")
     frame = files(__package__).joinpath("page.html").read_text("utf-8").replace("@title@", title)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(frame.replace("@body@", "\n".join(sections)), "utf-8")
-    except OSError as error:
-        raise RushlightError(f"Cannot write {path}: {error.strerror}.") from None
+    with replacing(path) as file:
+        file.write_text(frame.replace("@body@", "\n".join(sections)), "utf-8")
 
 
 def _section(title: str, remark: str, body: str = "") -> str:

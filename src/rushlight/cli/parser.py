@@ -3,6 +3,7 @@
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from rushlight import __version__
@@ -50,8 +51,8 @@ def make_parser() -> ArgumentParser:
 
     verify = _taking_a_model(command("verify", "compare a compiled model with PyTorch"))
     _taking_calls(verify)
-    verify.add_argument("--rtol", type=float, help="relative tolerance (default: by type)")
-    verify.add_argument("--atol", type=float, help="absolute tolerance (default: by type)")
+    verify.add_argument("--rtol", type=_tolerance, help="relative tolerance (default: by type)")
+    verify.add_argument("--atol", type=_tolerance, help="absolute tolerance (default: by type)")
 
     run = command("run", "run a saved folder over calls; this builds and runs the C in it")
     run.add_argument("folder", type=Path, metavar="DIR", help="what `compile` wrote")
@@ -75,6 +76,13 @@ def _byte_count(text: str) -> int:
     if not (match := re.fullmatch(r"([0-9]+)([KM]?)", text.upper())):
         raise ArgumentTypeError(f"{text!r} is not a number of bytes, such as 20000, 64K or 1M")
     return int(match[1]) << {"": 0, "K": 10, "M": 20}[match[2]]
+
+
+def _tolerance(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a tolerance, such as 0 or 1e-3")
 
 
 def _axis_and_chunk(text: str) -> tuple[int, int]:

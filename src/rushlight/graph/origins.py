@@ -33,6 +33,8 @@ def origin_of(node: Node) -> Origin:
     layers = node.meta.get("nn_module_stack") or {"": ("", "")}
     layer, _ = next(reversed(layers.values()))
     place = _parse(node.meta.get("stack_trace") or "")
+    if layer and is_library(place.file):  # the layer's name says more than a line of torch
+        place = Origin()
     return replace(place, layer=layer, operator=_operator_name(node))
 
 
@@ -44,7 +46,7 @@ def copy_origin(source: Node, made: Node) -> None:
 
 def innermost(frames: Iterable[FrameSummary]) -> Origin:
     """The last frame in the user's code, or failing that the last in any real file."""
-    written = [frame for frame in frames if not frame.filename.startswith(("<eval", "<frozen"))]
+    written = [frame for frame in frames if not _is_generated(frame)]
     own = [frame for frame in written if not is_library(frame.filename)]
     if not written:
         return Origin()
@@ -66,7 +68,9 @@ def running_model_frames() -> list[FrameSummary]:
             frames = parse_frames(next(traces, ""))
         else:
             frames = [FrameSummary(file, line, frame.f_code.co_name, lookup_line=False)]
-        if own := [each for each in frames if not is_library(each.filename)]:
+        if own := [
+            each for each in frames if not (is_library(each.filename) or _is_generated(each))
+        ]:
             return own[-1:]
     return []
 
@@ -82,6 +86,12 @@ def parse_frames(stack_trace: str) -> list[FrameSummary]:
         FrameSummary(file, int(line), function, line=code)
         for file, line, function, code in _FRAME.findall(stack_trace)
     ]
+
+
+def _is_generated(frame: FrameSummary) -> bool:
+    """Whether the code has no source. Torch wraps a traced function in a lambda made from text."""
+    is_wrapper = (frame.filename, frame.name) == ("<string>", "<lambda>")
+    return is_wrapper or frame.filename.startswith(("<eval", "<frozen"))
 
 
 @lru_cache(maxsize=4096)

@@ -122,21 +122,25 @@ def write_mark(tensor: torch.Tensor) -> object:
     return object() if tensor.is_inference() else tensor._version
 
 
-def deserialize_program(archive: Any, name: str, example_inputs: Any) -> ExportedProgram:
-    """One program of a .pt2 archive, without the native code that the archive may also hold."""
-    from torch._export.serde import schema, serialize
+def read_tensor_records(archive: Any, name: str) -> list[Any]:
+    """The weights and the constants of one program of a .pt2 archive."""
     from torch.export.pt2_archive import _package
 
-    description = serialize._bytes_to_dataclass(
-        schema.ExportedProgram, archive.read_bytes(f"models/{name}.json")
-    )
+    return [_package._load_state_dict(archive, name), _package._load_constants(archive, name)]
+
+
+def deserialize_program(
+    text: bytes, weights: Any, constants: Any, examples: Any
+) -> ExportedProgram:
+    """A program from its JSON, without the native code that its archive may also hold."""
+    from torch._export.serde import schema, serialize
+
+    if not (isinstance(weights, dict) and isinstance(constants, dict)):  # torch unpickles bytes
+        raise TypeError("its weights are not a dict")
+    description = serialize._bytes_to_dataclass(schema.ExportedProgram, text)
     description.guards_code = []  # Python source, which `program.module()` would run
-    return serialize.ExportedProgramDeserializer().deserialize(
-        description,
-        _package._load_state_dict(archive, name),
-        _package._load_constants(archive, name),
-        example_inputs,
-    )
+    deserializer = serialize.ExportedProgramDeserializer()
+    return deserializer.deserialize(description, weights, constants, examples)
 
 
 def archive_versions() -> tuple[int, int]:

@@ -25,13 +25,24 @@ def is_tensor(value: object) -> bool:
 
 def as_array(value: Any) -> Array:
     """Shares the memory of a tensor or array, unless NumPy lacks its type."""
-    if not is_tensor(value):
-        return np.asarray(value)
-    if value.device.type != "cpu" or value.layout != sys.modules["torch"].strided:
-        raise RushlightError(f"Expected a dense tensor on the CPU, and got one on {value.device}.")
-    tensor = value.detach().resolve_conj().resolve_neg()
-    array: Array = (tensor.float() if "bfloat16" in str(value.dtype) else tensor).numpy()
+    try:
+        if not is_tensor(value):
+            return np.asarray(value)
+        tensor = _dense(value).detach().resolve_conj().resolve_neg()
+        array: Array = (tensor.float() if type_name(value) == "bfloat16" else tensor).numpy()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RushlightError(
+            f"This {type(value).__name__} is not an array of numbers: {error}"
+        ) from None
     return array
+
+
+def _dense(tensor: Any) -> Any:
+    if tensor.device.type != "cpu":
+        raise RushlightError(f"Expected a dense tensor on the CPU, and got one on {tensor.device}.")
+    if tensor.is_nested or tensor.layout != sys.modules["torch"].strided:
+        raise RushlightError("Expected a dense tensor on the CPU, and got a sparse or nested one.")
+    return tensor
 
 
 def type_name(value: Any) -> str:
@@ -138,7 +149,7 @@ def _as_pairs(value: Any, path: str) -> Any:
         found = type_name(value) if hasattr(value, "dtype") else _brief(value)
         raise RushlightError(f"`{path}` must have type complex64, and got {found}.")
     if is_tensor(value):
-        return sys.modules["torch"].view_as_real(value.resolve_conj())
+        return sys.modules["torch"].view_as_real(_dense(value).resolve_conj())
     return np.asarray(value)[..., None].view(np.float32)
 
 
@@ -160,7 +171,7 @@ def _input(port: Port, value: Any) -> Array:
         raise RushlightError(
             f"`{port.name}` must be a tensor or an array, and got {_brief(value)}."
         )
-    if tuple(value.shape) != port.shape:
+    if tuple((_dense(value) if is_tensor(value) else value).shape) != port.shape:
         raise RushlightError(
             f"`{port.name}` must have shape {list(port.shape)}, and got {list(value.shape)}. "
             "Shapes are fixed when a model is compiled."

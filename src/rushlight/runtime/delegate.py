@@ -10,7 +10,7 @@ from rushlight.bundle.manifest import Bundle
 from rushlight.runtime.reference_model import ReferenceModel
 
 _ADDRESSES = ctypes.POINTER(ctypes.c_void_p)
-_HOOK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, _ADDRESSES, _ADDRESSES)
+_HOOK = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int), ctypes.c_int, _ADDRESSES, _ADDRESSES)
 
 
 class Delegate:
@@ -24,7 +24,7 @@ class Delegate:
         error: BaseException | None = vars(self._raised).pop("error", None)
         return error
 
-    def _run(self, user: int, partition: int, inputs: Any, outputs: Any) -> int:
+    def _run(self, succeeded: Any, partition: int, inputs: Any, outputs: Any) -> None:
         try:
             file = self._files[partition]
             given = [
@@ -34,7 +34,6 @@ class Delegate:
             shaped = [x.reshape(port.shape) for x, port in zip(given, file.inputs, strict=True)]
             for number, result in enumerate(self._reference.run(file, shaped)):
                 ctypes.memmove(outputs[number], result.ctypes.data, result.nbytes)
+            succeeded[0] = 1
         except BaseException as error:
             self._raised.error = error
-            return 1
-        return 0

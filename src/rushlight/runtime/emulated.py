@@ -5,7 +5,6 @@ import shutil
 import signal
 import struct
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,13 +13,15 @@ from typing import BinaryIO
 
 import numpy as np
 
+from rushlight.bundle.contents import chunks_of
 from rushlight.bundle.manifest import Bundle
 from rushlight.c.targets.boards import Cross
 from rushlight.errors import RushlightError
 from rushlight.ir.types import Array
 from rushlight.runtime.cross import Exit, link
 from rushlight.runtime.entry_points import PROFILING
-from rushlight.runtime.runner import Call, CallFailed, CannotRun, Runner, Timing
+from rushlight.runtime.runner import Call, CallFailed, CannotRun, Runner, Timing, temporary_folder
+from rushlight.runtime.settings import positive_number
 
 TIMEOUT = "RUSHLIGHT_EMULATOR_TIMEOUT"
 _DEFAULT_SECONDS = 60.0
@@ -55,10 +56,6 @@ class Emulated(Runner):
     def __init__(self, bundle: Bundle, cross: Cross) -> None:
         super().__init__(bundle)
         self._cross = cross
-
-    @cached_property
-    def _image(self) -> Path:
-        return link(self.bundle, self._cross)
 
     @cached_property
     def _initial_state(self) -> Array:
@@ -121,11 +118,11 @@ class Emulated(Runner):
             )
         command = self._command(flags)
         sizes = [array.nbytes for array in calls[0]] if calls else []
-        with tempfile.TemporaryDirectory(prefix="rushlight-") as folder:
-            with Path(folder, "request").open("wb") as request:
+        with temporary_folder("the emulator's files") as folder:
+            with (folder / "request").open("wb") as request:
                 self._write(request, method, state, sizes, calls)
-            self._emulate(command, Path(folder), _OUTCOME.size + sum(sizes))
-            with Path(folder, "response").open("rb") as response:
+            self._emulate(command, folder, _OUTCOME.size + sum(sizes))
+            with (folder / "response").open("rb") as response:
                 return self._read(response, state.size, sizes, len(calls))
 
     def _write(
@@ -137,7 +134,7 @@ class Emulated(Runner):
         weight_bytes = manifest.report.weight_bytes if manifest.weights_file else 0
         header = [method, len(calls), inputs, len(sizes), weight_bytes]
         file.write(np.array([*header, len(manifest.report.kernels), *sizes]).astype("<u4").data)
-        file.writelines([weights] if isinstance(weights, bytes) else weights.chunks())
+        file.writelines(chunks_of(weights))
         file.write(state.tobytes().ljust(_size_in_c(state.size), b"\0"))
         file.writelines(array.tobytes() for call in calls for array in call[:inputs])
 
@@ -169,13 +166,17 @@ class Emulated(Runner):
             and least + (report.image.code_bytes if report.image else 0) > cross.board.memory_bytes
         ):
             raise self._too_large()
-        image = link(self.bundle, cross, flags) if flags else self._image
+        image = link(self.bundle, cross, flags)
         options = ["-M", cross.board.name, *_BOARD_OPTIONS.split()] if cross.board else []
         return [os.path.abspath(emulator), *options, str(image)]
 
     def _emulate(self, command: list[str], folder: Path, bytes_per_call: int) -> None:
         """Waits for as long as calls keep on ending."""
-        seconds, response, answered = _patience(), folder / "response", 0
+        seconds, response, answered = (
+            positive_number(TIMEOUT, _DEFAULT_SECONDS),
+            folder / "response",
+            0,
+        )
         response.touch()
         quiet = subprocess.DEVNULL
         with subprocess.Popen(
@@ -213,16 +214,6 @@ class Emulated(Runner):
 
 def _size_in_c(state_bytes: int) -> int:
     return max(-(-state_bytes // 16) * 16, 16)
-
-
-def _patience() -> float:
-    text = os.environ.get(TIMEOUT) or str(_DEFAULT_SECONDS)
-    try:
-        if 0 < float(text) < 1e6:
-            return float(text)
-    except ValueError:
-        pass
-    raise RushlightError(f"{TIMEOUT} must be a positive number of seconds, and is {text!r}.")
 
 
 def _last_words(process: "subprocess.Popen[bytes]", seconds: float) -> str | None:

@@ -12,6 +12,41 @@ static double microseconds(void) {
     return (double)now.tv_sec * 1e6 + (double)now.tv_nsec * 1e-3;
 }
 
+/* ---- Signals, as signals.py describes ---- */
+
+static struct python_api {
+    unsigned long (*thread)(void);
+    int (*take_lock)(void);
+    void (*release_lock)(int);
+    int (*run_handlers)(void);
+    void (*fetch_error)(void **, void **, void **);
+    void (*restore_error)(void *, void *, void *);
+} python;
+static unsigned long main_thread;
+static void *handler_error[3];
+__thread unsigned rl_trips;
+
+EXPORTED void rl_connect_signals(const struct python_api *api, unsigned long thread) {
+    python = *api, main_thread = thread;
+}
+
+/* Runs the handlers of any pending signals, ten times a second at most. True if one raised. */
+int rl_interrupted(void) {
+    static double next_check;
+    if (python.thread() != main_thread || microseconds() < next_check) return 0;
+    const int lock = python.take_lock(), raised = python.run_handlers() < 0;
+    if (raised) python.fetch_error(&handler_error[0], &handler_error[1], &handler_error[2]);
+    python.release_lock(lock);
+    next_check = microseconds() + 1e5;
+    return raised;
+}
+
+EXPORTED void rl_raise_handler_error(void) {
+    python.restore_error(handler_error[0], handler_error[1], handler_error[2]);
+}
+
+/* ---- Profiles ---- */
+
 #ifdef RL_PROFILE
 static double *step_times, step_start;
 static int step_running;
@@ -37,14 +72,25 @@ EXPORTED double rl_clock_cost(void) {
 #define rl_step(number)
 #endif
 
+/* ---- Calls ---- */
+
 EXPORTED void rl_describe_weights(rl_context *context, const void *weights, uint64_t size) {
     context->weights = weights;
     context->weights_size = size;
 }
 
-EXPORTED void rl_describe_delegate(rl_context *context,
-                                   int (*hook)(void *, int, const void *const *, void *const *)) {
-    context->delegate = hook;
+/* A signal can end a Python callback before its first line, and its result is then undefined. So
+ * it reports success by setting a flag. */
+typedef void (*python_hook)(int *succeeded, int, const void *const *, void *const *);
+
+static int run_partition(void *hook, int number, const void *const *inputs, void *const *outputs) {
+    int succeeded = 0;
+    ((python_hook)hook)(&succeeded, number, inputs, outputs);
+    return !succeeded;
+}
+
+EXPORTED void rl_describe_delegate(rl_context *context, void *hook) {
+    context->delegate = run_partition, context->user = hook;
 }
 
 EXPORTED int rl_reset(void *const *frame) { return rl_reset_frame(frame); }
@@ -65,6 +111,7 @@ EXPORTED int rl_run(int method, void *const *frames, size_t count, size_t slots,
         const int status = rl_call_frame(method, frames + call * slots);
         if (status) return status;
         rl_step(-1);
+        RL_TRIP(0);
     }
     *elapsed = microseconds() - start;
     return 0;

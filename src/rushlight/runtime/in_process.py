@@ -10,26 +10,20 @@ from importlib.resources import files
 
 import numpy as np
 
-from rushlight.bundle.folder import OpenFile
-from rushlight.bundle.manifest import Bundle
+from rushlight.bundle.contents import OpenFile
+from rushlight.bundle.manifest import Bundle, Status
 from rushlight.c.targets import TARGETS
 from rushlight.errors import RushlightError
 from rushlight.ir.types import Array
+from rushlight.runtime import signals
 from rushlight.runtime.delegate import Delegate
 from rushlight.runtime.entry_points import PROFILING, build_inputs
-from rushlight.runtime.runner import Call, CallFailed, Runner, Timing
+from rushlight.runtime.runner import ALIGNMENT, Call, CallFailed, Runner, Timing, aligned_bytes
 from rushlight.runtime.toolchain import C_FLAGS, build, host_compiler
 
-_ALIGNMENT = 64
 _CONTEXT_BYTES = 256
 _BENCHMARK_SECONDS = 0.25
 _FEWEST_PASSES = 3
-
-
-def aligned_bytes(size: int) -> Array:
-    room = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % _ALIGNMENT
-    return room[start : start + size]
 
 
 def _addresses(*arrays: Array) -> list[int]:
@@ -58,27 +52,32 @@ class InProcess(Runner):
         harness = files(__package__).joinpath("host_harness.c").read_bytes()
         needed, sources = build_inputs(self.bundle, harness)
         flags = [*C_FLAGS, *TARGETS[self.bundle.manifest.target].flags, *extra_flags]
-        flags += ["-shared", "-fPIC", "-fvisibility=hidden"]
+        flags += ["-shared", "-fPIC", "-fvisibility=hidden", signals.CHECK_IN_LOOPS]
         path = build(host_compiler(), [*flags, *sources, "-lm"], needed, ".so")
         try:
-            return ctypes.CDLL(str(path))
+            library = ctypes.CDLL(str(path))
         except OSError as error:
             path.unlink(missing_ok=True)
             raise RushlightError(f"The compiled model cannot be loaded: {error}") from None
+        signals.connect(library)
+        return library
 
     @cached_property
     def _profiled(self) -> ctypes.CDLL:
         return self._load(*PROFILING)
 
     def _scratch(self) -> Array:
-        return aligned_bytes(max(self.bundle.manifest.report.scratch_bytes, _ALIGNMENT))
+        return aligned_bytes(max(self.bundle.manifest.report.scratch_bytes, ALIGNMENT))
 
-    def _fail(self, status: int, scratch: Array) -> BaseException:
+    def _fail(self, library: ctypes.CDLL, status: int, scratch: Array) -> CallFailed:
+        if status >= signals.INTERRUPTED:
+            kind = Status.OK if status == signals.INTERRUPTED else Status.ERROR_NEEDS_RESET
+            return CallFailed("The call was interrupted.", kind, signals.take_exception(library))
         failure = self.failure(status, int(scratch[:4].view(np.int32)[0]))
         cause = self._delegate.take_error() if self._delegate else None
         if isinstance(cause, Exception):
             return CallFailed(f"{cause}\n{failure}", failure.status)
-        return cause or failure
+        return CallFailed(str(failure), failure.status, cause)
 
     def reset(self, state: Array) -> None:
         if status := self._library.rl_reset((c_void_p * 2)(*_addresses(self._context, state))):
@@ -95,7 +94,7 @@ class InProcess(Runner):
         def step(call: Call) -> None:
             words[6:] = [*map(id, call)]
             if status := function(words):
-                raise self._fail(status, scratch)
+                raise self._fail(self._library, status, scratch)
 
         return step
 
@@ -114,7 +113,7 @@ class InProcess(Runner):
         def run() -> float:
             pointer = c_void_p(frames.ctypes.data)
             if status := library.rl_run(method, pointer, *sizes, ctypes.byref(elapsed)):
-                raise self._fail(status, scratch)
+                raise self._fail(library, status, scratch)
             return elapsed.value
 
         return run

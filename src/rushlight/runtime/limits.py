@@ -10,7 +10,7 @@ import numpy as np
 from rushlight.bundle.report import KernelUse
 from rushlight.c.backend import included
 from rushlight.c.targets import Target
-from rushlight.runtime.in_process import aligned_bytes
+from rushlight.runtime.runner import aligned_bytes
 from rushlight.runtime.toolchain import C_FLAGS, build, host_compiler
 
 _CHAINS = 12

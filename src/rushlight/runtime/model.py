@@ -1,57 +1,32 @@
 """A compiled model and its state. Every target gives this same class."""
 
 import os
-import threading
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from rushlight.bundle import folder
-from rushlight.bundle.manifest import Status
 from rushlight.bundle.report import Report
-from rushlight.errors import RushlightError
+from rushlight.errors import RushlightError, checked_path
 from rushlight.ir.types import Array
 from rushlight.runtime.arguments import BoundCall, assembler
-from rushlight.runtime.in_process import aligned_bytes
-from rushlight.runtime.runner import CallFailed, CannotRun, Runner, Timing
+from rushlight.runtime.instance import Instance
+from rushlight.runtime.runner import Call, CallFailed, Timing
 from rushlight.runtime.state import read_state, write_state
 
+Cost = TypeVar("Cost")
 Calls = Iterable[Any]
 """Successive calls. Each is a tuple of arguments, or else the one argument itself."""
-
-
-class _Instance:
-    """The state that the methods of one model share. One thread at a time may use it."""
-
-    def __init__(self, size: int) -> None:
-        self.state = aligned_bytes(size)
-        self.lock = threading.Lock()
-        self.needs_reset = False
-        self.obstacle = ""
-        """Why the state could not be given its initial value on this machine."""
-
-    def refuse_if_damaged(self) -> None:
-        if self.needs_reset:
-            if self.obstacle:
-                raise CannotRun(self.obstacle)
-            raise RushlightError(
-                "An earlier call failed after it had begun to write the state. "
-                "Call reset() or load_state_dict() first."
-            )
-
-    def note(self, failure: CallFailed) -> None:
-        self.needs_reset = failure.status is Status.ERROR_NEEDS_RESET and self.state.size > 0
 
 
 class Method:
     """One entry point of a model."""
 
-    def __init__(self, runner: Runner, number: int, instance: _Instance) -> None:
-        self.signature = signature = runner.bundle.manifest.signatures[number]
-        self._runner, self._number, self._instance = runner, number, instance
-        self._step = runner.stepper(number, instance.state)
+    def __init__(self, instance: Instance, number: int) -> None:
+        self._instance, self._runner, self._number = instance, instance.runner, number
+        self.signature = signature = self._runner.bundle.manifest.signatures[number]
+        self._step = self._runner.stepper(number, instance.state)
         self._inputs = [(port.shape, np.dtype(port.dtype)) for port in signature.inputs]
         self._shapes = [port.shape for port in signature.outputs]
         self._dtypes = [np.dtype(port.dtype) for port in signature.outputs]
@@ -84,14 +59,13 @@ class Method:
 
     def _make(self, arrays: Sequence[Array]) -> None:
         instance = self._instance
-        with instance.lock:
+        with instance.lock:  # as `valid_state` does, without the microsecond that it costs
             if instance.needs_reset:
-                instance.refuse_if_damaged()
+                raise instance.invalid_state_error()
             try:
                 self._step(arrays)
             except CallFailed as failure:
-                instance.note(failure)
-                raise
+                raise instance.record(failure) from None
 
     def run(self, calls: Calls) -> list[Any]:
         """Makes successive calls and gives their results. All are checked before any runs."""
@@ -99,34 +73,32 @@ class Method:
 
     def run_flat(self, calls: Calls) -> list[BoundCall]:
         """As `run`, with each call's tensors in the order of the signature's ports."""
-        calls = list(calls)
+        calls = _listed(calls)
         bound = self._bind(calls)
         if any(port.mutated for port in self.signature.inputs):  # one call may feed the next
             return [self._call_flat(as_arguments(call), {}) for call in calls]
-        with self._instance.lock:
-            self._instance.refuse_if_damaged()
-            try:
-                self._runner.run(self._number, self._instance.state, [c.arrays for c in bound])
-            except CallFailed as failure:
-                self._instance.note(failure)
-                raise
+        with self._instance.valid_state() as state:
+            self._runner.run(self._number, state, [call.arrays for call in bound])
         return bound
 
     def benchmark(self, calls: Calls) -> Timing:
         """The mean cost of these calls, from the present state, which stays as it is."""
-        return self._runner.benchmark(self._number, *self._trial(calls))
+        return self._measure(self._runner.benchmark, calls)
 
     def profile(self, calls: Calls) -> list[Timing]:
         """As `benchmark`, for each of `report.kernels`."""
-        return self._runner.profile(self._number, *self._trial(calls))
+        return self._measure(self._runner.profile, calls)
 
-    def _trial(self, calls: Calls) -> tuple[Array, list[list[Array]]]:
-        arrays = [call.arrays for call in self._bind(calls)]
+    def _measure(self, measure: Callable[[int, Array, Sequence[Call]], Cost], calls: Calls) -> Cost:
+        arrays = [call.arrays for call in self._bind(_listed(calls))]
         if not arrays:
             raise RushlightError("A benchmark needs at least one call.")
-        with self._instance.lock:
-            self._instance.refuse_if_damaged()
-            return self._instance.state.copy(), arrays
+        with self._instance.valid_state() as state:
+            copy = state.copy()
+        try:
+            return measure(self._number, copy, arrays)
+        except CallFailed as failure:
+            raise failure.interruption or failure from None
 
     def _bind(self, calls: Calls) -> list[BoundCall]:
         bound = []
@@ -137,6 +109,33 @@ class Method:
                 raise RushlightError(f"Call {number}: {error}") from None
         return bound
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Method, (self._instance, self._number)
+
+
+class UnknownMethod(RushlightError, KeyError):
+    """It is a `KeyError` too, as any mapping's is."""
+
+    __str__ = RushlightError.__str__  # that of KeyError adds quotes
+
+
+class _Methods(dict[str, Method]):
+    def __missing__(self, name: str) -> Method:
+        raise UnknownMethod(f"This model has no method {name!r}. It has: {', '.join(self)}.")
+
+
+def _listed(calls: Calls) -> list[Any]:
+    try:
+        iterator = iter(calls)
+    except TypeError:
+        iterator = None
+    if iterator is None or isinstance(calls, str | Mapping):
+        raise RushlightError(
+            "Calls are a list with the arguments of each, as in [(x,), (y,)], "
+            f"and this is a {type(calls).__name__}."
+        )
+    return list(iterator)
+
 
 def as_arguments(call: Any) -> Sequence[Any]:
     return call if isinstance(call, tuple | list) else (call,)
@@ -145,20 +144,17 @@ def as_arguments(call: Any) -> Sequence[Any]:
 class Model:
     """Get one from `rushlight.compile` or `rushlight.load`."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self.manifest = manifest = runner.bundle.manifest
-        self._instance = _Instance(manifest.report.state_bytes)
-        self.methods: Mapping[str, Method] = {
-            signature.name: Method(runner, number, self._instance)
-            for number, signature in enumerate(manifest.signatures)
-        }
+    def __init__(self, instance: Instance) -> None:
+        if not isinstance(instance, Instance):
+            raise RushlightError("Get a Model from rushlight.compile or rushlight.load.")
+        self._instance = instance
+        self.manifest = instance.runner.bundle.manifest
+        self.methods: Mapping[str, Method] = _Methods(
+            (signature.name, Method(instance, number))
+            for number, signature in enumerate(self.manifest.signatures)
+        )
         only = next(iter(self.methods.values())) if len(self.methods) == 1 else None
         self._default = self.methods.get("forward", only)
-        try:
-            self.reset()
-        except CannotRun as error:  # saving it and its report need no emulator
-            self._instance.needs_reset, self._instance.obstacle = True, str(error)
 
     @property
     def report(self) -> Report:
@@ -186,15 +182,12 @@ class Model:
 
     def reset(self) -> None:
         """Gives the state its initial value."""
-        with self._instance.lock:
-            self._runner.reset(self._instance.state)
-            self._instance.needs_reset, self._instance.obstacle = False, ""
+        self._instance.reset()
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the mutated buffers, with their PyTorch names, shapes and types."""
-        with self._instance.lock:
-            self._instance.refuse_if_damaged()
-            return read_state(self.manifest.states, self._instance.state)
+        with self._instance.valid_state() as state:
+            return read_state(self.manifest.states, state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Sets every mutated buffer from arrays or tensors. On an error, nothing changes."""
@@ -204,11 +197,7 @@ class Model:
 
     def clone(self) -> "Model":
         """A model with the same code and weights, and its own copy of the state."""
-        other = Model(self._runner)
-        with self._instance.lock:
-            other._instance.state[...] = self._instance.state
-            other._instance.needs_reset = self._instance.needs_reset
-        return other
+        return Model(self._instance.clone())
 
     def __copy__(self) -> "Model":
         return self.clone()
@@ -216,9 +205,12 @@ class Model:
     def __deepcopy__(self, memo: object) -> "Model":
         return self.clone()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._instance,)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder that stands alone. A model loaded from it starts at the initial state."""
-        folder.save(self._runner.bundle, Path(path))
+        folder.save(self._instance.runner.bundle, checked_path(path, "save"))
 
     def __repr__(self) -> str:
         methods = ", ".join(self.methods)

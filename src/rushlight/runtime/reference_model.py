@@ -1,7 +1,6 @@
 """Runs TOSA files on Arm's reference model, and checks what that does not."""
 
 import importlib.util
-import math
 import os
 import re
 import signal
@@ -17,10 +16,12 @@ from typing import IO
 
 import numpy as np
 
+from rushlight.bundle.contents import bytes_of
 from rushlight.bundle.manifest import Bundle
 from rushlight.bundle.tosa import TosaFile
-from rushlight.errors import RushlightError, missing_extra
+from rushlight.errors import RushlightError, missing_extra, reporting_os_errors
 from rushlight.ir.types import Array
+from rushlight.runtime.settings import positive_number
 
 TIME_LIMIT = "RUSHLIGHT_TOSA_SECONDS"
 _DEFAULT_SECONDS = 300.0
@@ -33,9 +34,6 @@ class ReferenceModel:
     def __init__(self, bundle: Bundle) -> None:
         if importlib.util.find_spec("tosa_tools") is None:
             raise missing_extra("Running TOSA", "tosa")
-        for file in bundle.manifest.tosa_files:
-            if file.path not in bundle.files:
-                raise RushlightError(f"The manifest is damaged: it does not list {file.path}.")
         self._bundle, self._lock = bundle, threading.Lock()
         self._child: _Child | None = None
 
@@ -49,7 +47,8 @@ class ReferenceModel:
             # A child that was not heard out, or that belongs to a forked parent, is not used again.
             child, self._child = self._child, None
             if child is None or child.owner != os.getpid() or child.process.poll() is not None:
-                child = _Child()
+                with reporting_os_errors("Cannot start the reference model"):
+                    child = _Child()
             try:
                 verdict, outputs = child.ask(file.path, self._unsent(file, child), inputs)
             except BaseException:
@@ -67,10 +66,7 @@ class ReferenceModel:
         return [np.frombuffer(data, port.dtype).reshape(port.shape) for data, port in pairs]
 
     def _unsent(self, file: TosaFile, child: "_Child") -> bytes:
-        if file.path in child.has:
-            return b""
-        contents = self._bundle.files[file.path]
-        return contents if isinstance(contents, bytes) else b"".join(contents.chunks())
+        return b"" if file.path in child.has else bytes_of(self._bundle.files[file.path])
 
 
 class _Child:
@@ -95,7 +91,7 @@ class _Child:
         self.end = weakref.finalize(self, _end, self.process, self.owner, self._log)
 
     def ask(self, path: str, contents: bytes, inputs: Sequence[Array]) -> tuple[str, list[bytes]]:
-        seconds = _time_limit()
+        seconds = positive_number(TIME_LIMIT, _DEFAULT_SECONDS)
         try:
             self._connection.send((path, contents, list(inputs), seconds))
             reply: tuple[str, list[bytes]] = self._connection.recv()
@@ -123,14 +119,3 @@ def _end(process: subprocess.Popen[bytes], owner: int, log: IO[bytes]) -> None:
         process.kill()
         process.wait()
     log.close()
-
-
-def _time_limit() -> float:
-    text = os.environ.get(TIME_LIMIT) or str(_DEFAULT_SECONDS)
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < 1e8:
-        raise RushlightError(f"{TIME_LIMIT} must be a positive number, and is {text!r}.")
-    return seconds

@@ -1,15 +1,41 @@
 """What every way of running a bundle provides. State is always one array of bytes."""
 
+import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
 
 from rushlight.bundle.manifest import STATUS_MEANINGS, Bundle, Status
-from rushlight.errors import RushlightError, describe
+from rushlight.errors import RushlightError, describe, reporting_os_errors
 from rushlight.ir.types import Array
 
 Call = Sequence[Array]
 """A method's inputs, then room for its outputs. All are aligned and in row-major order."""
+
+
+ALIGNMENT = 64
+
+
+def aligned_bytes(size: int) -> Array:
+    padded = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -padded.ctypes.data % ALIGNMENT
+    return padded[start : start + size]
+
+
+@contextmanager
+def temporary_folder(purpose: str) -> Iterator[Path]:
+    """A folder for the files of `purpose`. A full disk is an error that says so."""
+    with (
+        reporting_os_errors(
+            f"Cannot keep {purpose} in a temporary folder", "Set TMPDIR to another folder."
+        ),
+        tempfile.TemporaryDirectory(prefix="rushlight-") as folder,
+    ):
+        yield Path(folder)
 
 
 @dataclass(frozen=True)
@@ -30,9 +56,13 @@ class Timing:
 class CallFailed(RushlightError):
     """A call returned a status other than success."""
 
-    def __init__(self, message: str, status: Status) -> None:
+    def __init__(
+        self, message: str, status: Status, interruption: BaseException | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
+        self.interruption = interruption
+        """What the caller should see instead, such as the `KeyboardInterrupt` of Ctrl-C."""
 
     def __reduce__(self) -> tuple[type["CallFailed"], tuple[str, Status]]:
         return type(self), (str(self), self.status)

@@ -8,16 +8,16 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from rushlight.bundle.folder import write_files
+from rushlight.bundle.contents import write_files
 from rushlight.bundle.manifest import Contents
 from rushlight.c.backend import FLOAT_FLAGS
-from rushlight.errors import RushlightError
+from rushlight.errors import RushlightError, reporting_os_errors
+from rushlight.runtime.cache import cached
 
 C_FLAGS = ("-O2", *FLOAT_FLAGS)
 _SHOWN_LINES = 20
@@ -40,7 +40,11 @@ def zig_compiler() -> Compiler | None:
 
 
 def host_compiler() -> Compiler:
-    if named := shlex.split(os.environ.get("CC", "")):
+    try:
+        named = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise RushlightError(f"CC cannot be read: {error}. Correct or unset CC.") from None
+    if named:
         path = shutil.which(named[0])
         if not path:
             raise RushlightError(
@@ -58,50 +62,25 @@ def host_compiler() -> Compiler:
     )
 
 
-def cache_folder() -> Path:
-    """`RUSHLIGHT_CACHE`, or else the user's cache folder. Anything in it may be deleted."""
-    if chosen := os.environ.get("RUSHLIGHT_CACHE"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rushlight").absolute()
-
-
 def build(
     compiler: Compiler, arguments: Sequence[str], files: Mapping[str, Contents], suffix: str
 ) -> Path:
-    """Compiles in a folder that holds the files, and gives the path of the one output.
-
-    The output is renamed into the cache only when whole, so two processes can build it at once.
-    """
+    """Compiles in a folder that holds the files, and gives the output's path in the cache."""
     key = hashlib.sha256(repr((compiler.identity, list(arguments), platform.machine())).encode())
     for name, contents in sorted(files.items()):
         digest = (
             hashlib.sha256(contents).hexdigest() if isinstance(contents, bytes) else contents.digest
         )
         key.update(f"{name}\0{digest}".encode())
-    output = _writable_cache() / f"{key.hexdigest()[:32]}{suffix}"
-    if not output.exists():
-        with tempfile.TemporaryDirectory(prefix="building-", dir=output.parent) as folder:
-            write_files(files, Path(folder))
-            _compile([*compiler.command, *arguments, "-o", output.name], folder)
-            Path(folder, output.name).replace(output)
-    return output
+
+    def make(output: Path) -> None:
+        write_files(files, output.parent)
+        _compile([*compiler.command, *arguments, "-o", output.name], output.parent)
+
+    return cached(key.hexdigest(), suffix, make)
 
 
-def _writable_cache() -> Path:
-    folder = cache_folder()
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError:
-        return Path(_fallback_cache().name)
-    return folder if os.access(folder, os.W_OK) else Path(_fallback_cache().name)
-
-
-@cache
-def _fallback_cache() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="rushlight-")
-
-
-def _compile(command: Sequence[str], folder: str) -> None:
+def _compile(command: Sequence[str], folder: Path) -> None:
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode:
         said = "\n".join((done.stderr + done.stdout).strip().splitlines()[:_SHOWN_LINES])
@@ -110,5 +89,6 @@ def _compile(command: Sequence[str], folder: str) -> None:
 
 @cache
 def _identity(command: tuple[str, ...]) -> str:
-    done = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace")
+    with reporting_os_errors(f"Cannot run {command[0]}"):
+        done = subprocess.run([*command, "--version"], capture_output=True, errors="replace")
     return f"{command}\n{done.stdout}"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rushlight.bundle.contents import bytes_of
 from rushlight.bundle.manifest import Bundle, Status
 from rushlight.bundle.tosa import INITIAL_STATE, TosaPort
 from rushlight.errors import RushlightError, describe
@@ -18,8 +19,7 @@ class TosaRunner(Runner):
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(bundle)
         self._reference = ReferenceModel(bundle)
-        initial = bundle.files.get(INITIAL_STATE, b"")
-        self._initial = initial if isinstance(initial, bytes) else b"".join(initial.chunks())
+        self._initial = bytes_of(bundle.files.get(INITIAL_STATE, b""))
         if len(self._initial) != bundle.manifest.report.state_bytes:
             raise RushlightError(f"The manifest is damaged: it does not describe {INITIAL_STATE}.")
 

@@ -1,0 +1,49 @@
+"""Chooses the runner for a bundle."""
+
+import platform
+from dataclasses import replace
+
+from rushlight.bundle import tosa
+from rushlight.bundle.contents import OpenFile, write_files
+from rushlight.bundle.manifest import Bundle
+from rushlight.c.targets import TARGETS, Target
+from rushlight.errors import RushlightError
+from rushlight.runtime.emulated import Emulated
+from rushlight.runtime.in_process import InProcess
+from rushlight.runtime.runner import Runner, temporary_folder
+from rushlight.runtime.tosa_runner import TosaRunner
+
+
+def runs_here(target: Target) -> bool:
+    from numpy._core._multiarray_umath import __cpu_features__ as features
+
+    fits = not target.machines or platform.machine() in target.machines
+    return fits and all(features.get(feature) for feature in target.features)
+
+
+def host_target() -> Target:
+    return next(target for target in TARGETS.values() if runs_here(target))
+
+
+def runner_for(bundle: Bundle) -> Runner:
+    bundle = _with_weights_on_disk(bundle)
+    if bundle.manifest.target == tosa.TARGET:
+        return TosaRunner(bundle)
+    target = TARGETS.get(bundle.manifest.target)
+    if target and runs_here(target):
+        return InProcess(bundle)
+    if target and target.cross:
+        return Emulated(bundle, target.cross)
+    raise RushlightError(
+        f"This machine cannot run code for {bundle.manifest.target}. Compile for the target host."
+    )
+
+
+def _with_weights_on_disk(bundle: Bundle) -> Bundle:
+    """External weights go to a file that has no name, from which they are mapped."""
+    name = bundle.manifest.weights_file
+    if name is None or isinstance(bundle.files[name], OpenFile):
+        return bundle
+    with temporary_folder("the weights") as aside:
+        write_files({name: bundle.files[name]}, aside)
+        return replace(bundle, files={**bundle.files, name: OpenFile(aside / name)})

@@ -1,0 +1,17 @@
+"""Reads numeric settings from environment variables."""
+
+import os
+from contextlib import suppress
+
+from rushlight.errors import RushlightError
+
+_LARGEST = 1e6
+
+
+def positive_number(variable: str, default: float) -> float:
+    """The value of a variable, capped at a million, which the system's timers can still take."""
+    text = os.environ.get(variable) or str(default)
+    with suppress(ValueError):
+        if 0 < float(text) < float("inf"):
+            return min(float(text), _LARGEST)
+    raise RushlightError(f"{variable} must be a positive number, and is {text!r}.")
