@@ -27,7 +27,9 @@ A call is compiled in the first of three ways that applies:
 
 Whatever is left is refused, in one error that gives each operator with its line of the model.
 Inside a branch or loop, that is the line of the `torch.cond` or `torch.while_loop` call.
-A custom operator needs a C function: pass `kernels=[rushlight.CKernel(...)]`.
+A custom operator needs a C function: pass `kernels=[rushlight.CKernel(...)]`. The function may keep
+state or do I/O. Each call runs once and in the model's order, even if nothing reads its result. It
+never runs after a check has failed, though a later check may stop it from running.
 
 ## Types
 
@@ -38,6 +40,12 @@ A custom operator needs a C function: pass `kernels=[rushlight.CKernel(...)]`.
 | `complex64` | Pairs of `float32`, in C too. Store state through `torch.view_as_real` |
 | `float64` and the rest | Refused by name, unless the value is constant |
 | The result of `item()` | `int64`, `bool` or `float32` |
+
+## Accuracy
+
+Norms and variances subtract a mean that is refined from a first estimate, so a large offset costs
+only the rounding of that mean, and a constant signal normalises to zero. Long sums, and the running
+totals of a [stream](streaming.md), do not drift. None of this takes double precision.
 
 ## Limits
 

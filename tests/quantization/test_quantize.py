@@ -170,3 +170,30 @@ def test_verify_allows_for_rounding_but_not_for_another_model():
 def test_bad_calibration_is_explained(calls, options, message):
     with pytest.raises(RushlightError, match=message):
         rushlight.quantize(nn.Sequential(nn.Linear(4, 4)).eval(), calls, **options)
+
+
+class Anchored(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 2)
+        self.register_buffer("anchors", torch.tensor([7.5, 30.0]))
+        self.register_buffer("last", torch.zeros(2))
+
+    def forward(self, x):
+        y, last = self.layer(x), self.last.clone()
+        self.last.copy_(y)
+        chosen = torch.cond(x.sum() > 0, lambda y: y * 2, lambda y: y + 1, (y,))
+        constants = self.anchors.clone(), self.anchors, self.layer.bias * 2, torch.zeros(2)
+        return y, y, x, x.view(2, 2).T, last, chosen, *constants
+
+
+@pytest.mark.parametrize("target", ["host", "tosa"])
+def test_every_int8_output_has_its_scale(target):
+    torch.manual_seed(0)
+    module, calls = Anchored().eval(), [(torch.randn(4),) for _ in range(20)]
+    model = rushlight.compile(rushlight.quantize(module, calls, int8_io=True), target=target)
+    signature, (x,) = model.manifest.signatures[0], calls[0]
+    codes = model(torch.from_numpy(signature.inputs[0].quantization.quantize(x.numpy())))
+    for port, got, expected in zip(signature.outputs, codes, module(x), strict=True):
+        reals = torch.from_numpy(port.quantization.dequantize(got.numpy()))
+        torch.testing.assert_close(reals, expected, rtol=0.01, atol=0.06)

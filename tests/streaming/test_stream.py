@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import rushlight
 from rushlight import RushlightError
+from tests.frontend.harness import Function
 from tests.graph.harness import reloaded
 from tests.harness import close
 from tests.streaming.networks import Apply, Builder
@@ -169,3 +170,14 @@ def test_a_model_that_keeps_state_is_refused():
     program, _ = rushlight.stream(causal().eval(), (torch.ones(1, 3, 20),))
     with pytest.raises(RushlightError, match="keeps state already"):
         rushlight.stream(program)
+
+
+def test_a_streamed_running_sum_does_not_drift():
+    steps = torch.full((16_000,), 440 * 2 * torch.pi / 16_000)
+    program, _ = rushlight.stream(Function(lambda x: x.cumsum(0)), (steps,), chunk=2)
+    model = rushlight.compile(program)
+    phase = torch.cat([model(chunk) for chunk in steps.split(2)])
+    torch.testing.assert_close(phase, steps.cumsum(0), rtol=2e-7, atol=0)
+    model.load_state_dict({"total": torch.ones(1)})
+    assert model(torch.tensor([1, torch.inf])).tolist() == [2, torch.inf]
+    assert model(torch.ones(2)).tolist() == [torch.inf] * 2

@@ -15,7 +15,7 @@ from rushlight.frontend import custom_operators
 from rushlight.frontend.control_flow import CONTROL_FLOW
 from rushlight.frontend.decompose import Slot, decompose
 from rushlight.frontend.rules import Expected, find_rule
-from rushlight.frontend.schemas import bind, is_foldable, is_random
+from rushlight.frontend.schemas import bind, is_custom, is_foldable, is_random
 from rushlight.frontend.sizes import Sizes, shape_depends_on_data
 from rushlight.frontend.tensors import (
     Complex,
@@ -25,10 +25,11 @@ from rushlight.frontend.tensors import (
     element_type,
     is_known,
     refuse_randomness,
+    same_contents,
     to_torch,
     torch_dtype_of,
 )
-from rushlight.graph.operators import name_of, overload_of
+from rushlight.graph.operators import is_pure, name_of, overload_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import HigherOrderOperator, OpOverload, higher_order, pytree
 from rushlight.ir.builder import Builder
@@ -119,6 +120,8 @@ class Interpreter:
             if target.name() not in CONTROL_FLOW:
                 raise Unsupported
             return CONTROL_FLOW[target.name()](self, *args, **kwargs)
+        if is_custom(target) and not node.users and is_pure(node):
+            return None  # it has no kernel, and PyTorch knows of no effect that it has
         if is_foldable(target) and all(map(is_known, pytree.tree_leaves((args, kwargs)))):
             try:
                 return self._fold(target, node, items)
@@ -136,6 +139,7 @@ class Interpreter:
             twin.meta = source.meta
         args: Any = map_arg(node.args, twins.__getitem__)
         call = graph.call_function(args[1], args[2:], map_arg(node.kwargs, twins.__getitem__))
+        graph.output(call)
         _, *traced = node.meta["val"]
         call.meta["val"] = traced if len(traced) > 1 else next(iter(traced), None)
         result = self._call(call, {twin: items[source] for source, twin in twins.items()})
@@ -148,6 +152,8 @@ class Interpreter:
         args, kwargs = map_arg((node.args, node.kwargs), constant)
         with torch.no_grad():
             result = target(*args, **kwargs)
+            if is_custom(target) and not _equal(result, target(*args, **kwargs)):
+                raise custom_operators.missing_kernel()  # it keeps state, or is random
         traced = pytree.tree_leaves(node.meta.get("val"))
         for example, actual in zip(traced, pytree.tree_leaves(result), strict=False):
             self.sizes.learn(example, actual)
@@ -171,7 +177,7 @@ class Interpreter:
                 return result
         if not isinstance(target, OpOverload):
             raise Unsupported
-        if target.namespace not in ("aten", "prims"):
+        if is_custom(target):
             raise custom_operators.missing_kernel()
         try:
             return self._decompose(target, node, items)
@@ -240,6 +246,11 @@ class Interpreter:
 
 
 _GENERAL_FIX = "docs/operators.md lists what is supported."
+
+
+def _equal(first: Any, second: Any) -> bool:
+    pairs = zip(pytree.tree_leaves(first), pytree.tree_leaves(second), strict=True)
+    return all(same_contents(x, y) if isinstance(x, torch.Tensor) else x == y for x, y in pairs)
 
 
 def _any_refused(items: Any) -> bool:

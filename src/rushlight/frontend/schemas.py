@@ -9,10 +9,11 @@ from torch.fx.node import map_arg
 from rushlight.frontend.sizes import Sizes
 from rushlight.frontend.tensors import Unsupported, is_known, to_torch
 from rushlight.graph.operators import arguments_of
-from rushlight.graph.torch_internals import OpOverload, pytree
+from rushlight.graph.torch_internals import OpOverload, has_effects, pytree
 
 _PLACEMENT = {"device", "dim_order", "layout", "memory_format", "non_blocking", "pin_memory"}
 _IMPLIED = {"dtype", "implicit", "requires_grad", "sparse_grad"}
+_MARKERS = ("quantized_decomposed::dequantize", "quantized_decomposed::quantize_per_tensor")
 _RUN_TIME_INTEGERS = {
     "narrow": {"start"},
     "roll": {"shifts"},
@@ -28,12 +29,18 @@ def is_random(operator: OpOverload) -> bool:
     return torch.Tag.nondeterministic_seeded in operator.tags
 
 
+def is_custom(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target.namespace not in ("aten", "prims")
+
+
 def is_foldable(target: Any) -> bool:
     """Whether running it now, on constants, gives what every later run would."""
     if not isinstance(target, OpOverload):
         return callable(target)
-    if target.name().startswith("quantized_decomposed::dequantize"):
-        return False  # it would, but weights are to stay int8
+    if target.name().startswith(_MARKERS):
+        return False  # it would, but weights are to stay int8, and outputs to keep their scales
+    if is_custom(target) and (has_effects(target) or not target._schema.returns):
+        return False
     uninitialised = any(word in target.name() for word in ("empty", "resize"))
     return not (uninitialised or is_random(target) or target._schema.is_mutable)
 

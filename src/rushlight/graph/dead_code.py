@@ -2,13 +2,13 @@
 
 from torch.fx import GraphModule
 
-from rushlight.graph.operators import is_pure
+from rushlight.graph.operators import calls_custom_operator, is_pure
 
 
 def remove_dead_code(module: GraphModule) -> None:
-    """Keeps every write, check and random draw, and whatever they read."""
+    """Keeps every write, check, random draw and custom operator, and whatever they read."""
     for node in reversed(module.graph.nodes):
-        if not node.users and is_pure(node):
+        if not node.users and is_pure(node) and not calls_custom_operator(node):
             module.graph.erase_node(node)
     used = {str(node.target).split(".")[0] for node in module.graph.find_nodes(op="get_attr")}
     for name, child in list(module.named_children()):

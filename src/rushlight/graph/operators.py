@@ -29,6 +29,7 @@ _UNDECLARED_VIEWS = {
 }
 """These can return an operand's memory, though neither schema nor tags say so."""
 
+_KNOWN_NAMESPACES = ("", "aten", "prims", "dim_order_ops", "quantized_decomposed")
 _STATISTICS_FLAGS = ("training", "use_input_stats")
 
 
@@ -147,6 +148,13 @@ def is_random(node: Node) -> bool:
     switches += ["p"] if "dropout" in name_of(node) else []
     arguments = arguments_of(node)
     return all(arguments.get(switch) != 0 for switch in switches)
+
+
+def calls_custom_operator(node: Node) -> bool:
+    """At any depth. A custom operator may be random, or keep a count, without saying so."""
+    inner = (each for region in regions_of(node) for each in region.graph.nodes)
+    custom = name_of(node).partition("::")[0] not in _KNOWN_NAMESPACES
+    return custom or any(map(calls_custom_operator, inner))
 
 
 def is_pure(node: Node) -> bool:

@@ -12,7 +12,14 @@ from torch.fx.node import map_arg
 from rushlight.graph.aliases import Aliases
 from rushlight.graph.dead_code import remove_dead_code
 from rushlight.graph.dialects import LIFTED_SCALAR
-from rushlight.graph.operators import arguments_of, attribute_of, is_pure, modules_in, name_of
+from rushlight.graph.operators import (
+    arguments_of,
+    attribute_of,
+    calls_custom_operator,
+    is_pure,
+    modules_in,
+    name_of,
+)
 from rushlight.graph.pass_manager import public_pass
 from rushlight.graph.signature import (
     check_counts,
@@ -23,9 +30,6 @@ from rushlight.graph.signature import (
 )
 from rushlight.graph.torch_internals import HigherOrderOperator
 from rushlight.graph.values import infer_missing_values
-
-_KNOWN_NAMESPACES = ("", "aten", "prims", "dim_order_ops", "quantized_decomposed")
-"""A custom operator may be random, or keep a count, without saying so."""
 
 _LITERALS = (LIFTED_SCALAR, "lifted_tensor_")
 """How `to_edge` and export name the tensors that they make from numbers in the model's code."""
@@ -87,7 +91,7 @@ def _is_mergeable(node: Node) -> bool:
     return (
         node.op == "call_function"
         and not isinstance(node.target, HigherOrderOperator)
-        and name_of(node).partition("::")[0] in _KNOWN_NAMESPACES
+        and not calls_custom_operator(node)
         and "unbacked_bindings" not in node.meta
         and is_pure(node)
     )

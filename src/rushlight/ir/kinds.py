@@ -96,7 +96,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Quantize:
-    """From float to int8."""
+    """From float to int8. Never folded, so that even a constant output keeps its scale."""
 
     quantization: Quantization
 

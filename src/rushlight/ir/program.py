@@ -197,6 +197,10 @@ class Program:
     states: tuple[State, ...]
     methods: tuple[Method, ...]
 
+    def walk(self) -> Iterator[Operation]:
+        """Every operation of every method, at any depth."""
+        return (operation for method in self.methods for operation in method.body.walk())
+
 
 def types_of(values: Sequence[Value]) -> tuple[TensorType, ...]:
     return tuple(value.type for value in values)

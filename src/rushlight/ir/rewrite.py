@@ -5,11 +5,14 @@ from dataclasses import replace
 
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
-from rushlight.ir.program import Method, Operation, Program, Region, Value
+from rushlight.ir.program import Method, Operation, Program, Region, State, Value, types_of
 from rushlight.ir.verifier import verify_program
 
 Rule = Callable[[Builder, Operation, list[Value]], Value | Sequence[Value] | None]
 """Takes an old operation and its new operands. Returns its new results, or None to keep it."""
+Convert = Callable[[Sequence[Value]], Sequence[Value]]
+"""Changes the form of values that are carried: state, a loop's carries or a branch's results."""
+Users = dict[Value, list[Operation | None]]
 
 
 def keep(b: Builder, operation: Operation, operands: list[Value]) -> None:
@@ -17,8 +20,14 @@ def keep(b: Builder, operation: Operation, operands: list[Value]) -> None:
 
 
 class Rewriter:
-    def __init__(self, b: Builder, rule: Rule = keep) -> None:
-        self.b = b
+    """A pass that needs more than a rule overrides `copy`.
+
+    To change how values are carried, it gives two conversions: `pack` from the old form to the new
+    one, and `unpack` back.
+    """
+
+    def __init__(self, rule: Rule = keep, b: Builder | None = None) -> None:
+        self.b = b or Builder()
         self.rule = rule
         self.new: dict[Value, Value] = {}
 
@@ -40,32 +49,65 @@ class Rewriter:
         return [self.value(result) for result in region.results]
 
     def copy(self, operation: Operation, operands: list[Value]) -> Sequence[Value]:
-        if not operation.regions:
-            return self.b.emit_all(operation.kind, operands)
+        if operation.regions:
+            return self.control_flow(operation, operands)
+        return self.b.emit_all(operation.kind, operands)
+
+    def control_flow(
+        self,
+        operation: Operation,
+        operands: list[Value],
+        pack: Convert = list,
+        unpack: Convert = list,
+    ) -> Sequence[Value]:
+        """Rebuilds a branch or a loop."""
         first, second = operation.regions
         if isinstance(operation.kind, kinds.If):
-            return self.b.branch(
-                operands[0], lambda: self.inline(first, ()), lambda: self.inline(second, ())
+            results = self.b.branch(
+                operands[0],
+                lambda: pack(self.inline(first, ())),
+                lambda: pack(self.inline(second, ())),
             )
-        return self.b.loop(
-            operands,
-            lambda *carries: self.inline(first, carries)[0],
-            lambda *carries: self.inline(second, carries),
-        )
+        else:
+            results = self.b.loop(
+                pack(operands),
+                lambda *carries: self.inline(first, unpack(carries))[0],
+                lambda *carries: pack(self.inline(second, unpack(carries))),
+            )
+        return unpack(results)
 
-    def method(self, method: Method) -> Method:
-        types = [parameter.type for parameter in method.body.parameters]
-        body = self.b.region(types, lambda *parameters: self.inline(method.body, parameters))
-        return replace(method, body=body)
+    def method(
+        self, method: Method, states: Sequence[State], pack: Convert = list, unpack: Convert = list
+    ) -> Method:
+        """Rebuilds a method over these states."""
+        inputs = len(method.inputs)
+        given = len(method.outputs) + inputs
+
+        def body(*parameters: Value) -> list[Value]:
+            results = self.inline(method.body, [*parameters[:inputs], *unpack(parameters[inputs:])])
+            return [*results[:given], *pack(results[given:])]
+
+        types = [*types_of(method.inputs), *(state.type for state in states)]
+        return replace(method, body=self.b.region(types, body))
+
+    def program(
+        self,
+        program: Program,
+        states: Sequence[State] | None = None,
+        pack: Convert = list,
+        unpack: Convert = list,
+    ) -> Program:
+        """Rebuilds every method, over new states if there are any."""
+        states = program.states if states is None else tuple(states)
+        return Program(states, tuple(self.method(m, states, pack, unpack) for m in program.methods))
 
 
 def rewrite(program: Program, rule: Rule) -> Program:
     """Applies the rule to every operation of every method, at any depth."""
-    b = Builder()
-    return replace(program, methods=tuple(Rewriter(b, rule).method(m) for m in program.methods))
+    return Rewriter(rule).program(program)
 
 
-def users_in(program: Program) -> dict[Value, list[Operation | None]]:
+def users_in(program: Program) -> Users:
     """`Region.users` over all methods. Constants, which methods share, are left out."""
     found = (method.body.users().items() for method in program.methods)
     return {value: users for pairs in found for value, users in pairs if not value.is_constant}

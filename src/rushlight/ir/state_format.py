@@ -8,6 +8,8 @@ import numpy as np
 from rushlight.ir.quantization import Quantization
 from rushlight.ir.types import Array, Shape, TensorType, inverse
 
+ROUNDING_ERROR = "_rounding_error"
+"""In the name of a buffer that holds only what rounding took from a stream's running total."""
 _LARGEST_ALIGNMENT = 64
 
 
@@ -33,6 +35,11 @@ class StateFormat:
     """Set if a float buffer is stored as int8."""
     former_names: tuple[str, ...] = ()
     """What earlier releases called it. State dicts and C accessors still take these."""
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether a state dict may lack it, which sets it to zero."""
+        return all(ROUNDING_ERROR in name for name in self.names)
 
     def to_buffer(self, stored: Array, states: Sequence[Array]) -> Array:
         if self.ring:

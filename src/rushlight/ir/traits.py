@@ -40,7 +40,7 @@ TRAITS: dict[type, Trait] = {
     kinds.Cast: Trait.POINTWISE,
     kinds.Bitcast: Trait.POINTWISE,
     kinds.Table: Trait.POINTWISE,
-    kinds.Quantize: _NONE,
+    kinds.Quantize: Trait.OPAQUE,
     kinds.Dequantize: Trait.OPAQUE,
     kinds.Reshape: Trait.VIEW,
     kinds.Transpose: Trait.VIEW,

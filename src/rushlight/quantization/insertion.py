@@ -50,8 +50,8 @@ def insert(
     for at, node in enumerate(originals):
         if node in rounded and writes.get(at) in selection.computed:
             outputs[at] = rounded[node]
-        elif node in rounded and at not in writes and int8_io:
-            outputs[at] = rounded[node].args[0]
+        elif node in rounded and at not in writes and int8_io and node.meta["val"].numel():
+            outputs[at] = _codes_of(editor, rounded[node])
     set_outputs(program.graph, outputs)
     if int8_io and program.example_inputs:
         leaves, nesting = pytree.tree_flatten(program.example_inputs)
@@ -70,6 +70,15 @@ def _round(editor: Editor, node: Node, quantization: Quantization, is_codes: boo
     source = node if is_codes else codes
     set_value(source, codes.meta["val"])
     return editor.call_after(codes, like, _OPERATORS.dequantize_per_tensor.default, source, *given)
+
+
+def _codes_of(editor: Editor, rounded: Node) -> Node:
+    """An input that is returned is quantised again, so that the output shows its scale."""
+    (codes,) = rounded.all_input_nodes
+    if codes.op != "placeholder":
+        return codes
+    quantize = _OPERATORS.quantize_per_tensor.default
+    return editor.call_after(rounded, rounded, quantize, rounded, *rounded.args[1:])
 
 
 def _insert_weights(

@@ -29,7 +29,7 @@ def write_state(layout: Sequence[StoredState], state: Array, given: Mapping[str,
     missing = [
         e.format.names[0]
         for e in layout
-        if e.format.names and given.keys().isdisjoint(e.format.names)
+        if not e.format.is_optional and given.keys().isdisjoint(e.format.names)
     ]
     unknown = [name for name in given if name not in current]
     if missing or unknown:

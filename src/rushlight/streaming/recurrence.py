@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from rushlight.graph.operators import arguments_of, name_of, nodes_in
+from rushlight.ir.state_format import ROUNDING_ERROR
 from rushlight.streaming.editor import Editor, Timed, aten
 from rushlight.streaming.frames import steady, whole_shape
 from rushlight.streaming.windows import Rule
@@ -23,9 +24,24 @@ def _running(editor: Editor, node: Node, x: Timed) -> Timed | None:
     own = editor.again(x.node, x.axis, **node.kwargs)
     shape = [1 if axis == x.axis else size for axis, size in enumerate(x.shape)]
     total = editor.state("total", torch.full(shape, neutral, dtype=own.meta["val"].dtype))
-    made = editor.call(combine, own, total)
+    if combine is aten.add.Tensor and own.meta["val"].is_floating_point():
+        made = _compensated_sum(editor, total, own, x)
+    else:
+        made = editor.call(combine, own, total)
     editor.write(total, editor.slice(made, x.axis, x.frames - 1, 1))
     return replace(x, node=made, fill=0.0)
+
+
+def _compensated_sum(editor: Editor, total: Node, sums: Node, x: Timed) -> Node:
+    """Kahan's method: what rounding takes from the total in one call is added back in the next."""
+    like = total.meta["val"]
+    error = editor.state(f"total{ROUNDING_ERROR}", torch.zeros(like.shape, dtype=like.dtype))
+    owed = editor.call(aten.add.Tensor, sums, error)
+    made = editor.call(aten.add.Tensor, owed, total)
+    last_owed, last = (editor.slice(each, x.axis, x.frames - 1, 1) for each in (owed, made))
+    lost = editor.call(aten.sub.Tensor, last_owed, editor.call(aten.sub.Tensor, last, total))
+    editor.write(error, editor.call(aten.nan_to_num.default, lost, 0.0, 0.0, 0.0))
+    return made
 
 
 def _recurrent(editor: Editor, node: Node, x: Timed) -> Timed:

@@ -12,18 +12,11 @@ import numpy as np
 
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Region, Value
+from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import BOOL, INT32, INT64, DType, compact
 
 Interval = tuple[int, int]
 
-_KEEP_ELEMENTS = (
-    kinds.Reshape,
-    kinds.Transpose,
-    kinds.Broadcast,
-    kinds.Slice,
-    kinds.Gather,
-    kinds.Guard,
-)
 _EXTREME_AT_CORNERS: dict[str, Callable[..., int]] = {
     "negate": lambda a: -a,
     "add": lambda a, b: a + b,
@@ -106,7 +99,8 @@ class Bounds:
                 return self._combined("add", x, prod(window.size for window in windows))
             case kinds.MatMul() | kinds.Convolution():
                 return self._product(kind, operands[1])
-        return self[x] if isinstance(kind, (kinds.Cast, *_KEEP_ELEMENTS)) else None
+        moves = has_trait(kind, Trait.VIEW | Trait.GATHER)
+        return self[x] if moves or isinstance(kind, kinds.Cast | kinds.Guard) else None
 
     def _combined(self, function: str, x: Value, count: int) -> Interval:
         if function == "multiply":

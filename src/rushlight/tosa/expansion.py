@@ -11,17 +11,24 @@ import numpy as np
 
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
+from rushlight.ir.decompositions import (
+    attention,
+    matmul_by_reduction,
+    softmax,
+    without_hidden_values,
+)
 from rushlight.ir.elementwise import identity_of
 from rushlight.ir.kinds import Kind
 from rushlight.ir.program import Operation, Region, Value, types_of
 from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.simplify import uniform
-from rushlight.ir.types import BOOL, FLOAT32, INDEX, INT8, INT16, INT32, UINT8, resized
+from rushlight.ir.types import BOOL, FLOAT32, INDEX, INT8, INT16, INT32, UINT8, Shape, resized
 from rushlight.tosa.functions import COMPOSED, power
 
 _NARROW = (BOOL, UINT8, INT8, INT16)
 _ON_ANY_WIDTH = ("select", "not", "and", "or", "xor")
 _MOST_INDICES_COMPARED = 1024
+_TERMS_IN_A_BLOCK = 16
 
 
 class Expanding(Builder):
@@ -41,7 +48,7 @@ def expand(region: Region) -> Region:
         return power(b, *operands) if operation.kind == kinds.Elementwise("pow") else None
 
     b = Expanding()
-    return b.region(types_of(region.parameters), lambda *p: Rewriter(b, rule).inline(region, p))
+    return b.region(types_of(region.parameters), lambda *p: Rewriter(rule, b).inline(region, p))
 
 
 def _expanded(b: Builder, kind: Kind, operands: list[Value]) -> Value | None:
@@ -67,17 +74,19 @@ def _expanded(b: Builder, kind: Kind, operands: list[Value]) -> Value | None:
             return _scatter(b, kind, x, indices, updates)
         case kinds.Reduce(), [x]:
             return _reduce(b, kind, x)
+        case kinds.MatMul(), [x, y] if x.dtype == FLOAT32 and x.shape[-2] == y.shape[-1] == 1:
+            return matmul_by_reduction(b, x, y)  # a dot product, which is then summed in blocks
         case kinds.ArgReduce(), [x]:
             return _arg_reduce(b, kind, x)
         case kinds.Cumulate(function, axis), [x]:
             return _cumulate(b, function, axis, x)
         case kinds.Softmax(axis), [x]:
-            powers = b.apply("exp", b.apply("subtract", x, b.reduce("maximum", x, [axis])))
-            return b.apply("divide", powers, b.reduce("add", powers, [axis]))
+            return softmax(b, x, axis)
         case kinds.Pool(), [x]:
             return _pool(b, kind, x)
-        case kinds.Attention(scale), _:
-            return _attention(b, scale, *operands)
+        case kinds.Attention(scale), [query, keys, values, mask]:
+            values = without_hidden_values(b, values, mask)
+            return attention(b, Builder.matmul, scale, query, keys, values, mask)
     return None
 
 
@@ -146,11 +155,25 @@ def _reduce(b: Builder, kind: kinds.Reduce, x: Value) -> Value | None:
     arithmetic = kind.function in ("add", "multiply")
     if x.dtype == UINT8 or (arithmetic and x.dtype in _NARROW):
         return b.cast(b.emit(kind, b.cast(x, INT32)), x.dtype)
+    if kind.function == "add" and x.dtype == FLOAT32:
+        return _sum_in_blocks(b, x, kind.axes)
     if kind.function != "multiply" or x.dtype == FLOAT32:
         return None
     for axis in kind.axes:
         x = b.slice(_cumulate(b, "multiply", axis, x), axis, x.shape[axis] - 1, 1)
     return x
+
+
+def _sum_in_blocks(b: Builder, x: Value, axes: Shape) -> Value | None:
+    """REDUCE_SUM may add one term after another, which drifts. So no sum is left long."""
+    axis = max(axes, key=x.shape.__getitem__)
+    if x.shape[axis] <= 2 * _TERMS_IN_A_BLOCK:
+        return None
+    padded = b.pad(x, axis, 0, -x.shape[axis] % _TERMS_IN_A_BLOCK)
+    blocks = padded.shape[axis] // _TERMS_IN_A_BLOCK
+    split = (math.prod(x.shape[:axis]) * blocks, _TERMS_IN_A_BLOCK, math.prod(x.shape[axis + 1 :]))
+    sums = b.reduce("add", b.reshape(padded, split), [1])
+    return b.reduce("add", b.reshape(sums, resized(x.shape, axis, blocks)), axes)
 
 
 def _arg_reduce(b: Builder, kind: kinds.ArgReduce, x: Value) -> Value | None:
@@ -176,6 +199,9 @@ def _cumulate(b: Builder, function: str, axis: int, x: Value) -> Value:
 
 def _pool(b: Builder, kind: kinds.Pool, x: Value) -> Value | None:
     windows, channels = kind.windows, x.shape[-1]
+    lengths = [w.size for w in windows if not (w.before or w.after)]
+    if kind.function == "add" and x.dtype == FLOAT32 and lengths == list(x.shape[1:-1]):
+        return b.reduce("add", x, range(1, x.rank - 1))
     if len(windows) <= 2 and kind.function == "add" and x.dtype == FLOAT32:
         ones = b.full((*(window.size for window in windows), 1, channels), 1, FLOAT32)
         return b.emit(kinds.Convolution(windows, channels), x, ones)
@@ -190,22 +216,3 @@ def _pool(b: Builder, kind: kinds.Pool, x: Value) -> Value | None:
         taps = (b.slice(padded, axis, start, positions, window.stride) for start in starts)
         x = reduce(lambda total, tap: b.apply(kind.function, total, tap), taps)
     return x
-
-
-def _attention(
-    b: Builder, scale: float, query: Value, keys: Value, values: Value, mask: Value
-) -> Value:
-    batch, groups, slots, _ = keys.shape
-    rows = (batch, groups, query.shape[1] // groups * query.shape[2])
-    scores = b.matmul(b.reshape(query, (*rows, query.shape[3])), b.move_axis(keys, -1, -2))
-    scores, seen = b.apply("multiply", scores, scale), b.reshape(mask, (*rows, slots))
-    if mask.dtype != BOOL:
-        scores = b.apply("add", scores, seen)
-        seen = b.apply("not", b.apply("equal", seen, -math.inf))
-    scores = b.apply("select", seen, scores, -math.inf)
-    largest = b.reduce("maximum", scores, [3])
-    blind = b.apply("equal", largest, -math.inf)
-    powers = b.apply("exp", b.apply("subtract", scores, largest))
-    values = b.apply("select", b.move_axis(b.reduce("maximum", seen, [2]), 2, 3), values, 0)
-    mixed = b.apply("divide", b.matmul(powers, values), b.reduce("add", powers, [3]))
-    return b.reshape(b.apply("select", blind, 0, mixed), (*query.shape[:3], values.shape[3]))

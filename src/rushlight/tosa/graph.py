@@ -5,6 +5,7 @@ Every tensor has at least one axis, so a scalar has the shape `(1,)`.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,17 @@ import numpy as np
 from rushlight.errors import Origin
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
-from rushlight.ir.types import FLOAT32, INT8, INT64, Array, DType, Shape, compact, resized
+from rushlight.ir.types import (
+    FLOAT32,
+    INT8,
+    INT64,
+    Array,
+    DType,
+    Shape,
+    compact,
+    diagonals,
+    resized,
+)
 from rushlight.tosa.bounds import Bounds
 
 LARGEST_RANK = 6
@@ -137,7 +148,23 @@ class Graph:
             return self.tensors[value]
         if value.size <= _LARGEST_REPETITIVE_CONSTANT:
             return self.weight(value.data)
-        return self.tile(self.weight(compact(value.data)), value.shape)
+        return self.tile(self.unrepeated(value.data), value.shape)
+
+    def unrepeated(self, data: Array) -> Tensor:
+        """A constant, with each axis along which it only repeats cut to length one."""
+        small = compact(data)
+        lines = diagonals(small) if small.size > _LARGEST_REPETITIVE_CONSTANT else None
+        if lines is None:
+            return self.weight(small)
+        # Rows that are one element shorter than the tiled diagonals each start one further left.
+        (rows, columns), count = small.shape[-2:], prod(small.shape[:-2])
+        period = rows + columns
+        line = np.roll(np.pad(lines.reshape(count, -1), [(0, 0), (0, 1)]), 1 - rows, 1)
+        tiled = self.tile(self.weight(line), (count, rows * period))
+        skewed = self.reshape(
+            self.slice(tiled, 1, 0, rows * (period - 1)), (count, rows, period - 1)
+        )
+        return self.reshape(self.slice(skewed, 2, 0, columns), small.shape)
 
     # ---- Constants ----
 

@@ -31,7 +31,7 @@ def narrowed(dtype: DType) -> DType:
 
 def narrow(region: Region, problems: Problems) -> Region:
     b = Expanding()
-    narrower = _Narrower(b, Bounds(region, int64_as=INT32), problems)
+    narrower = _IntegerNarrower(b, Bounds(region, int64_as=INT32), problems)
     types = [TensorType(narrowed(value.dtype), value.shape) for value in region.parameters]
     return b.region(types, lambda *parameters: narrower.inline(region, parameters))
 
@@ -46,9 +46,9 @@ def require_fit(b: Builder, x: Value, low: Value | int, high: Value | int) -> Va
     return b.guard(inside, b.apply("equal", inside, x), "assertion", TOO_LARGE)
 
 
-class _Narrower(Rewriter):
+class _IntegerNarrower(Rewriter):
     def __init__(self, b: Builder, bounds: Bounds, problems: Problems) -> None:
-        super().__init__(b)
+        super().__init__(b=b)
         self.bounds, self.problems = bounds, problems
 
     def inline(self, region: Region, arguments: Sequence[Value]) -> list[Value]:

@@ -37,7 +37,7 @@ def compile_with_delegate(
     written, left_in_c, methods = Written(npu), list[LeftInC](), []
     for method in program.methods:
         plan = _plan(method.body, npu)
-        methods.append(_Replacer(b, method, plan, written).method(method))
+        methods.append(_Replacer(b, method, plan, written).method(method, program.states))
         kept = (each for each in plan.kept if each in plan.left)
         left_in_c += [LeftInC(method.name, each.origin, plan.left[each]) for each in kept]
     program = replace(program, methods=tuple(methods))
@@ -110,7 +110,7 @@ def _narrowed(value: Value) -> TensorType:
 
 class _Replacer(Rewriter):
     def __init__(self, b: Builder, method: Method, plan: _Plan, written: Written) -> None:
-        super().__init__(b)
+        super().__init__(b=b)
         self.name, self.plan, self.written = method.name, plan, written
         self.bounds = Bounds(method.body)
         self.paths: dict[Region, tuple[str, ...]] = {method.body: ()}

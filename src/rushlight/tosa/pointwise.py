@@ -8,7 +8,7 @@ import numpy as np
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Value
 from rushlight.ir.simplify import uniform
-from rushlight.ir.types import BOOL, INT8, INT32, Array, DType, compact
+from rushlight.ir.types import BOOL, INT8, INT32, Array, DType
 from rushlight.tosa import products
 from rushlight.tosa.bounds import limits, within
 from rushlight.tosa.graph import Graph, Tensor, Unsupported
@@ -78,9 +78,7 @@ def _unrepeated(g: Graph, value: Value) -> Tensor:
     """TOSA's elementwise operators repeat axes of length one by themselves."""
     if value.data is not None:
         same = uniform(value) is not None
-        return g.weight(
-            value.data[(slice(1),) * value.rank + (...,)] if same else compact(value.data)
-        )
+        return g.unrepeated(value.data[(slice(1),) * value.rank + (...,)] if same else value.data)
     return g.tensor(value.operands[0] if isinstance(value.kind, kinds.Broadcast) else value)
 
 

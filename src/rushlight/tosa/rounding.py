@@ -10,20 +10,20 @@ from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Operation, Program, Value
 from rushlight.ir.rewrite import rewrite
+from rushlight.ir.traits import Trait, has_trait
 from rushlight.tosa.functions import is_finite, residual
 
 _ROUNDINGS = [kinds.Elementwise(name) for name in ("floor", "ceil", "trunc", "rint", "fmod")]
 _COMPARISONS = [kinds.Elementwise(name) for name in ("equal", "less", "less_equal")]
-_PASS_ON = (kinds.Elementwise, kinds.Reshape, kinds.Transpose, kinds.Broadcast, kinds.Slice)
 
 
 def correct_roundings(program: Program) -> Program:
     rounded: set[Value] = set()
     compared: set[Value] = set()
-    for operation in reversed([each for m in program.methods for each in m.body.walk()]):
+    for operation in reversed(list(program.walk())):
         kind = operation.kind
         floats = [value for value in operation.operands if value.dtype.kind == "f"]
-        passes_on = isinstance(kind, _PASS_ON) and operation.result in rounded
+        passes_on = has_trait(kind, Trait.POINTWISE | Trait.VIEW) and operation.result in rounded
         if kind in _ROUNDINGS or isinstance(kind, kinds.Cast) or passes_on:
             rounded.update(floats)
         elif kind in _COMPARISONS:

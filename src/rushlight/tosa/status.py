@@ -40,7 +40,7 @@ def add_status(region: Region) -> tuple[Region, tuple[Check, ...]]:
 
 class _Threader(Rewriter):
     def __init__(self, b: Builder, bounds: Bounds) -> None:
-        super().__init__(b)
+        super().__init__(b=b)
         self.bounds = bounds
         self.status = b.constant(0, INT32)
         self.checks: dict[Check, int] = {}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rushlight.frontend.rules.arithmetic import rsqrt, square
-from rushlight.frontend.rules.reductions import mean
+from rushlight.frontend.rules.reductions import centre_of, mean
 from rushlight.frontend.rules.table import Expected, along, ranked, rule
 from rushlight.frontend.tensors import Unsupported
 from rushlight.ir import kinds
@@ -38,7 +38,7 @@ def _log_softmax(b: Builder, out: Expected, x: Value, axis: int, *_: Any) -> Val
 
 def _standardise(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> list[Value]:
     """The result, the mean, and the reciprocal of the deviation."""
-    centre = mean(b, x, axes)
+    centre = centre_of(b, x, axes)
     centred = b.apply("subtract", x, centre)
     scale = rsqrt(b, b.apply("add", mean(b, square(b, centred), axes), epsilon))
     return [b.apply("multiply", centred, scale), centre, scale]

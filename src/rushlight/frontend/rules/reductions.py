@@ -19,6 +19,9 @@ from rushlight.ir.types import BOOL, FLOAT32, INDEX
 Axes = int | Sequence[int] | None
 Extreme = Literal["maximum", "minimum"]
 
+_LONGEST_SHORT_ROW = 4096
+"""No element of such a row lies more than 64 standard deviations from the mean."""
+
 
 def axes_of(x: Value, axes: Axes) -> list[int]:
     """No axes at all means every axis."""
@@ -53,6 +56,21 @@ def mean(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     return b.apply("divide", b.reduce("add", x, axes), prod(x.shape[axis] for axis in axes))
 
 
+def centre_of(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    """The mean, for subtracting from `x`: it is accurate beside the spread, whatever the offset.
+
+    It averages the distances from an estimate, so a constant signal gives exactly itself. In a
+    short row any element is near enough to the mean to be that estimate.
+    """
+    estimate = x
+    if 0 < prod(x.shape[axis] for axis in axes) <= _LONGEST_SHORT_ROW:
+        for axis in axes:
+            estimate = b.slice(estimate, axis, 0, 1)
+    else:
+        estimate = mean(b, x, axes)
+    return b.apply("add", estimate, mean(b, b.apply("subtract", x, estimate), axes))
+
+
 @rule("mean")
 def _mean(b: Builder, out: Expected, x: Value, axes: Axes = None, *_: Any) -> Value:
     return mean(b, b.cast(x, FLOAT32), axes_of(x, axes))
@@ -63,7 +81,7 @@ def _variance(
     b: Builder, out: Expected, x: Value, axes: Axes, correction: Operand | None, keepdim: bool
 ) -> list[Value]:
     axes = axes_of(x, axes)
-    centre = mean(b, x, axes)
+    centre = centre_of(b, x, axes)
     squares = b.reduce("add", square(b, b.apply("subtract", x, centre)), axes)
     lost = as_value(b, 1 if correction is None else correction, FLOAT32)
     freedom = b.apply("maximum", b.apply("subtract", prod(x.shape[axis] for axis in axes), lost), 0)

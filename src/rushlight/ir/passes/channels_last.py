@@ -14,8 +14,8 @@ from typing import Any
 
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
-from rushlight.ir.program import Method, Operation, Program, State, Value
-from rushlight.ir.rewrite import Rewriter, users_in
+from rushlight.ir.program import Operation, Program, State, Value
+from rushlight.ir.rewrite import Rewriter, Users, users_in
 from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import Shape, inverse
 
@@ -28,21 +28,13 @@ def choose_layouts(program: Program) -> Program:
         _wanted_order([method.states[number] for method in program.methods], users)
         for number in range(len(program.states))
     ]
-    b = Builder()
-
-    def lay_out(method: Method) -> Method:
-        def body(*parameters: Value) -> list[Value]:
-            inputs, stored = parameters[: len(method.inputs)], parameters[len(method.inputs) :]
-            buffers = [b.transpose(s, inverse(p)) for s, p in zip(stored, orders, strict=True)]
-            results = Rewriter(b, _sink).inline(method.body, [*inputs, *buffers])
-            first = len(results) - len(orders)
-            return [*results[:first], *map(b.transpose, results[first:], orders)]
-
-        types = [*(value.type for value in method.inputs), *(state.type for state in states)]
-        return replace(method, body=b.region(types, body))
-
-    states = tuple(map(_permuted, program.states, orders))
-    return Program(states, tuple(map(lay_out, program.methods)))
+    rewriter = Rewriter(_sink)
+    return rewriter.program(
+        program,
+        list(map(_permuted, program.states, orders)),
+        pack=lambda buffers: list(map(rewriter.b.transpose, buffers, orders)),
+        unpack=lambda stored: list(map(rewriter.b.transpose, stored, map(inverse, orders))),
+    )
 
 
 def reorders(permutation: Shape, shape: Shape) -> bool:
@@ -56,7 +48,7 @@ def _permuted(state: State, order: Shape) -> State:
     return State(replace(state.format, permutation=permutation), state.initial.transpose(order))
 
 
-def _wanted_order(values: Sequence[Value], users: dict[Value, list[Operation | None]]) -> Shape:
+def _wanted_order(values: Sequence[Value], users: Users) -> Shape:
     """The transpose that a state meets just before a convolution or pool, if it meets one."""
     rank = values[0].rank
     for _ in range(_SEARCH_DEPTH):

@@ -3,7 +3,7 @@
     %1 = mat_mul %x, constant:f32[64,32]    ->    %1 = mat_mul %x, encoded:f32[64,32] bits=8
 
 Only learned constants are touched, so masks and the tables of transforms stay exact. A weight that
-the requested type would ruin gets the next wider one.
+the requested type would ruin stays float32.
 """
 
 from collections.abc import Iterator
@@ -42,8 +42,8 @@ class _Format:
 
 _INT8 = _Format(INT8, 127, 0.15)
 _FLOAT16 = _Format(FLOAT16, None, 0.002)
-_SCALED_FLOAT16 = _Format(FLOAT16, 2**15, 0.002)
-_FORMATS = {"float16": (_FLOAT16, _SCALED_FLOAT16), "int8": (_INT8, _FLOAT16, _SCALED_FLOAT16)}
+_SCALED_FLOAT16 = _Format(FLOAT16, 2**15, 0.0003)
+_FORMATS = {"float16": (_FLOAT16, _SCALED_FLOAT16), "int8": (_INT8,)}
 """For each requested type, the formats to try in turn."""
 
 

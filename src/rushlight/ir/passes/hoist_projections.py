@@ -6,10 +6,8 @@ while:                                     %1 = mat_mul %sequence, weights
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from rushlight.ir import kinds
-from rushlight.ir.builder import Builder
 from rushlight.ir.program import Operation, Program, Value
 from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.simplify import uniform
@@ -17,13 +15,12 @@ from rushlight.ir.types import FLOAT32
 
 
 def hoist_projections(program: Program) -> Program:
-    b = Builder()
-    return replace(program, methods=tuple(_Hoister(b).method(m) for m in program.methods))
+    return _Hoister().program(program)
 
 
 class _Hoister(Rewriter):
-    def __init__(self, b: Builder) -> None:
-        super().__init__(b)
+    def __init__(self) -> None:
+        super().__init__()
         self.hoisted: dict[Operation, tuple[Value, Value]] = {}
         """For a product in a loop: its results for every trip, and the old index into them."""
 

@@ -16,9 +16,9 @@ import numpy as np
 
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
+from rushlight.ir.decompositions import attention, matmul_by_reduction
 from rushlight.ir.evaluator import evaluate
 from rushlight.ir.integer import codes, products, sums
-from rushlight.ir.integer.attention import attention
 from rushlight.ir.integer.codes import ALL_CODES, Lookup
 from rushlight.ir.integer.products import Weights
 from rushlight.ir.integer.softmax import LONGEST_ROW, softmax
@@ -36,17 +36,14 @@ _SEARCH_DEPTH = 12
 
 
 def lower_quantized(program: Program) -> Program:
-    if not is_quantized(program):
-        return program
-    b = Builder()
-    return replace(program, methods=tuple(_Lowering(b).method(m) for m in program.methods))
+    return _QuantizedLowering().program(program) if is_quantized(program) else program
 
 
-class _Lowering(Rewriter):
+class _QuantizedLowering(Rewriter):
     """The three tables are keyed by the old program's values, and hold the new program's."""
 
-    def __init__(self, b: Builder) -> None:
-        super().__init__(b, self.lower)
+    def __init__(self) -> None:
+        super().__init__(self.lower)
         self.lookups: dict[Value, Lookup] = {}
         self.sums: dict[Value, Sum] = {}
         self.weights: dict[Value, Weights] = {}
@@ -62,7 +59,7 @@ class _Lowering(Rewriter):
             case kinds.MatMul() | kinds.Convolution():
                 return self.product(operation.result, kind, *old)
             case kinds.Attention(scale) if self.codes_of(old[1]) or self.codes_of(old[2]):
-                return attention(b, scale, *operands)
+                return attention(b, matmul_by_reduction, scale, *operands)  # reads codes in place
             case kinds.ArgReduce() if found_codes := self.codes_of(old[0]):
                 return b.emit(kind, found_codes[0])
             case kinds.Gather(axis) if old[0] in self.weights:
@@ -280,7 +277,8 @@ class _Lowering(Rewriter):
                 )
                 return self.in_integers(old[0], replace(quantization, low=low, high=high), depth)
         found = {place: self.in_integers(old[place], quantization, depth) for place in places}
-        if not any(found.values()):
+        # Padding goes last in any case, so that it can join the convolution that reads it.
+        if not any(found.values()) and not _is_padded(operation):
             return None
         for place, part in found.items():
             operands[place] = part or codes.quantize(self.b, operands[place], quantization)
@@ -297,3 +295,9 @@ class _Lowering(Rewriter):
             return None
         largest = max(quantization.high - quantization.zero_point, 1) * quantization.scale
         return softmax(self.b, found[0], found[1].scale, kind.axis, largest)
+
+
+def _is_padded(operation: Operation) -> bool:
+    """Whether it is a pad, or a view of one."""
+    source = operation.operands[0].operation if has_trait(operation.kind, Trait.VIEW) else None
+    return _is_padded(source) if source else isinstance(operation.kind, kinds.Pad)
