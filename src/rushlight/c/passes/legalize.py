@@ -9,6 +9,7 @@ from dataclasses import replace
 from rushlight.c.passes.legalize_int8 import FilledConvolution
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
+from rushlight.ir.decompositions import is_transposed, matmul_by_reduction, softmax
 from rushlight.ir.passes.channels_last import reorders
 from rushlight.ir.program import Operation, Program, Value
 from rushlight.ir.rewrite import rewrite
@@ -26,8 +27,7 @@ def prepare(program: Program) -> Program:
 def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
     match operation.kind, operands:
         case kinds.Softmax(axis), [x]:
-            powers = b.apply("exp", b.apply("subtract", x, b.reduce("maximum", x, [axis])))
-            return b.apply("divide", powers, b.reduce("add", powers, [axis]))
+            return softmax(b, x, axis)
         case kinds.Transpose(permutation), [x] if not reorders(permutation, x.shape):
             return b.reshape(x, operation.result.shape)
         case kinds.Convolution() as kind, [x, weights]:
@@ -37,8 +37,8 @@ def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
         case kinds.MatMul(), [rows, columns] if _weights_come_first(rows, columns):
             swapped = b.matmul(_transposed(b, columns), _transposed(b, rows))
             return _transposed(b, swapped)
-        case kinds.MatMul(), [rows, columns] if rows.shape[-2] <= _FEW_ROWS:
-            return _dot_products(b, rows, columns)
+        case kinds.MatMul(), [rows, columns] if _is_dot_products(rows, columns):
+            return matmul_by_reduction(b, rows, columns)
     return None
 
 
@@ -57,17 +57,12 @@ def _weights_come_first(rows: Value, columns: Value) -> bool:
     return rows.is_constant and rows.rank == 2 and columns.shape[-1] <= _FEW_ROWS
 
 
+def _is_dot_products(rows: Value, columns: Value) -> bool:
+    """A few rows by a transposed matrix, which then needs no copy, or one vector by another."""
+    if is_transposed(columns):
+        return rows.shape[-2] <= _FEW_ROWS
+    return rows.shape[-2] == columns.shape[-1] == 1 and not columns.is_constant
+
+
 def _transposed(b: Builder, matrix: Value) -> Value:
     return b.reshape(matrix, matrix.shape[::-1]) if 1 in matrix.shape else b.move_axis(matrix, 0, 1)
-
-
-def _dot_products(b: Builder, rows: Value, columns: Value) -> Value | None:
-    """A few rows by a transposed matrix: dot products read it as it lies, with no copy."""
-    kind = columns.kind
-    if not isinstance(kind, kinds.Transpose) or kind.permutation[-2] != columns.rank - 1:
-        return None
-    *batch, count, depth = rows.shape
-    stored = b.move_axis(columns, -1, -2)
-    stored = b.reshape(stored, (*stored.shape[:-2], 1, *stored.shape[-2:]))
-    terms = b.apply("multiply", b.reshape(rows, (*batch, count, 1, depth)), stored)
-    return b.reshape(b.reduce("add", terms, [-1]), terms.shape[:-1])
