@@ -15,13 +15,13 @@ import numpy as np
 
 from rushlight.bundle.contents import chunks_of
 from rushlight.bundle.manifest import Bundle
-from rushlight.c.targets.boards import Cross
 from rushlight.errors import RushlightError
 from rushlight.ir.types import Array
 from rushlight.runtime.cross import Exit, link
 from rushlight.runtime.entry_points import PROFILING
 from rushlight.runtime.runner import Call, CallFailed, CannotRun, Runner, Timing, temporary_folder
 from rushlight.runtime.settings import positive_number
+from rushlight.targets.boards import Cross
 
 TIMEOUT = "RUSHLIGHT_EMULATOR_TIMEOUT"
 _DEFAULT_SECONDS = 60.0

@@ -24,7 +24,6 @@ static struct python_api {
 } python;
 static unsigned long main_thread;
 static void *handler_error[3];
-__thread unsigned rl_trips;
 
 EXPORTED void rl_connect_signals(const struct python_api *api, unsigned long thread) {
     python = *api, main_thread = thread;
@@ -108,6 +107,7 @@ EXPORTED int rl_call(void **words) {
 EXPORTED int rl_run(int method, void *const *frames, size_t count, size_t slots, double *elapsed) {
     const double start = microseconds();
     for (size_t call = 0; call < count; call++) {
+        void *const scratch = frames[2];
         const int status = rl_call_frame(method, frames + call * slots);
         if (status) return status;
         rl_step(-1);

@@ -12,7 +12,6 @@ import numpy as np
 
 from rushlight.bundle.contents import OpenFile
 from rushlight.bundle.manifest import Bundle, Status
-from rushlight.c.targets import TARGETS
 from rushlight.errors import RushlightError
 from rushlight.ir.types import Array
 from rushlight.runtime import signals
@@ -20,6 +19,7 @@ from rushlight.runtime.delegate import Delegate
 from rushlight.runtime.entry_points import PROFILING, build_inputs
 from rushlight.runtime.runner import ALIGNMENT, Call, CallFailed, Runner, Timing, aligned_bytes
 from rushlight.runtime.toolchain import C_FLAGS, build, host_compiler
+from rushlight.targets import TARGETS
 
 _CONTEXT_BYTES = 256
 _BENCHMARK_SECONDS = 0.25
@@ -67,7 +67,9 @@ class InProcess(Runner):
         return self._load(*PROFILING)
 
     def _scratch(self) -> Array:
-        return aligned_bytes(max(self.bundle.manifest.report.scratch_bytes, ALIGNMENT))
+        """It has room for the site of a failure, and below it for the count of trips."""
+        size = max(self.bundle.manifest.report.scratch_bytes, ALIGNMENT)
+        return aligned_bytes(ALIGNMENT + size)[ALIGNMENT:]
 
     def _fail(self, library: ctypes.CDLL, status: int, scratch: Array) -> CallFailed:
         if status >= signals.INTERRUPTED:

@@ -9,9 +9,9 @@ import numpy as np
 
 from rushlight.bundle.report import KernelUse
 from rushlight.c.backend import included
-from rushlight.c.targets import Target
 from rushlight.runtime.runner import aligned_bytes
 from rushlight.runtime.toolchain import C_FLAGS, build, host_compiler
+from rushlight.targets import Target
 
 _CHAINS = 12
 _ROUNDS = 200_000

@@ -6,12 +6,12 @@ from dataclasses import replace
 from rushlight.bundle import tosa
 from rushlight.bundle.contents import OpenFile, write_files
 from rushlight.bundle.manifest import Bundle
-from rushlight.c.targets import TARGETS, Target
 from rushlight.errors import RushlightError
 from rushlight.runtime.emulated import Emulated
 from rushlight.runtime.in_process import InProcess
 from rushlight.runtime.runner import Runner, temporary_folder
 from rushlight.runtime.tosa_runner import TosaRunner
+from rushlight.targets import TARGETS, Target
 
 
 def runs_here(target: Target) -> bool:

@@ -12,10 +12,12 @@ INTERRUPTED = 100
 """The status of an interrupted call. It is one more if the call may have written the state."""
 
 CHECK_IN_LOOPS = (
-    '-DRL_TRIP(written)={extern __thread unsigned rl_trips __attribute__((visibility("hidden")));'
-    " extern int rl_interrupted(void);"
-    f" if (++rl_trips % 64 == 0 && rl_interrupted()) return {INTERRUPTED} + written;}}"
+    "-DRL_TRIP(written)={extern int rl_interrupted(void);"
+    " if (++((unsigned *)scratch)[-1] % 64 == 0 && rl_interrupted())"
+    f" return {INTERRUPTED} + written;}}"
 )
+"""Trips are counted just below the scratch, which no two threads share. A thread-local variable
+would cost a function call on each trip."""
 
 _PYTHON_API = (
     "PyThread_get_thread_ident",
