@@ -3,62 +3,58 @@
 `RUSHLIGHT_PROGRESS=1` shows every stage at once, and `RUSHLIGHT_PROGRESS=0` none.
 """
 
+import io
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_QUIET_SECONDS_ON_A_TERMINAL = 2.0
-_QUIET_SECONDS_IN_A_LOG = 20.0
-_REFRESH_SECONDS = 0.25
+from tqdm import tqdm
+
+_SILENT_SECONDS_ON_A_TERMINAL = 2
+_SILENT_SECONDS_IN_A_LOG = 20
 
 
-class _Display:
-    def __init__(self, quiet_seconds: float | None) -> None:
-        self.stream, self.start = sys.stderr, time.monotonic()
-        self.live = self.stream.isatty()
-        usual = _QUIET_SECONDS_ON_A_TERMINAL if self.live else _QUIET_SECONDS_IN_A_LOG
-        self.quiet_seconds = usual if quiet_seconds is None else quiet_seconds
-        self.stage = self.shown = ""
-        self.lock = threading.Lock()
+class _StatusLine(tqdm):  # type: ignore[type-arg]
+    """By default tqdm leaves a thread running, and its lock fixes how multiprocessing starts."""
 
-    def enter(self, stage: str) -> None:
-        self.stage = stage
-        self.refresh()
-
-    def refresh(self) -> None:
-        elapsed = time.monotonic() - self.start
-        with self.lock:
-            if elapsed >= self.quiet_seconds and (self.live or self.stage != self.shown):
-                line, self.shown = f"rushlight: {self.stage} ({elapsed:.0f} s)", self.stage
-                self.write(f"\r\x1b[K{line}" if self.live else f"{line}\n")
-
-    def write(self, text: str) -> None:
-        self.stream.write(text)
-        self.stream.flush()
+    monitor_interval = 0
+    _lock = threading.RLock()
 
 
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
     """Gives a function that names the stage which starts now."""
-    setting = os.environ.get("RUSHLIGHT_PROGRESS")
-    if setting == "0" or sys.stderr is None:
+    setting, stream = os.environ.get("RUSHLIGHT_PROGRESS"), sys.stderr
+    if setting == "0" or stream is None:
         yield lambda stage: None
         return
-    display, done = _Display(0.0 if setting == "1" else None), threading.Event()
+    is_terminal, done, logged = stream.isatty(), threading.Event(), {""}
+    usual = _SILENT_SECONDS_ON_A_TERMINAL if is_terminal else _SILENT_SECONDS_IN_A_LOG
+    line = _StatusLine(
+        file=stream if is_terminal else io.StringIO(),
+        bar_format="rushlight: {desc} ({elapsed_s:.0f} s)",
+        delay=1e-9 if setting == "1" else usual,
+        mininterval=0,
+        leave=False,
+    )
 
-    def keep_fresh() -> None:
-        while not done.wait(_REFRESH_SECONDS):
-            display.refresh()
+    def show(stage: str = "") -> None:
+        with line._lock:
+            line.desc = stage or line.desc
+            if line.update(0) and not is_terminal and line.desc not in logged:
+                logged.add(line.desc)  # a log gets one line for each stage
+                print(line, file=stream, flush=True)
 
-    thread = threading.Thread(target=keep_fresh, daemon=True)
-    thread.start()
+    def keep_showing() -> None:
+        while not done.wait(0.25):
+            show()
+
+    (thread := threading.Thread(target=keep_showing, daemon=True)).start()
     try:
-        yield display.enter
+        yield show
     finally:
         done.set()
         thread.join()
-        if display.live and display.shown:
-            display.write("\r\x1b[K")
+        line.close()

@@ -18,8 +18,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import msgspec
+
 from rushlight.bundle.contents import OpenFile, bytes_of, sha256_of, write_files
-from rushlight.bundle.encoding import decode, encode
 from rushlight.bundle.manifest import FORMAT_VERSION, Bundle, Contents, Manifest
 from rushlight.errors import RushlightError, reporting_os_errors
 
@@ -32,7 +33,7 @@ _STAGING = ".rushlight-save"
 def save(bundle: Bundle, folder: Path) -> None:
     """Whether this fails or is killed, the folder holds the old model or the new one."""
     digests = {name: sha256_of(contents) for name, contents in bundle.files.items()}
-    record = {"rushlight_format": FORMAT_VERSION, "files": digests, **encode(bundle.manifest)}
+    record = {"rushlight_format": FORMAT_VERSION, "files": digests, **bundle.manifest.to_json()}
     record["checksum"] = _checksum(record)
     files = {**bundle.files, MANIFEST: json.dumps(record, indent=1).encode() + b"\n"}
     with reporting_os_errors(f"Cannot save to {folder}"):
@@ -193,8 +194,8 @@ class _Record:
                 "Compile and save the model again."
             )
         try:
-            return decode(Manifest, self.fields)
-        except (TypeError, RecursionError) as error:
+            return Manifest.from_json(self.fields)
+        except (msgspec.ValidationError, RecursionError) as error:
             raise RushlightError(f"{self.path} is damaged: {error}.") from None
 
 

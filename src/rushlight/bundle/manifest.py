@@ -1,10 +1,12 @@
 """Everything that is needed to run a compiled model, beside its files."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import IntEnum
-from typing import Protocol
+from pathlib import PurePath
+from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 
 from rushlight.bundle.report import Report
@@ -93,6 +95,20 @@ class Manifest:
     quantized: bool = False
     tosa_files: tuple[TosaFile, ...] = ()
     """One for each method on the target tosa. With a delegate, the partitions by number."""
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self, dict_factory=_portable)
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Manifest":
+        """Raises `msgspec.ValidationError` if the fields do not match the annotations."""
+        return msgspec.convert(fields, Manifest)
+
+
+def _portable(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """One dataclass's fields, without Python functions and the folders of the model's source."""
+    fields = {name: value for name, value in pairs if not callable(value)}
+    return fields | {"file": PurePath(fields["file"]).name} if "file" in fields else fields
 
 
 class LargeFile(Protocol):

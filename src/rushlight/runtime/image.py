@@ -1,98 +1,64 @@
 """Reads a linked Cortex-M image: the sizes of its sections, and how deep its stack can go."""
 
+import io
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-_FUNCTION = 2
-
-
-class _Section(NamedTuple):
-    name: int
-    type: int
-    flags: int
-    address: int
-    offset: int
-    size: int
-
-
-@dataclass(frozen=True)
-class _Frame:
-    bytes: int
-    callees: frozenset[int]
+from elftools.elf.elffile import ELFFile
 
 
 class Image:
-    """A 32-bit, little-endian ELF file whose code is all in `.text`."""
+    """An ELF file of Thumb code, all of which is in `.text`."""
 
     def __init__(self, path: Path) -> None:
-        self._data = data = path.read_bytes()
-        (table,), (step, count, names) = (
-            struct.unpack_from("<I", data, 32),
-            struct.unpack_from("<3H", data, 46),
-        )
-        listed = [
-            _Section(*struct.unpack_from("<6I", data, table + n * step)) for n in range(count)
-        ]
-        self._sections = {self._string(listed[names], each.name): each for each in listed}
+        file = ELFFile(io.BytesIO(path.read_bytes()))
+        self._sections: dict[str, Any] = {each.name: each for each in file.iter_sections()}
+        text = self._sections[".text"]
+        self._text, self._text_address = text.data(), text["sh_addr"]
         self._addresses: dict[str, int] = {}
         self._lengths: dict[int, int] = {}
-        marks = {}
-        symbols = self._sections[".symtab"]
-        for fields in struct.iter_unpack("<3IB3x", data[symbols.offset :][: symbols.size]):
-            name, (address, size, kind) = (
-                self._string(self._sections[".strtab"], fields[0]),
-                fields[1:],
-            )
-            if name[:2] in ("$t", "$d"):  # where instructions start, and where constants do
-                marks[address] = name[1] == "t"
-            elif kind & 15 == _FUNCTION:
-                self._addresses[name] = start = address & ~1
-                self._lengths[start] = max(size, self._lengths.get(start, 0))
-        self._marks, self._starts = sorted(marks.items()), sorted(self._lengths)
+        is_code_from = {}
+        for symbol in self._sections[".symtab"].iter_symbols():
+            if symbol.name[:2] in ("$t", "$d"):  # mapping symbols start instructions and data
+                is_code_from[symbol["st_value"]] = symbol.name[1] == "t"
+            elif symbol["st_info"]["type"] == "STT_FUNC":
+                self._addresses[symbol.name] = start = symbol["st_value"] & ~1  # the Thumb bit
+                self._lengths[start] = max(symbol["st_size"], self._lengths.get(start, 0))
+        self._mapping, self._starts = sorted(is_code_from.items()), sorted(self._lengths)
         self._depths: dict[int, int] = {}
 
     def size(self, *sections: str) -> int:
-        return sum(self._sections[name].size for name in sections if name in self._sections)
+        return sum(self._sections[name].data_size for name in sections if name in self._sections)
 
     def function_bytes(self) -> dict[str, int]:
-        text = self._sections[".text"]
-        inside = range(text.address, text.address + text.size)
-        return {name: self._lengths[at] for name, at in self._addresses.items() if at in inside}
+        text = range(self._text_address, self._text_address + len(self._text))
+        return {name: self._lengths[at] for name, at in self._addresses.items() if at in text}
 
     def stack_bytes(self, function: str) -> int:
         """The most along any chain of calls. Calls by pointer and recursion are not followed."""
         return self._depth(self._addresses[function])
 
-    def _string(self, table: _Section, offset: int) -> str:
-        start = table.offset + offset
-        return self._data[start : self._data.index(0, start)].decode(errors="replace")
-
     def _depth(self, start: int) -> int:
         if start not in self._depths:
-            self._depths[start], frame = 0, self._frame(start)
-            self._depths[start] = frame.bytes + max(map(self._depth, frame.callees), default=0)
+            self._depths[start], frame_bytes, callees = 0, 0, set()
+            for address, first, second in self._instructions(start):
+                frame_bytes += _stack_taken(first, second)
+                if (distance := _jump(first, second)) is not None:
+                    target = address + 4 + distance
+                    callees.add(self._starts[bisect_right(self._starts, target) - 1])
+            self._depths[start] = frame_bytes + max(map(self._depth, callees), default=0)
         return self._depths[start]
 
-    def _frame(self, start: int) -> _Frame:
-        size, callees = 0, set()
-        for address, first, second in self._instructions(start):
-            size += _stack_taken(first, second)
-            if (distance := _jump(first, second)) is not None:
-                callees.add(self._starts[bisect_right(self._starts, address + 4 + distance) - 1])
-        return _Frame(size, frozenset(callees - {start}))
-
     def _instructions(self, start: int) -> Iterator[tuple[int, int, int]]:
-        """The address and the two halfwords of each. A short one's second halfword is zero."""
-        text, address = self._sections[".text"], start
-        while text.address <= address < start + self._lengths[start]:
-            first, second = struct.unpack_from(
-                "<2H", self._data, text.offset + address - text.address
-            )
-            is_code = self._marks[bisect_right(self._marks, (address, True)) - 1][1]
+        """The address and two halfwords of each instruction. A short one's second is zero."""
+        address = start
+        while self._text_address <= address < start + self._lengths[start]:
+            offset = address - self._text_address
+            first, second = struct.unpack("<2H", self._text[offset : offset + 4].ljust(4, b"\0"))
+            is_code = self._mapping[bisect_right(self._mapping, (address, True)) - 1][1]
             is_long = is_code and first >= 0xE800
             if is_code:
                 yield address, first, second if is_long else 0
@@ -100,6 +66,7 @@ class Image:
 
 
 def _stack_taken(first: int, second: int) -> int:
+    """How many bytes an instruction lowers the stack pointer by."""
     immediate = (first >> 10 & 1) << 11 | (second >> 12 & 7) << 8 | second & 0xFF
     if first & 0xFE00 == 0xB400:  # push
         return 4 * (first & 0x1FF).bit_count()

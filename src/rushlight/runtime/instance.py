@@ -1,12 +1,12 @@
 """The state that the methods of one model share, and whether it is fit to use."""
 
+import json
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from rushlight.bundle.contents import bytes_of
-from rushlight.bundle.encoding import decode, encode
 from rushlight.bundle.manifest import Bundle, Manifest, Status
 from rushlight.errors import RushlightError
 from rushlight.ir.types import Array
@@ -64,7 +64,7 @@ class Instance:
         """A pickle holds what a saved folder does, and the state. It needs no torch to load."""
         bundle = self.runner.bundle
         files = {name: bytes_of(contents) for name, contents in bundle.files.items()}
-        return _unpickled, (encode(bundle.manifest), files, *self._snapshot())
+        return _unpickled, (json.dumps(bundle.manifest.to_json()), files, *self._snapshot())
 
     def _snapshot(self) -> tuple[bytes | None, bool]:
         with self.lock:
@@ -80,6 +80,7 @@ def _resumed(runner: Runner, state: bytes | None, needs_reset: bool) -> Instance
 
 
 def _unpickled(
-    manifest: Any, files: dict[str, bytes], state: bytes | None, needs_reset: bool
+    manifest: str, files: dict[str, bytes], state: bytes | None, needs_reset: bool
 ) -> Instance:
-    return _resumed(runner_for(Bundle(decode(Manifest, manifest), files)), state, needs_reset)
+    bundle = Bundle(Manifest.from_json(json.loads(manifest)), files)
+    return _resumed(runner_for(bundle), state, needs_reset)
