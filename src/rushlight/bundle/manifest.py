@@ -56,7 +56,7 @@ STATUS_MEANINGS = {
 
 @dataclass(frozen=True)
 class Site:
-    """A place at which a call can fail."""
+    """A place in the model at which a call can fail, such as an index that is checked."""
 
     origin: Origin
     message: str
@@ -78,6 +78,8 @@ class StoredState:
 
 @dataclass(frozen=True)
 class Manifest:
+    """Describes a compiled model: its methods, its state, its costs and how to build it."""
+
     name: str
     target: str
     signatures: tuple[Signature, ...]
@@ -94,7 +96,7 @@ class Manifest:
     weight_dtype: str = "float32"
     quantized: bool = False
     tosa_files: tuple[TosaFile, ...] = ()
-    """One for each method on the target tosa. With a delegate, the partitions by number."""
+    """The file of each method on the target tosa, or of each partition with a delegate."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self, dict_factory=_portable)
@@ -125,6 +127,8 @@ Contents = bytes | LargeFile
 
 @dataclass(frozen=True)
 class Bundle:
+    """A compiled model as data: what a back end returns, and what a saved folder holds."""
+
     manifest: Manifest
     files: Mapping[str, Contents]
-    """By relative path, with forward slashes."""
+    """The keys are relative paths with forward slashes."""

@@ -9,7 +9,7 @@ from rushlight.errors import Origin
 
 @dataclass(frozen=True)
 class Copy:
-    """Bytes that a call moves without computing anything."""
+    """A copy that remains in a call, with the reason why it could not be removed."""
 
     what: str
     bytes: int
@@ -19,19 +19,19 @@ class Copy:
 
 @dataclass(frozen=True)
 class KernelUse:
-    """One step of a method."""
+    """One call of a kernel within a method."""
 
     method: str
     function: str
     origin: Origin
     multiply_adds: int
     weight_bytes: int
-    """Of the weights that it reads."""
+    """The size of the weights that it reads."""
 
 
 @dataclass(frozen=True)
 class ScratchTensor:
-    """One block of the arena. It is in use during `spans`, which count two ticks to a step."""
+    """One block of the scratch arena. `spans` are its live ranges, at two ticks for each step."""
 
     method: str
     type: str
@@ -43,14 +43,14 @@ class ScratchTensor:
 
 @dataclass(frozen=True)
 class Footprint:
-    """What the model takes of a linked image, with the library functions that it calls."""
+    """The model's share of a linked image, including the library functions that it calls."""
 
     compiler: str
     code_bytes: int
     flash_bytes: int
     """Code, constants and embedded weights."""
     stack_bytes: int
-    """The most along any chain of calls."""
+    """The deepest that the stack gets, along any chain of calls."""
     ram_bytes: int
     """State, scratch, stack and any variables of custom operators."""
     function_bytes: tuple[tuple[str, int], ...]
@@ -70,7 +70,7 @@ class Report:
     left_in_c: tuple[LeftInC, ...] = ()
     streams: tuple[CommandStream, ...] = ()
     image: Footprint | None = None
-    """For a microcontroller, if there was a cross compiler to link it."""
+    """Set for a microcontroller, if a cross compiler was there to link it."""
 
     @property
     def copied_bytes(self) -> int:
@@ -96,7 +96,7 @@ class Report:
             parts.append(f"{len(self.kernels)} steps, {distinct} distinct kernels")
         copies = [(c.what, f"{c.bytes:,}", c.origin.place, c.reason) for c in self.copies]
         parts.append(table(("copy", "bytes", "at", "why"), copies, [1]) if copies else "no copies")
-        if self.graphs and not self.kernels:  # scratch and copies are then the device's affair
+        if self.graphs and not self.kernels:  # the device then manages scratch and copies
             parts = [table(("memory", "bytes"), [row[:2] for row in sizes[:3:2]], right=[1])]
         return "\n\n".join([*parts, *self._tosa_tables()])
 

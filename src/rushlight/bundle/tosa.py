@@ -42,7 +42,7 @@ class TosaPort:
 
 @dataclass(frozen=True)
 class Check:
-    """What a status output means by one number."""
+    """One check in a TOSA file, whose failure the file's status output reports."""
 
     origin: Origin
     fault: Literal["index", "division", "assertion"]
@@ -51,7 +51,7 @@ class Check:
 
 @dataclass(frozen=True)
 class TosaFile:
-    """One method, or one partition."""
+    """The TOSA file of one method, or of one delegated partition."""
 
     path: str
     inputs: tuple[TosaPort, ...]
@@ -100,7 +100,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Memory:
-    """One of the NPU's base addresses."""
+    """One memory region that the NPU is given a base address for."""
 
     purpose: Literal["weights", "scratch", "fast scratch"]
     region: int
@@ -109,7 +109,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class CommandStream:
-    """What Vela made of one file."""
+    """Vela's output for one TOSA file: NPU commands, their memories, and estimates of cost."""
 
     source: str
     accelerator: str
@@ -121,7 +121,7 @@ class CommandStream:
     sram_bytes: int
     cycles: int
     limits: tuple[str, ...]
-    """What the two estimates assume and leave out."""
+    """What the estimates of SRAM and cycles assume and leave out."""
 
     @property
     def row(self) -> tuple[str, ...]:

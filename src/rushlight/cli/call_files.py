@@ -21,7 +21,7 @@ MOST_CALLS = 10_000_000
 
 
 def read_calls(path: Path, signature: Signature) -> list[tuple[Any, ...]]:
-    """Never unpickles. Any numeric type, order and byte order will do if the values fit."""
+    """Reads calls without unpickling. Any numeric type or layout will do if the values fit."""
     ports = signature.inputs
     try:
         arrays = _read_arrays(path, [port.name for port in ports])
@@ -83,7 +83,7 @@ def _read_arrays(path: Path, names: list[str]) -> dict[str, Array]:
 
 
 def _read_array(stream: IO[bytes], label: str, size: int) -> Array:
-    """Looks at the header first, so that a bad one costs no memory."""
+    """Reads one .npy stream. The header is checked first, so that a bad one costs no memory."""
     try:
         version = npy.read_magic(stream)  # type: ignore[no-untyped-call]
         if version > (3, 0):
@@ -128,7 +128,7 @@ def _converted(path: Path, port: Port, array: Array) -> Array:
 
 
 def write_results(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Under exactly this name, and whole or not at all."""
+    """Writes an .npz file. Unlike `numpy.savez`, this adds no suffix and takes any array name."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -1,4 +1,4 @@
-"""What MODEL and the compile options mean."""
+"""Opens the MODEL argument of a command, and compiles it as the options say."""
 
 import runpy
 import sys
@@ -33,13 +33,15 @@ Calls = list[tuple[Any, ...]]
 
 @dataclass(frozen=True)
 class Subject:
+    """A PyTorch model that a command works on, with its example calls."""
+
     source: torch.nn.Module | ExportedProgram
     examples: Calls
     """Successive calls. There are none for a .pt2 file that was saved without any."""
     name: str | None = None
 
     def signature(self) -> Signature:
-        """For reading calls before the model is compiled."""
+        """The signature that compiling would give, which is needed to read calls beforehand."""
         program = lower({"forward": capture(self.source, self.first_call)})
         return narrow_carries(program).methods[0].signature
 
@@ -54,11 +56,13 @@ class Subject:
 
 @dataclass(frozen=True)
 class Compiled:
+    """A compiled model, with what the options for streaming and quantisation reported."""
+
     model: Model
     subject: Subject
     """What the model was compiled from, after any pass that the options ask for."""
     delay: Any = None
-    """Of a streamed model."""
+    """How many frames the outputs of a streamed model lag by."""
     error: QuantizationError | None = None
 
     @property
@@ -106,7 +110,7 @@ def _streamed(subject: Subject, axis: int, chunk: int) -> tuple[Subject, Any]:
 
 
 def _quantized(subject: Subject, options: Namespace) -> tuple[Subject, QuantizationError]:
-    """Its examples are the calibration's calls, since others may leave the calibrated range."""
+    """Quantises. The calibration's calls become the examples, since others may leave its range."""
     calls = read_calls(options.int8, subject.signature())
     int8_io = options.int8_io or (options.target == "tosa" and bool(options.vela))
     with progress() as stage:
@@ -168,14 +172,14 @@ def _from_function(file: Path, function: str) -> Subject:
 
 
 def _random_calls(signature: Signature, examples: Calls) -> Calls:
-    """The example, then new floats and bools. Integers may be indices, so they stay as they are."""
-    chance = torch.Generator().manual_seed(0)
+    """The example call, then copies with random floats and bools. Integers may be indices."""
+    rng = torch.Generator().manual_seed(0)
     types = (getattr(torch, port.torch_dtype or port.dtype) for port in signature.inputs)
     zeros = (torch.zeros(p.shape, dtype=t) for p, t in zip(signature.inputs, types, strict=True))
     first = examples[0] if examples else tuple(assemble(signature.arguments, zeros).values())
 
     def varied(x: torch.Tensor) -> torch.Tensor:
-        noise = torch.randn(x.shape, generator=chance)
+        noise = torch.randn(x.shape, generator=rng)
         if x.is_floating_point():
             return noise.to(x.dtype)
         return noise > 0 if x.dtype is torch.bool else x.clone()

@@ -51,7 +51,7 @@ def _section(title: str, remark: str, body: str = "") -> str:
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Every text passes through here or `_section`, and so stays text."""
+    """An HTML table. All text from the model is escaped here or in `_section`."""
     rows = list(rows)
     if not rows:
         return '<p class="none">None.</p>'

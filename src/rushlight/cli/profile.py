@@ -1,4 +1,4 @@
-"""The cost of each kernel under the model's own layer names, beside the least it could be."""
+"""Tabulates the cost of each kernel under its layer's name, beside its roofline bound."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class KernelCost:
     place: str
     kernel: str
     cost: float
-    """For each call of the model, however often the kernel runs in one."""
+    """The total for one call of the model, in which the kernel may run many times."""
     floor: float | None
 
 

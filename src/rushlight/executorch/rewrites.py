@@ -1,4 +1,4 @@
-"""Spells out the operators that ExecuTorch lacks, or computes differently from PyTorch."""
+"""Rewrites the operators that ExecuTorch lacks, or computes differently from PyTorch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from rushlight.graph import rebuild_signature
-from rushlight.graph.dialects import provenance, spelled
+from rushlight.graph.dialects import in_dialect, provenance
 from rushlight.graph.operators import arguments_of, modules_in, name_of, overload_of
 from rushlight.graph.torch_internals import reserve_names, trace
 from rushlight.graph.values import fake_mode_of
@@ -89,7 +89,7 @@ def _replace(program: ExportedProgram, node: Node, function: Callable[..., Tenso
     traced = trace(call, [each.meta["val"] for each in operands], fake_mode_of(node.graph)).graph
     copies = dict(zip(traced.find_nodes(op="placeholder"), operands, strict=True))
     for each in traced.nodes:
-        each.target = spelled(program, each.target)
+        each.target = in_dialect(program, each.target)
         each.meta |= provenance(node)
     with node.graph.inserting_before(node):
         result = node.graph.graph_copy(traced, copies)

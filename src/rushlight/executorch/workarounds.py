@@ -16,7 +16,7 @@ from rushlight.graph.torch_internals import higher_order
 
 
 def untie_state(program: ExportedProgram) -> None:
-    """`to_edge` rejects tied state. Only one of its names is still read, so the tie can go."""
+    """Unties state, which `to_edge` rejects. A functional program reads only one of its names."""
     written = set(program.graph_signature.buffers_to_mutate.values())
     aliases = buffer_aliases(program)
     for name in {name for target in written for name in aliases[target]} - written:
@@ -50,7 +50,7 @@ def keep_region_results(program: ExportedProgram) -> None:
 
 
 def protect_mutated_arguments(program: ExportedProgram) -> None:
-    """ExecuTorch lets a custom operator write to its argument, whoever else still needs it."""
+    """Copies each argument that a custom operator writes, if its old value is still needed."""
     aliases = Aliases(program.graph)
     outputs = outputs_of(program.graph)
     next_values = {node: outputs[position] for position, node in destinations(program).items()}
@@ -80,7 +80,7 @@ def protect_mutated_arguments(program: ExportedProgram) -> None:
 
 
 def force_write_backs(program: ExportedProgram) -> None:
-    """ExecuTorch takes a buffer whose next value is any buffer to be written already."""
+    """Copies a next value that is another buffer, since ExecuTorch would skip its write-back."""
     isolate_write_backs(program)
     inputs = inputs_of(program)
     outputs = outputs_of(program.graph)
@@ -97,7 +97,7 @@ def force_write_backs(program: ExportedProgram) -> None:
 
 
 def keep_initial_values(program: ExportedProgram) -> None:
-    """By default ExecuTorch saves only the shape of a buffer that is written."""
+    """Marks state to be saved with its data. By default ExecuTorch saves only its shape."""
     inputs = inputs_of(program)
     for node in destinations(program).values():
         if inputs[node].kind is InputKind.BUFFER and node.meta["val"].numel():

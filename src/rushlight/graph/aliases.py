@@ -22,7 +22,7 @@ class Aliases:
 
     def __init__(self, graph: Graph) -> None:
         self._parents: dict[Node, Node] = {}
-        self._unsure: list[Node] = []
+        self._ambiguous: list[Node] = []
         self._written: list[Node] = []
         calls = []
         for node in graph.nodes:
@@ -41,12 +41,13 @@ class Aliases:
         inputs = [*self.placeholders, *graph.find_nodes(op="get_attr")]
         self.external = {self.base(node) for node in inputs}
         """The bases whose memory comes from outside the graph."""
-        self.unsure = {self.base(node) for node in self._unsure}
-        """The bases of groups that may really be several pieces of memory."""
+        self.ambiguous = {self.base(node) for node in self._ambiguous}
+        """The bases of groups whose members may or may not alias, depending on the path taken."""
         self.written = {self.base(node) for node in self._written}
         """The bases that are changed in place."""
         self.outputs = [self.base(node) for node in _tensors(nodes_in(outputs_of(graph)))]
 
+        # For each base, the branches and loops that take it, and None if the caller sees it.
         self._boundaries: dict[Node, set[Node | None]] = defaultdict(set)
         for base in (*self.external, *self.outputs):
             self._boundaries[base].add(None)
@@ -55,6 +56,7 @@ class Aliases:
                 self._boundaries[self.base(operand)].add(call)
 
     def base(self, node: Node) -> Node:
+        """The node that stands for the group of `node`, by union-find."""
         base = node
         while base in self._parents:
             base = self._parents[base]
@@ -69,16 +71,16 @@ class Aliases:
             base in self.external and not self.written.isdisjoint(self.external)
         )
 
-    def meet_at_call(self, first: Node, second: Node) -> bool:
-        """Whether both enter one branch or loop. torch wants those in distinct memory."""
+    def enter_same_region(self, first: Node, second: Node) -> bool:
+        """Whether both are operands of one branch or loop, which torch forbids to alias."""
         return bool(self._common_boundaries(first, second) - {None})
 
-    def meet_outside(self, first: Node, second: Node) -> bool:
+    def both_escape(self, first: Node, second: Node) -> bool:
         """Whether the graph's caller sees both, as inputs or as outputs."""
         return None in self._common_boundaries(first, second)
 
     def replace(self, node: Node, replacement: Node) -> None:
-        """Erases `node` in favour of `replacement`, and keeps these facts true."""
+        """Erases `node` in favour of `replacement`, and merges their groups."""
         merged, kept = self.base(node), self.base(replacement)
         if merged is not kept:
             self._parents[merged] = kept
@@ -96,7 +98,7 @@ class Aliases:
             if merged is not kept:
                 self._parents[merged] = kept
         if len(operands) > 1:
-            self._unsure.append(node)
+            self._ambiguous.append(node)
 
     def _add_item(self, node: Node) -> None:
         source, index = node.args
@@ -106,7 +108,7 @@ class Aliases:
         elif source.target is higher_order.while_loop and _tensors([node]):
             # A loop that makes no trip returns its initial values.
             self._add(node, nodes_in(source.args[2][index]))  # type: ignore[index]
-            self._unsure.append(node)
+            self._ambiguous.append(node)
 
     def _add_regions(self, node: Node, regions: list["Aliases"]) -> None:
         operands = _tensors(node.all_input_nodes)
@@ -118,7 +120,7 @@ class Aliases:
             len(set(region.outputs) - region.external) < len(region.outputs) for region in regions
         ):
             self._add(node, operands or node.all_input_nodes)
-            self._unsure.append(node)
+            self._ambiguous.append(node)
 
 
 def _tensors(nodes: list[Node]) -> list[Node]:

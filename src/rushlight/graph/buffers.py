@@ -1,4 +1,4 @@
-"""Adds state to a program that has already been exported."""
+"""Adds buffers to a program that has already been exported."""
 
 import re
 
@@ -130,7 +130,7 @@ def write_buffer(program: ExportedProgram, buffer: Node, value: Node) -> None:
 
 
 def _set_next_value(program: ExportedProgram, buffer: Node, value: Node) -> None:
-    """Mutation outputs follow the effect tokens, in the order of their inputs."""
+    """Adds or replaces a mutation output. Those follow effect tokens, in the order of inputs."""
     inputs = inputs_of(program)
     outputs = outputs_of(program.graph)
     specs = list(program.graph_signature.output_specs)
@@ -150,7 +150,7 @@ def _set_next_value(program: ExportedProgram, buffer: Node, value: Node) -> None
 
 
 def _input_position(specs: list[InputSpec], name: str) -> int:
-    """Where export would have put it: after its module's buffers, before its submodules'."""
+    """Where export would put this buffer: after its module's others, before any submodule's."""
     owner = name.split(".")[:-1]
     buffers = {
         position: (spec.target or "").split(".")[:-1]

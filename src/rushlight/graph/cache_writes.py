@@ -12,7 +12,7 @@ from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from rushlight.graph.dialects import provenance, spelled
+from rushlight.graph.dialects import in_dialect, provenance
 from rushlight.graph.operators import arguments_of, name_of, nodes_in, outputs_of, written_operands
 from rushlight.graph.signature import destinations, set_outputs
 from rushlight.graph.torch_internals import update_program
@@ -29,11 +29,11 @@ def adapt_to_kernel(program: ExportedProgram, writes: list[Node]) -> None:
             for view in [user for user in node.users if name_of(user) == "aten::view_copy"]:
                 view.replace_input_with(node, cache)  # the planner misplaces a view of the result
         else:  # the planner frees a temporary too early once it has been written in place
-            node.target = spelled(program, aten.index_put.default)
+            node.target = in_dialect(program, aten.index_put.default)
 
 
 def order_write_backs(program: ExportedProgram) -> None:
-    """ExecuTorch moves the outputs that it writes back to the front, but not their specs."""
+    """Puts the outputs that need a write-back first, as ExecuTorch would without their specs."""
     signature = program.graph_signature
     writes = destinations(program)
     outputs = outputs_of(program.graph)
@@ -69,9 +69,11 @@ def fits(node: Node) -> bool:
 
 
 def _adapt_arguments(program: ExportedProgram, node: Node) -> None:
+    """Broadcasts the values, and wraps negative indices, before the kernel sees them."""
+
     def call(target: Any, *args: Any) -> Node:
         with program.graph.inserting_before(node):
-            added: Node = program.graph.call_function(spelled(program, target), args)
+            added: Node = program.graph.call_function(in_dialect(program, target), args)
         added.meta = provenance(node)
         return added
 

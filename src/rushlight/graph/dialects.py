@@ -1,4 +1,4 @@
-"""The two spellings of a program: ATen, and ExecuTorch's edge dialect.
+"""Handles the differences between ATen programs and ExecuTorch's edge programs.
 
 ExecuTorch is imported only for a program that it made, so it stays optional.
 """
@@ -36,8 +36,8 @@ def is_edge(program: ExportedProgram) -> bool:
     return bool(program.dialect.endswith("EDGE"))
 
 
-def spelled(program: ExportedProgram, target: Any) -> Any:
-    """`target` as the program's dialect calls it."""
+def in_dialect(program: ExportedProgram, target: Any) -> Any:
+    """The edge form of an ATen operator if the program is an edge one, and else `target`."""
     if not (is_edge(program) and isinstance(target, OpOverload)):
         return target
     from executorch.exir.dialects._ops import ops
@@ -47,7 +47,7 @@ def spelled(program: ExportedProgram, target: Any) -> Any:
 
 
 def provenance(node: Node) -> dict[str, Any]:
-    """The metadata that a node made on behalf of `node` inherits."""
+    """The debug metadata of `node`, for a new node that replaces it or works for it."""
     inherited = {key: node.meta[key] for key in _INHERITED if key in node.meta}
     return {
         key: value.copy() if isinstance(value, dict | list) else value
@@ -65,7 +65,7 @@ def insert_copy(program: ExportedProgram, node: Node) -> Node:
         kwargs = {"dim_order": list(value.dim_order())}
     with node.graph.inserting_before(node.graph.output_node()):
         copy = node.graph.create_node(
-            "call_function", spelled(program, target), (node,), kwargs, f"{node.name}_copy"
+            "call_function", in_dialect(program, target), (node,), kwargs, f"{node.name}_copy"
         )
     copy.meta = provenance(node)
     if isinstance(custom := copy.meta.get("custom"), dict):
@@ -80,7 +80,7 @@ def _is_for_debugging(key: object) -> bool:
 
 
 def functional_verifiers(program: ExportedProgram) -> list[type[Verifier]]:
-    """The program's verifiers, less any licence for in-place operators."""
+    """The program's verifiers, changed to reject in-place operators."""
     return [
         Verifier if verifier is TrainingIRVerifier else getattr(verifier, "functional", verifier)
         for verifier in program.verifiers

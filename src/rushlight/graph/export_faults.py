@@ -1,4 +1,4 @@
-"""The traces that export leaves in a graph when it has mistranslated or dropped a write."""
+"""Recognises writes that `torch.export` has mistranslated or dropped, by what they leave behind."""
 
 from typing import Any
 
@@ -61,7 +61,7 @@ def changing_state(origin: Origin, what: str, old: torch.Tensor, new: Any) -> Ru
 
 
 def refuse_data_assignment(program: ExportedProgram) -> None:
-    """`tensor.data = value` leaves only a check behind, and the write is lost."""
+    """Refuses `tensor.data = value`, of which export keeps a type check and loses the write."""
     for node in program.graph.nodes:
         if name_of(node) == "aten::_has_compatible_shallow_copy_type":
             spec = inputs_of(program).get(node.all_input_nodes[0])
@@ -74,7 +74,7 @@ def refuse_data_assignment(program: ExportedProgram) -> None:
 
 
 def refuse_deleted_regions(program: ExportedProgram) -> None:
-    """Export may delete a branch or loop whose results are unused, even though it writes."""
+    """Refuses a writing branch or loop that export deleted because its results are unused."""
     for module in modules_in(program.graph_module):
         used = {node.target for node in module.graph.find_nodes(op="get_attr")}
         for name, region in module.named_children():

@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from rushlight.errors import RushlightError, refusal
-from rushlight.graph.dialects import provenance, spelled
+from rushlight.graph.dialects import in_dialect, provenance
 from rushlight.graph.operators import (
     aliased_operands,
     attribute_of,
@@ -40,20 +40,20 @@ from rushlight.graph.values import same_layout, same_type, set_value
 aten = torch.ops.aten
 
 
-class Value:
-    """A tensor, or anything else that a node computes, as the writes so far have left it."""
+class TrackedValue:
+    """A value of the source graph, with the new node that holds it after the writes so far."""
 
-    def __init__(self, node: Node, parent: "Value | None" = None) -> None:
+    def __init__(self, node: Node, parent: "TrackedValue | None" = None) -> None:
         self.node = node
         self.parent = parent
-        """What this is a view of."""
-        self.root: Value = parent.root if parent else self
+        """The value that this is a view of, if it is a view."""
+        self.root: TrackedValue = parent.root if parent else self
         self.writes: int = parent.root.writes if parent else 0
-        """How many writes to the root `node` has seen."""
-        self.doubles: list[Value] = []
-        """Roots that are the same memory as this one on some paths through the program only."""
-        self.unknown: RushlightError | None = None
-        """Set while the contents depend on such a path. It is raised if they are read."""
+        """How many writes to the root had happened when `node` was made."""
+        self.possible_aliases: list[TrackedValue] = []
+        """Roots that share this one's memory only if a branch returned its operand."""
+        self.read_error: RushlightError | None = None
+        """Set after a write to a possible alias, and raised if this is then read."""
 
 
 RegionRule = Callable[["FunctionalGraph", Node, Any], Any]
@@ -71,11 +71,11 @@ class FunctionalGraph:
         self.context: dict[str, Any] = {}
         """The provenance of nodes that have none of their own."""
 
-    def add_input(self, placeholder: Node) -> Value:
+    def add_input(self, placeholder: Node) -> TrackedValue:
         node = self.graph.placeholder(placeholder.name)
         node.name = node.target = placeholder.name  # FX would rename an argument called `input`
         node.meta = dict(placeholder.meta)
-        return Value(node)
+        return TrackedValue(node)
 
     def order_inputs(self, placeholders: list[Node]) -> None:
         for node in reversed(placeholders):
@@ -98,7 +98,7 @@ class FunctionalGraph:
         self.context = outer
 
     def read(self, value: Any) -> Any:
-        """Replaces each `Value` in a structure with the node that now holds its contents."""
+        """Replaces each `TrackedValue` in a structure with the node that now holds its contents."""
         return map_aggregate(value, self._current)
 
     def emit(self, like: Node, args: Any, kwargs: Any) -> Node:
@@ -109,7 +109,7 @@ class FunctionalGraph:
         return node
 
     def call(self, target: Any, args: tuple[Any, ...], value: Any) -> Node:
-        node = self.graph.call_function(spelled(self.program, target), self.read(args))
+        node = self.graph.call_function(in_dialect(self.program, target), self.read(args))
         node.meta = dict(self.context)
         set_value(node, value)
         return node
@@ -122,23 +122,23 @@ class FunctionalGraph:
         node.meta = dict(self.context)
         return node
 
-    def assign(self, destination: Value, source: Value) -> None:
+    def assign(self, destination: TrackedValue, source: TrackedValue) -> None:
         """Does `destination.copy_(source)`."""
         root = destination.root
         if source is destination:
             return
         if destination is root and same_type(root.node.meta["val"], source.node.meta["val"]):
             node = self.read(source)
-            root.unknown = None
+            root.read_error = None
             self._replace(root, self._copy_into(root, node), spared=source)
         else:
             self._write(aten.copy_.default, (destination, source), {}, [destination])
 
     def _current(self, value: Any) -> Any:
-        if not isinstance(value, Value):
+        if not isinstance(value, TrackedValue):
             return value
-        if value.root.unknown:
-            raise value.root.unknown
+        if value.root.read_error:
+            raise value.root.read_error
         if value.parent and value.writes != value.root.writes:
             stale = value.node
             value.node = self.emit(stale, (value.parent, *stale.args[1:]), stale.kwargs)
@@ -154,24 +154,24 @@ class FunctionalGraph:
                 return attribute
             fetched = self.fetch(str(node.target), attribute)
             fetched.meta |= node.meta
-            return Value(fetched)
+            return TrackedValue(fetched)
         arguments: Any = map_arg((node.args, node.kwargs), values.__getitem__)
         args, kwargs = arguments
         if regions_of(node):
             return self.call_regions(self, node, args)
         if node.target is operator.getitem:
             source, index = args
-            if not isinstance(source, Value):
+            if not isinstance(source, TrackedValue):
                 return source[index]
-            return Value(self.emit(node, args, {}), source if source.parent else None)
+            return TrackedValue(self.emit(node, args, {}), source if source.parent else None)
         overload = overload_of(node)
         if overload is None:
-            return Value(self.emit(node, args, kwargs))
+            return TrackedValue(self.emit(node, args, kwargs))
         if torch.Tag.inplace_view in overload.tags or overload is aten.requires_grad_.default:
             return self._change_shape(node, values, args, kwargs)
         written = [values[each] for each in written_operands(node)]
         aliased = [values[each] for each in aliased_operands(node)]
-        if overload is aten.copy_.default and len(args) > 1 and isinstance(args[1], Value):
+        if overload is aten.copy_.default and len(args) > 1 and isinstance(args[1], TrackedValue):
             self.assign(args[0], args[1])
             return args[0]
         if written:
@@ -184,7 +184,7 @@ class FunctionalGraph:
             return self._inline(lambda args, kwargs: overload(*args, **kwargs), (args, kwargs))
         if aliased and not args:  # a view is taken again by replacing its first argument
             args, kwargs = (kwargs["self"],), {key: kwargs[key] for key in kwargs if key != "self"}
-        return Value(self.emit(node, args, kwargs), aliased[0] if aliased else None)
+        return TrackedValue(self.emit(node, args, kwargs), aliased[0] if aliased else None)
 
     def _change_shape(self, node: Node, values: dict[Node, Any], args: Any, kwargs: Any) -> Any:
         """`x.unsqueeze_(0)` and its like write no element: from here on, `x` means a view."""
@@ -210,20 +210,24 @@ class FunctionalGraph:
         def flat(*fakes: Any) -> list[Any]:
             fake_of = dict(zip(inputs, fakes, strict=True))
             result = function(
-                *map_aggregate(arguments, lambda x: fake_of[x] if isinstance(x, Value) else x)
+                *map_aggregate(
+                    arguments, lambda x: fake_of[x] if isinstance(x, TrackedValue) else x
+                )
             )
             structure.append(isinstance(result, list | tuple))
             return list(result) if structure[0] else [result]
 
         module = trace(flat, [self.read(value).meta["val"] for value in inputs], self.mode)
         for node in module.graph.nodes:
-            node.target = spelled(self.program, node.target)
+            node.target = in_dialect(self.program, node.target)
             node.meta = {key: node.meta[key] for key in ("val", "tensor_meta") if key in node.meta}
         results = self.run(module, inputs)
         return results if structure[0] else results[0]
 
-    def _write(self, overload: OpOverload, args: Any, kwargs: Any, written: list[Value]) -> Any:
-        """Has torch functionalise one write, with the views that lead from its root to it."""
+    def _write(
+        self, overload: OpOverload, args: Any, kwargs: Any, written: list[TrackedValue]
+    ) -> Any:
+        """Appends the functional form of one write, which torch traces through its views."""
         roots = list(dict.fromkeys(value.root for value in written))
         operands = list(dict.fromkeys(_values_in((args, kwargs))))
         chains = {value: self._chain(value) for value in written}
@@ -238,7 +242,9 @@ class FunctionalGraph:
                     rest = map_arg(view.args[1:], lambda node: offset_fakes[offsets.index(node)])
                     fake = view.target(fake, *rest, **view.kwargs)
                 fakes[value] = fake
-            bound = map_aggregate((args, kwargs), lambda x: fakes[x] if isinstance(x, Value) else x)
+            bound = map_aggregate(
+                (args, kwargs), lambda x: fakes[x] if isinstance(x, TrackedValue) else x
+            )
             result = overload(*bound[0], **bound[1])
             count.append(len(result) if isinstance(result, tuple) else None)
             return [*root_fakes, *(result if isinstance(result, tuple) else [result])]
@@ -246,19 +252,21 @@ class FunctionalGraph:
         # Each operand is traced as a tensor of its own, for a read never changes what it reads.
         arguments = (
             roots,
-            [Value(self.read(each)) for each in operands],
-            list(map(Value, offsets)),
+            [TrackedValue(self.read(each)) for each in operands],
+            list(map(TrackedValue, offsets)),
         )
         results = self._inline(functionalized(write), arguments)
         for root, node in zip(roots, self.read(results[: len(roots)]), strict=True):
             if not same_layout(root.node.meta["val"], node.meta["val"]):
                 node = self._copy_into(root, node)
             self._replace(root, node)
-        returned = [Value(node) if node else None for node in self.read(results[len(roots) :])]
+        returned = [
+            TrackedValue(node) if node else None for node in self.read(results[len(roots) :])
+        ]
         return returned[0] if count[0] is None else returned
 
-    def _chain(self, value: Value) -> list[Any]:
-        """The views from the root down to `value`, less those that change nothing."""
+    def _chain(self, value: TrackedValue) -> list[Any]:
+        """The views that lead from the root to `value`, without those that change nothing."""
         chain = []
         while value.parent:
             node, parent = self.read(value), self.read(value.parent)
@@ -269,14 +277,14 @@ class FunctionalGraph:
             value = value.parent
         return chain[::-1]
 
-    def _copy_into(self, root: Value, node: Node) -> Node:
-        """`node` with the root's strides, on which the root's views depend."""
+    def _copy_into(self, root: TrackedValue, node: Node) -> Node:
+        """Copies `node` into the root's strides, which the root's views depend on."""
         old = root.node.meta["val"]
         with self.mode:
             value = torch.empty_strided(old.shape, old.stride(), dtype=old.dtype, device=old.device)
         return self.call(aten.copy.default, (root.node, node), value)
 
-    def _replace(self, root: Value, node: Node, spared: Value | None = None) -> None:
+    def _replace(self, root: TrackedValue, node: Node, spared: TrackedValue | None = None) -> None:
         if not same_type(root.node.meta["val"], node.meta["val"]):
             raise refusal(
                 origin_of(node),
@@ -285,9 +293,9 @@ class FunctionalGraph:
             )
         root.node = node
         root.writes += 1
-        for double in root.doubles:
-            if double is not spared:
-                double.unknown = refusal(
+        for alias in root.possible_aliases:
+            if alias is not spared:
+                alias.read_error = refusal(
                     origin_of(node),
                     "this writes to a tensor that only one arm of a branch returned as it was, "
                     "and the other name of that tensor is used afterwards.",
@@ -295,7 +303,7 @@ class FunctionalGraph:
                 )
 
 
-def _values_in(structure: Any) -> list[Value]:
+def _values_in(structure: Any) -> list[TrackedValue]:
     found: list[Any] = []
     map_aggregate(structure, found.append)
-    return [each for each in found if isinstance(each, Value)]
+    return [each for each in found if isinstance(each, TrackedValue)]

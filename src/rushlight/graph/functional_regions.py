@@ -12,7 +12,7 @@ from rushlight.errors import refusal
 from rushlight.graph.aliases import Aliases
 from rushlight.graph.dead_code import remove_dead_code
 from rushlight.graph.dialects import insert_copy
-from rushlight.graph.functional_graph import FunctionalGraph, Value
+from rushlight.graph.functional_graph import FunctionalGraph, TrackedValue
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import higher_order, pytree
 from rushlight.graph.values import fresh_like
@@ -39,11 +39,11 @@ def call_regions(outer: FunctionalGraph, node: Node, args: Any) -> Any:
                     "Return the new value from the body instead.",
                 )
             arguments[position] = region.finish(region.results)
-    return Value(outer.emit(node, tuple(arguments), node.kwargs))
+    return TrackedValue(outer.emit(node, tuple(arguments), node.kwargs))
 
 
 class _Region:
-    """A rewritten body whose inputs and results are not yet settled."""
+    """The functional form of one region, to which inputs and results can still be added."""
 
     def __init__(
         self, outer: FunctionalGraph, call: Node, position: int, module: GraphModule
@@ -87,7 +87,7 @@ def _branch(
     true: Any,
     false: Any,
     operands: Sequence[Any],
-) -> list[Value]:
+) -> list[TrackedValue]:
     arms = [_Region(outer, node, 1, true), _Region(outer, node, 2, false)]
     written = sorted(arms[0].written | arms[1].written)
     _check_distinct(node, operands, written)
@@ -101,18 +101,19 @@ def _branch(
     for arm in arms:
         owners = {value: [operand] for value, operand in zip(arm.inputs, operands, strict=True)}
         for inner, result in zip(pytree.tree_leaves(arm.results), results, strict=True):
-            if isinstance(inner, Value) and isinstance(inner.node.meta["val"], torch.Tensor):
-                for root in (inner.root, *inner.root.doubles):
+            if isinstance(inner, TrackedValue) and isinstance(inner.node.meta["val"], torch.Tensor):
+                for root in (inner.root, *inner.root.possible_aliases):
                     for other in owners.setdefault(root, []):
                         _link(result, other.root)
                     owners[root].append(result)
     return results
 
 
-def _link(result: Value, root: Value) -> None:
-    for other in {root, *root.doubles} - {result, *result.doubles}:
-        other.doubles.append(result)
-        result.doubles.append(other)
+def _link(result: TrackedValue, root: TrackedValue) -> None:
+    """Records that the result of a branch may be `root` itself."""
+    for other in {root, *root.possible_aliases} - {result, *result.possible_aliases}:
+        other.possible_aliases.append(result)
+        result.possible_aliases.append(other)
 
 
 def _while_loop(
@@ -122,7 +123,7 @@ def _while_loop(
     body_module: GraphModule,
     carried: Sequence[Any],
     captured: Sequence[Any],
-) -> list[Value]:
+) -> list[TrackedValue]:
     test, body = _Region(outer, node, 0, test_module), _Region(outer, node, 1, body_module)
     if test.written:
         raise refusal(
@@ -146,7 +147,7 @@ def _while_loop(
         node, (*regions, (*carried, *written), tuple(operands[at] for at in kept)), {}
     )
     for at in body.written.difference(promoted):
-        operands[at].root.unknown = refusal(
+        operands[at].root.read_error = refusal(
             origin_of(node),
             "the body of this `while_loop` writes to a carried value, which changes the initial "
             "value on the first trip only, and that initial value is used afterwards.",
@@ -155,12 +156,14 @@ def _while_loop(
     return _write_results(outer, call, written)
 
 
-def _write_results(outer: FunctionalGraph, call: Node, written: list[Value]) -> list[Value]:
+def _write_results(
+    outer: FunctionalGraph, call: Node, written: list[TrackedValue]
+) -> list[TrackedValue]:
     """Extends the results of `call` with the new contents of `written`, and returns the others."""
     own = pytree.tree_leaves(call.meta["val"])
     call.meta["val"] = (*own, *(fresh_like(value.node.meta["val"]) for value in written))
     results = [
-        Value(outer.call(operator.getitem, (call, position), value))
+        TrackedValue(outer.call(operator.getitem, (call, position), value))
         for position, value in enumerate(call.meta["val"])
     ]
     for destination, source in zip(written, results[len(own) :], strict=True):
@@ -169,10 +172,10 @@ def _write_results(outer: FunctionalGraph, call: Node, written: list[Value]) -> 
 
 
 def _check_distinct(node: Node, operands: Sequence[Any], written: list[int]) -> None:
-    roots = [operand.root if isinstance(operand, Value) else None for operand in operands]
+    roots = [operand.root if isinstance(operand, TrackedValue) else None for operand in operands]
     for position in written:
         root = operands[position].root
-        if roots.count(root) > 1 or any(double in roots for double in root.doubles):
+        if roots.count(root) > 1 or any(alias in roots for alias in root.possible_aliases):
             raise refusal(
                 origin_of(node),
                 "this branch or loop writes to a tensor that it also gets as another view.",

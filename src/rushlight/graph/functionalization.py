@@ -19,7 +19,7 @@ from rushlight.graph.export_faults import (
     refuse_data_assignment,
     refuse_deleted_regions,
 )
-from rushlight.graph.functional_graph import FunctionalGraph, Value
+from rushlight.graph.functional_graph import FunctionalGraph, TrackedValue
 from rushlight.graph.functional_regions import call_regions
 from rushlight.graph.operators import modules_in, name_of, outputs_of
 from rushlight.graph.origins import origin_of
@@ -124,7 +124,7 @@ def functionalize_with_state(program: ExportedProgram, names: Collection[str]) -
 def _rewrite(
     program: ExportedProgram,
     builder: FunctionalGraph,
-    inputs: dict[Node, Value],
+    inputs: dict[Node, TrackedValue],
     owners: dict[Node, Node],
 ) -> tuple[dict[Node, Node], list[tuple[OutputSpec, Any]]]:
     """Builds the new body. Returns each written input's next value, and the other outputs."""
@@ -146,7 +146,7 @@ def _rewrite(
 
 
 def _owners(program: ExportedProgram) -> dict[Node, Node]:
-    """For each input, the one that stands for all the names of its tensor: a buffer, if any is."""
+    """Maps tied inputs to one of them, a buffer if possible, and each other input to itself."""
     inputs = inputs_of(program)
     first: dict[Any, Node] = {}
     owners = {}
@@ -159,9 +159,9 @@ def _owners(program: ExportedProgram) -> dict[Node, Node]:
 def _specs_and_data(
     program: ExportedProgram, state: dict[Node, Node], owners: dict[Node, Node]
 ) -> tuple[dict[Node, InputSpec], dict[str, Any]]:
-    """Makes each name of whatever is written a buffer, tied to one new copy of the initial value.
+    """Turns every name of a written tensor into a buffer, all tied to one new copy of its data.
 
-    Tied names go into one dictionary, for saving keeps no tie between the two.
+    Tied names must all be in the state dict or all in the constants, or saving would untie them.
     """
     specs = inputs_of(program)
     state_dict, constants = dict(program.state_dict), dict(program.constants)
@@ -186,7 +186,7 @@ def _specs_and_data(
 
 
 def _skip_final_copies(values: list[Node]) -> None:
-    """Writing back is itself a copy, so state that was copied into needs no other."""
+    """Drops a `copy` that makes the next value of state, since the write-back copies anyway."""
     for node in dict.fromkeys(values):
         if name_of(node) == "aten::copy":
             source = node.args[1]
@@ -210,7 +210,7 @@ def _refuse_overlaps(
 
 
 def _needs_retracing(program: ExportedProgram) -> bool:
-    """Whether the graph leans on modes, such as `vmap` or autocast, that only torch can resolve."""
+    """Whether the graph uses a mode that only torch can resolve, such as `vmap` or autocast."""
     return any(map(is_wrapper_subclass, program.state_dict.values())) or any(
         (node.target is higher_order.wrap_with_autocast and node.args[2])
         or getattr(node.target, "__module__", "").startswith(("torch._functorch", "torch.export"))

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rushlight.graph import cache_writes
 from rushlight.graph.aliases import Aliases
-from rushlight.graph.dialects import in_place_verifiers, is_edge, provenance, spelled
+from rushlight.graph.dialects import in_dialect, in_place_verifiers, is_edge, provenance
 from rushlight.graph.in_place_forms import (
     SCATTERED_VIEWS,
     Operators,
@@ -135,13 +135,14 @@ def _covers(node: Node, operand: Node) -> bool:
 def _sharing(
     program: ExportedProgram, module: GraphModule, aliases: Aliases, updates: dict[Node, Node]
 ) -> Sharing:
+    """The interference analysis for one graph, in which state shares with its next value."""
     records = [_access(node, updates.get(node), aliases) for node in module.graph.nodes]
     state = _state(program, aliases) if module is program.graph_module else {}
     results = [aliases.base(node) for node in nodes_in(outputs_of(module.graph))]
-    read_only = (aliases.external - state.keys()) | aliases.unsure
+    read_only = (aliases.external - state.keys()) | aliases.ambiguous
 
-    # State lends its memory only until its next value exists, so that the write-back destroys
-    # nothing. State that cannot make room for that value stays untouched.
+    # State is first joined with its next value, so that the write-back overwrites nothing live.
+    # State for which that fails becomes read-only.
     trial = Sharing(records, results=results, fixed=state, read_only=read_only)
     refused = {node for node, value in state.items() if trial.join(node, value) is not None}
     if not refused:
@@ -153,6 +154,7 @@ def _sharing(
 
 
 def _access(node: Node, destination: Node | None, aliases: Aliases) -> Access:
+    """What `node` reads and writes. A pointwise one may read its destination more than once."""
     operands = nodes_in((node.args, node.kwargs))
     overload = overload_of(node)
     if destination and overload and torch.Tag.pointwise in overload.tags:
@@ -193,7 +195,7 @@ def _rewrite(program: ExportedProgram, node: Node, form: OpOverload) -> None:
     if not node.kwargs.keys() <= {each.name for each, _ in parameters}:  # it has other names
         node.args = tuple(value for each, value in parameters if not each.kwarg_only)
         node.kwargs = {each.name: value for each, value in parameters if each.kwarg_only}
-    node.target = spelled(program, form)
+    node.target = in_dialect(program, form)
     if not form._schema.returns:  # as is usual for a custom operator
         node.replace_all_uses_with(arguments[written_position(form)])
         node.meta = provenance(node) | {"val": None}

@@ -83,7 +83,7 @@ def _fold(module: GraphModule) -> None:
         source = _source(node)
         if source is None or aliases.may_change(node) or aliases.may_change(source):
             continue
-        if aliases.meet_outside(node, source) or aliases.meet_at_call(node, source):
+        if aliases.both_escape(node, source) or aliases.enter_same_region(node, source):
             continue
         offsets = [each.meta["val"].storage_offset() for each in (node, source)]
         if not sees_storage or statically_known_true(offsets[0] == offsets[1]):

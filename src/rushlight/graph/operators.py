@@ -1,4 +1,4 @@
-"""Facts about FX nodes, read from their operators' schemas. They hold for edge operators too."""
+"""Facts about FX nodes, read from their operators' schemas. Edge operators work too."""
 
 import operator
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ def overload_of(node: Node) -> OpOverload | None:
 
 
 def overloads_of(given: Any) -> list[OpOverload]:
-    """What a user means by an overload, a packet, their edge forms or a `custom_op` object."""
+    """The overloads named by an ATen or edge overload or packet, or by a `custom_op` object."""
     for found in (given, *map(getattr(given, "__dict__", {}).get, ("_opoverload", "_op"))):
         if isinstance(found, OpOverloadPacket):
             return [getattr(found, name) for name in found.overloads()]
@@ -151,7 +151,7 @@ def is_random(node: Node) -> bool:
 
 
 def calls_custom_operator(node: Node) -> bool:
-    """At any depth. A custom operator may be random, or keep a count, without saying so."""
+    """Whether `node` or its regions call a custom operator, which may have hidden effects."""
     inner = (each for region in regions_of(node) for each in region.graph.nodes)
     custom = name_of(node).partition("::")[0] not in _KNOWN_NAMESPACES
     return custom or any(map(calls_custom_operator, inner))

@@ -39,7 +39,7 @@ def origin_of(node: Node) -> Origin:
 
 
 def copy_origin(source: Node, made: Node) -> None:
-    """Makes a new node seem to come from the same line and layer of the model."""
+    """Gives a new node the source line and the layer of an existing one."""
     made.meta["nn_module_stack"] = {}
     made.meta |= {key: source.meta[key] for key in _PROVENANCE if key in source.meta}
 

@@ -1,4 +1,4 @@
-"""Keeps a program's signature true to its graph."""
+"""Reads and updates a program's signature, so that it matches the graph."""
 
 from dataclasses import replace
 from typing import Any
@@ -81,7 +81,9 @@ def rebuild_signature(program: ExportedProgram) -> ExportedProgram:
 def isolate_write_backs(program: ExportedProgram) -> None:
     """Copies each output that writing state back, one piece at a time, could overwrite.
 
-    a, b = b, a    ->    b_copy = clone(b);  a_copy = clone(a);  a, b = b_copy, a_copy
+    For a swap:
+
+        a, b = b, a    ->    b_copy = clone(b);  a_copy = clone(a);  a, b = b_copy, a_copy
     """
     reserve_names(program.graph)
     aliases = Aliases(program.graph)
@@ -103,7 +105,7 @@ def is_written_in_place(destination: Node, value: Node, aliases: Aliases) -> boo
     """Whether `value` already lies in `destination`, element for element."""
     return value is destination or (
         aliases.base(value) is destination
-        and destination not in aliases.unsure
+        and destination not in aliases.ambiguous
         and same_layout(value.meta["val"], destination.meta["val"])
     )
 

@@ -1,4 +1,4 @@
-"""Computes each distinct value once."""
+"""Common subexpression elimination (CSE) on FX graphs."""
 
 import struct
 from collections.abc import Hashable
@@ -79,10 +79,10 @@ def _merge(module: GraphModule, top: GraphModule, literals: dict[Node, Node]) ->
         arguments: Any = arguments_of(node) or (node.args, node.kwargs)
         arguments = map_arg(arguments, lambda each: literals.get(each, each))
         first = seen.setdefault((node.target, _key(arguments)), node)
-        if first is node or aliases.meet_at_call(first, node):
+        if first is node or aliases.enter_same_region(first, node):
             continue
-        # A region's results must be distinct, and a clone that is returned is there to be so.
-        if aliases.meet_outside(first, node) and (module is not top or "clone" in name_of(node)):
+        # A region's results must be distinct, and a returned clone exists to be distinct.
+        if aliases.both_escape(first, node) and (module is not top or "clone" in name_of(node)):
             continue
         aliases.replace(node, first)
 
@@ -102,7 +102,7 @@ def _is_tuple(node: Node) -> bool:
 
 
 def _key(argument: Any) -> Any:
-    """Python finds 1, 1.0 and True equal, and 0.0 and -0.0. PyTorch's operators do not."""
+    """A hashable key that tells 1, 1.0 and True apart, and 0.0 from -0.0, as operators do."""
     if isinstance(argument, dict):
         return tuple((name, _key(value)) for name, value in sorted(argument.items()))
     if isinstance(argument, list | tuple):

@@ -1,4 +1,4 @@
-"""Between the module's own Python structures and the flat arrays that a runner takes."""
+"""Converts between a module's Python arguments and results, and the flat arrays of a runner."""
 
 import dataclasses
 import sys
@@ -18,13 +18,13 @@ _NUMBER_KINDS = {bool: "bif", int: "iuf", float: "f"}
 
 
 def is_tensor(value: object) -> bool:
-    """Without importing torch, which a caller who has a tensor has already done."""
+    """Checks without importing torch, since a caller who has a tensor has already imported it."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
 def as_array(value: Any) -> Array:
-    """Shares the memory of a tensor or array, unless NumPy lacks its type."""
+    """A NumPy view of a tensor or array. bfloat16, which NumPy lacks, is copied to float32."""
     try:
         if not is_tensor(value):
             return np.asarray(value)
@@ -91,7 +91,7 @@ class BoundCall:
                 given[...] = array
 
     def results(self) -> Any:
-        """Tensors if any argument was one, or if there are no arguments and torch is in use."""
+        """The results as tensors, or as arrays if the arguments were, or torch is not loaded."""
         torch = sys.modules.get("torch")
         arrays = any(isinstance(value, np.ndarray | np.generic) for value in self.given)
         if torch is None or (arrays and not any(map(is_tensor, self.given))):
@@ -115,6 +115,7 @@ def _named(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 
 def _leaves(structure: Structure, value: Any, path: str) -> Iterator[Any]:
+    """Flattens `value` in the order of the ports, and checks that it has this structure."""
     kind, children = structure.kind, structure.children
     if kind in ("tensor", "number"):
         yield value
@@ -194,7 +195,7 @@ def _input(port: Port, value: Any) -> Array:
 
 
 def assembler(structure: Structure) -> Callable[[list[Any]], Any]:
-    """`assemble` for one structure, and quicker for the two commonest."""
+    """Specialises `assemble` to one structure, with fast paths for a tensor and a tuple of them."""
     if structure.kind == "tensor":
         return itemgetter(0)
     if structure.kind == "tuple" and all(child.kind == "tensor" for child in structure.children):
@@ -203,6 +204,7 @@ def assembler(structure: Structure) -> Callable[[list[Any]], Any]:
 
 
 def assemble(structure: Structure, outputs: Iterator[Any]) -> Any:
+    """Builds the Python structure, taking its leaves from `outputs` in order."""
     kind = structure.kind
     if kind == "tensor":
         return next(outputs)

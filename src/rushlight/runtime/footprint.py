@@ -1,4 +1,4 @@
-"""What a model takes of a microcontroller's flash and RAM, and the limits that a user sets."""
+"""Measures a model's use of flash and RAM, and enforces `max_flash` and `max_ram`."""
 
 from collections.abc import Iterable
 from dataclasses import replace

@@ -47,17 +47,17 @@ class Method:
                     break
             else:
                 outputs = [*map(np.empty, self._shapes, self._dtypes)]
-                self._make([*args, *outputs])
+                self._execute([*args, *outputs])
                 return self._assemble(outputs)
         return self._call_flat(args, kwargs).results()
 
     def _call_flat(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BoundCall:
         call = BoundCall(self.signature, args, kwargs)
-        self._make(call.arrays)
+        self._execute(call.arrays)
         call.write_back()
         return call
 
-    def _make(self, arrays: Sequence[Array]) -> None:
+    def _execute(self, arrays: Sequence[Array]) -> None:
         instance = self._instance
         with instance.lock:  # as `valid_state` does, without the microsecond that it costs
             if instance.needs_reset:
@@ -114,7 +114,7 @@ class Method:
 
 
 class UnknownMethod(RushlightError, KeyError):
-    """It is a `KeyError` too, as any mapping's is."""
+    """`Model.methods` has no such name. It is a `KeyError` too, as a mapping's errors are."""
 
     __str__ = RushlightError.__str__  # that of KeyError adds quotes
 
@@ -142,7 +142,7 @@ def as_arguments(call: Any) -> Sequence[Any]:
 
 
 class Model:
-    """Get one from `rushlight.compile` or `rushlight.load`."""
+    """A compiled model with its state. Get one from `rushlight.compile` or `rushlight.load`."""
 
     def __init__(self, instance: Instance) -> None:
         if not isinstance(instance, Instance):
@@ -169,11 +169,11 @@ class Model:
         return self._default
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """One step. Tensors in, tensors out; arrays in, arrays out."""
+        """Makes one call. It returns tensors for tensors, and arrays for arrays."""
         return (self._default or self.default_method).call(args, kwargs)
 
     def run(self, calls: Calls) -> list[Any]:
-        """Successive steps: a list of argument tuples in, a list of results out."""
+        """Makes successive calls, one for each tuple of arguments, and returns their results."""
         return self.default_method.run(calls)
 
     def benchmark(self, calls: Calls) -> Timing:

@@ -1,4 +1,4 @@
-"""What every way of running a bundle provides. State is always one array of bytes."""
+"""The interface of the runners, which execute a bundle. State is always one array of bytes."""
 
 import tempfile
 from abc import ABC, abstractmethod
@@ -73,7 +73,7 @@ class CannotRun(RushlightError):
 
 
 class Runner(ABC):
-    """Holds no state of its own, so the clones of a model share one."""
+    """Executes one bundle. The state is always an argument, so clones of a model share a runner."""
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
@@ -91,7 +91,7 @@ class Runner(ABC):
         return lambda call: self.run(method, state, [call])
 
     def benchmark(self, method: int, state: Array, calls: Sequence[Call]) -> Timing:
-        """Changes neither the state nor the inputs."""
+        """The mean cost of these calls. Neither the state nor the inputs change."""
         raise self._untimed()
 
     def profile(self, method: int, state: Array, calls: Sequence[Call]) -> list[Timing]:
@@ -106,7 +106,7 @@ class Runner(ABC):
         )
 
     def failure(self, code: int, site: int) -> CallFailed:
-        """The error for a status. The call left `site` at the start of its scratch."""
+        """The error for a status. `site` is the index that the call left in its scratch."""
         status, sites = Status(code), self.bundle.manifest.sites
         at_a_site = status <= Status.ERROR_NEEDS_RESET and 0 <= site < len(sites)
         if not at_a_site:
