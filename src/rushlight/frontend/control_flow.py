@@ -1,32 +1,30 @@
 """PyTorch's higher-order operators, as branches and loops of the IR."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.fx import GraphModule
 
+from rushlight.frontend.context import LoweringContext
 from rushlight.frontend.tensors import Complex, Unsupported, element_type, torch_dtype_of
 from rushlight.ir.program import Value, types_of
 from rushlight.ir.types import BOOL, INDEX, TensorType
 
-if TYPE_CHECKING:
-    from rushlight.frontend.interpreter import Interpreter
 
-
-def _flatten(walker: "Interpreter", items: Sequence[Any]) -> list[Value]:
+def _flatten(context: LoweringContext, items: Sequence[Any]) -> list[Value]:
     """The values that cross a region's edge for these items."""
     values = []
-    for item in walker.tensors(list(items)):
+    for item in context.tensors(list(items)):
         if isinstance(item, Complex):
             values += [item.real, item.imag]
         elif isinstance(item, Value):
             values.append(item)
         elif item is not None:
-            values.append(walker.b.constant(item, element_type(torch_dtype_of(item))))
+            values.append(context.b.constant(item, element_type(torch_dtype_of(item))))
     return values
 
 
-def _unflatten(walker: "Interpreter", values: Sequence[Value], like: Sequence[Any]) -> list[Any]:
+def _unflatten(context: LoweringContext, values: Sequence[Value], like: Sequence[Any]) -> list[Any]:
     rest = iter(values)
 
     def take(item: Any) -> Value | Complex | None:
@@ -34,16 +32,16 @@ def _unflatten(walker: "Interpreter", values: Sequence[Value], like: Sequence[An
             return Complex(next(rest), next(rest))
         return None if item is None else next(rest)
 
-    return [take(item) for item in walker.tensors(list(like))]
+    return [take(item) for item in context.tensors(list(like))]
 
 
-def _predicate(walker: "Interpreter", item: Any) -> Value:
-    (value,) = _flatten(walker, [item])
-    return walker.b.reshape(walker.b.cast(value, BOOL), ())
+def _predicate(context: LoweringContext, item: Any) -> Value:
+    (value,) = _flatten(context, [item])
+    return context.b.reshape(context.b.cast(value, BOOL), ())
 
 
 def _cond(
-    walker: "Interpreter",
+    context: LoweringContext,
     predicate: Any,
     then: GraphModule,
     otherwise: GraphModule,
@@ -52,51 +50,51 @@ def _cond(
     given: list[list[Any]] = []
 
     def arm(module: GraphModule) -> list[Value]:
-        given.append(walker.run(module, operands))
-        if len({types_of(_flatten(walker, results)) for results in given}) > 1:
+        given.append(context.run(module, operands))
+        if len({types_of(_flatten(context, results)) for results in given}) > 1:
             raise Unsupported("has branches whose results differ in shape", "Pad them to agree.")
-        return _flatten(walker, given[-1])
+        return _flatten(context, given[-1])
 
-    values = walker.b.branch(
-        _predicate(walker, predicate), lambda: arm(then), lambda: arm(otherwise)
+    values = context.b.branch(
+        _predicate(context, predicate), lambda: arm(then), lambda: arm(otherwise)
     )
-    return _unflatten(walker, values, given[0])
+    return _unflatten(context, values, given[0])
 
 
 def _while_loop(
-    walker: "Interpreter",
+    context: LoweringContext,
     test: GraphModule,
     body: GraphModule,
     starts: Sequence[Any],
     captured: Sequence[Any] = (),
 ) -> list[Any]:
     def run(module: GraphModule, carries: Sequence[Value]) -> list[Any]:
-        return walker.run(module, [*_unflatten(walker, carries, starts), *captured])
+        return context.run(module, [*_unflatten(context, carries, starts), *captured])
 
-    values = walker.b.loop(
-        _flatten(walker, starts),
-        lambda *carries: _predicate(walker, run(test, carries)[0]),
-        lambda *carries: _flatten(walker, run(body, carries)),
+    values = context.b.loop(
+        _flatten(context, starts),
+        lambda *carries: _predicate(context, run(test, carries)[0]),
+        lambda *carries: _flatten(context, run(body, carries)),
     )
-    return _unflatten(walker, values, starts)
+    return _unflatten(context, values, starts)
 
 
 def _scan(
-    walker: "Interpreter",
+    context: LoweringContext,
     body: GraphModule,
     starts: Sequence[Any],
     sequences: Sequence[Any],
     captured: Sequence[Any] = (),
 ) -> list[Any]:
     """Each trip gathers its row of the sequences, and scatters its results into carried stacks."""
-    b, rows, first = walker.b, _flatten(walker, sequences), _flatten(walker, starts)
+    b, rows, first = context.b, _flatten(context, sequences), _flatten(context, starts)
     trips, count = rows[0].shape[0], len(first)
     results: list[Any] = []
 
     def step(trip: Value, *carries: Value) -> list[Value]:
-        row = _unflatten(walker, [b.gather(x, 0, trip) for x in rows], sequences)
-        results[:] = walker.run(body, [*_unflatten(walker, carries, starts), *row, *captured])
-        return _flatten(walker, results)
+        row = _unflatten(context, [b.gather(x, 0, trip) for x in rows], sequences)
+        results[:] = context.run(body, [*_unflatten(context, carries, starts), *row, *captured])
+        return _flatten(context, results)
 
     def stacking_step(trip: Value, *carries: Value) -> list[Value]:
         values = step(trip, *carries[:count])
@@ -105,13 +103,13 @@ def _scan(
 
     rehearsal = b.region([TensorType(INDEX, ()), *types_of(first)], step)
     stacks = [b.full((trips, *y.shape), 0, y.dtype) for y in rehearsal.results[count:]]
-    return _unflatten(walker, b.repeat(trips, [*first, *stacks], stacking_step), results)
+    return _unflatten(context, b.repeat(trips, [*first, *stacks], stacking_step), results)
 
 
 def _map(
-    walker: "Interpreter", body: GraphModule, sequences: Sequence[Any], captured: Sequence[Any]
+    context: LoweringContext, body: GraphModule, sequences: Sequence[Any], captured: Sequence[Any]
 ) -> list[Any]:
-    return _scan(walker, body, [], sequences, captured)
+    return _scan(context, body, [], sequences, captured)
 
 
 CONTROL_FLOW: dict[str, Callable[..., list[Any]]] = {
@@ -119,6 +117,6 @@ CONTROL_FLOW: dict[str, Callable[..., list[Any]]] = {
     "map_impl": _map,
     "scan": _scan,
     "while_loop": _while_loop,
-    "invoke_subgraph": lambda walker, body, _, *operands: walker.run(body, operands),
-    "wrap_with_set_grad_enabled": lambda walker, _, body, *operands: walker.run(body, operands),
+    "invoke_subgraph": lambda context, body, _, *operands: context.run(body, operands),
+    "wrap_with_set_grad_enabled": lambda context, _, body, *operands: context.run(body, operands),
 }

@@ -1,20 +1,18 @@
 """Custom operators, as calls to the user's C functions."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.fx import Node
 
+from rushlight.frontend.context import LoweringContext
 from rushlight.frontend.rules.strides import put_strided, take_strided
 from rushlight.frontend.tensors import HALVES, Complex, Unsupported, dtype_name, element_type
 from rushlight.graph.operators import overload_of
-from rushlight.graph.torch_internals import HigherOrderOperator, OpOverload, pytree
+from rushlight.graph.torch_internals import HigherOrderOperator, OpOverload, pytree, schema_of
 from rushlight.ir import kinds
 from rushlight.ir.program import Value
 from rushlight.ir.types import TensorType
-
-if TYPE_CHECKING:
-    from rushlight.frontend.interpreter import Interpreter
 
 _WRAPPERS = ("auto_functionalized", "auto_functionalized_v2")
 
@@ -32,22 +30,22 @@ def missing_kernel(name: str = "") -> Unsupported:
     )
 
 
-def lower_call(walker: "Interpreter", node: Node, args: Any, kwargs: Any) -> Any:
+def lower_call(context: LoweringContext, node: Node, args: Any, kwargs: Any) -> Any:
     traced: Any = node.meta.get("val")
     if operator := overload_of(node):
-        returned, _ = _call(walker, node, operator, _by_name(operator, args, kwargs), traced)
+        returned, _ = _call(context, node, operator, _by_name(operator, args, kwargs), traced)
         return returned if isinstance(traced, list | tuple) else next(iter(returned), None)
     operator = args[0]
-    if operator not in walker.kernels:
+    if operator not in context.kernels:
         raise missing_kernel(operator.name().replace("::", "."))
     named = _by_name(operator, (), kwargs)
-    results = max(len(operator._schema.returns), 1)
+    results = max(len(schema_of(operator).returns), 1)
     if "_all_bases" not in kwargs:
-        returned, written = _call(walker, node, operator, named, traced[:results])
+        returned, written = _call(context, node, operator, named, traced[:results])
         return [*(returned or [None]), *(written.get(name) for name in _written(operator))]
 
     # Here each written argument is described as a view of a base, and the bases are the results.
-    b, bases = walker.b, list(kwargs["_all_bases"])
+    b, bases = context.b, list(kwargs["_all_bases"])
     examples = [base.meta["val"] for base in pytree.tree_leaves(node.kwargs["_all_bases"])]
     views = {}
     for name in _written(operator):
@@ -56,20 +54,22 @@ def lower_call(walker: "Interpreter", node: Node, args: Any, kwargs: Any) -> Any
         if (base := kwargs[f"_{name}_base_index"]) is not None:
             views[name] = (base, _view(examples[base], kwargs, name))
             named[name] = take_strided(b, bases[base], examples[base], *views[name][1])
-    returned, written = _call(walker, node, operator, named, traced[:results])
+    returned, written = _call(context, node, operator, named, traced[:results])
     for name, (base, view) in views.items():
         bases[base] = put_strided(b, bases[base], examples[base], written[name], *view)
     return [*(returned or [None]), *bases]
 
 
 def _by_name(operator: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
-    defaults = {parameter.name: parameter.default_value for parameter in operator._schema.arguments}
+    defaults = {
+        parameter.name: parameter.default_value for parameter in schema_of(operator).arguments
+    }
     given = {**dict(zip(defaults, args, strict=False)), **kwargs}
     return {name: given.get(name, default) for name, default in defaults.items()}
 
 
 def _written(operator: OpOverload) -> list[str]:
-    parameters = operator._schema.arguments
+    parameters = schema_of(operator).arguments
     return [p.name for p in parameters if p.is_write]
 
 
@@ -88,7 +88,7 @@ def _view(base: torch.Tensor, kwargs: Any, name: str) -> tuple[Any, Any, Any]:
 
 
 def _call(
-    walker: "Interpreter", node: Node, operator: OpOverload, named: dict[str, Any], traced: Any
+    context: LoweringContext, node: Node, operator: OpOverload, named: dict[str, Any], traced: Any
 ) -> tuple[list[Any], dict[str, Value]]:
     """What the function returns, and the new values of the arguments that it writes."""
     seen = pytree.tree_leaves(
@@ -100,17 +100,18 @@ def _call(
     tensors = {name: item for name, item in named.items() if isinstance(item, Value)}
     numbers = {name: number for number, name in enumerate(tensors)}
     arguments = tuple(
-        _argument(p.name, str(p.type), named[p.name], numbers) for p in operator._schema.arguments
+        _argument(p.name, str(p.type), named[p.name], numbers)
+        for p in schema_of(operator).arguments
     )
     examples = [example for example in pytree.tree_leaves(traced) if example is not None]
     if not all(isinstance(example, torch.Tensor) for example in examples):
         raise Unsupported("returns something other than tensors, which a C kernel cannot")
-    types = tuple(TensorType(element_type(t.dtype), walker.sizes.shape(t)) for t in examples)
+    types = tuple(TensorType(element_type(t.dtype), context.sizes.shape(t)) for t in examples)
     written = [name for name in _written(operator) if name in tensors]
     kind = kinds.Call(
-        walker.kernels[operator], arguments, tuple(map(numbers.__getitem__, written)), types
+        context.kernels[operator], arguments, tuple(map(numbers.__getitem__, written)), types
     )
-    results = walker.b.emit_all(kind, list(tensors.values()))
+    results = context.b.emit_all(kind, list(tensors.values()))
     return list(results[len(written) :]), dict(zip(written, results, strict=False))
 
 

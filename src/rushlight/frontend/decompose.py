@@ -7,16 +7,15 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from rushlight.frontend.tensors import Unsupported
 from rushlight.graph.operators import written_operands
 from rushlight.graph.torch_internals import (
-    FakeTensorMode,
     OpOverload,
     decomposition_table,
     is_composite,
     pytree,
+    trace_on_shapes,
 )
 from rushlight.ir.types import Shape
 
@@ -53,17 +52,12 @@ def _trace(operator: OpOverload, leaves: tuple[Any, ...], nesting: Any, _: Hasha
         args, kwargs = pytree.tree_unflatten(filled, nesting)
         return pytree.tree_leaves(decomposition(*args, **kwargs))
 
-    def trace(function: Callable[..., Any]) -> GraphModule:
-        slots = [leaf for leaf in leaves if isinstance(leaf, Slot)]
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            examples = [torch.empty(slot.shape, dtype=slot.dtype) for slot in slots]
-        return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
-
+    types = [(leaf.dtype, leaf.shape) for leaf in leaves if isinstance(leaf, Slot)]
     try:
         with torch.no_grad():
-            traced = trace(call)
+            traced = trace_on_shapes(call, types)
             if _writes(traced):
-                traced = trace(torch.func.functionalize(traced))
+                traced = trace_on_shapes(torch.func.functionalize(traced), types)
     except Exception as error:  # a decomposition may reject its arguments in any way
         raise Unsupported from error
     if _writes(traced):

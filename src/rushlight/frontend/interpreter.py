@@ -12,6 +12,7 @@ from torch.nn import Parameter
 
 from rushlight.errors import Origin, describe, refusals
 from rushlight.frontend import custom_operators
+from rushlight.frontend.context import LoweringContext
 from rushlight.frontend.control_flow import CONTROL_FLOW
 from rushlight.frontend.decompose import Slot, decompose
 from rushlight.frontend.rules import Expected, find_rule
@@ -20,7 +21,6 @@ from rushlight.frontend.sizes import Sizes, shape_depends_on_data
 from rushlight.frontend.tensors import (
     Complex,
     Unsupported,
-    Weights,
     as_learned,
     element_type,
     is_known,
@@ -50,14 +50,11 @@ class AlreadyRefused(Exception):
     """Work stops because of a problem that is on the list."""
 
 
-class Interpreter:
+class Interpreter(LoweringContext):
     """Carries on past what it cannot lower, so that `check` can report everything at once."""
 
     def __init__(self, b: Builder, kernels: Mapping[OpOverload, str]) -> None:
-        self.b = b
-        self.kernels = kernels
-        self.weights = Weights(b)
-        self.sizes = Sizes()
+        super().__init__(b, kernels)
         self._problems: list[tuple[Origin, str]] = []
         self._fixes: dict[str, None] = {}
 
@@ -70,7 +67,6 @@ class Interpreter:
             raise refusals(self._problems, "\n".join(self._fixes))
 
     def run(self, module: GraphModule, arguments: Sequence[Any]) -> list[Any]:
-        """Builds a graph of the model at the builder's place, and returns its flat results."""
         around = self.b.origin
 
         def step(node: Node, items: Items) -> Any:
@@ -98,10 +94,6 @@ class Interpreter:
         if _any_refused(results):
             raise AlreadyRefused
         return results
-
-    def tensors(self, items: Any) -> Any:
-        """The items with each of PyTorch's constant tensors as a constant of the IR."""
-        return pytree.tree_map_only(torch.Tensor, self.weights.value, items)
 
     def _call(self, node: Node, items: Items) -> Any:
         target: Any = overload_of(node) or node.target

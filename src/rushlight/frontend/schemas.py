@@ -9,7 +9,7 @@ from torch.fx.node import map_arg
 from rushlight.frontend.sizes import Sizes
 from rushlight.frontend.tensors import Unsupported, is_known, to_torch
 from rushlight.graph.operators import arguments_of
-from rushlight.graph.torch_internals import OpOverload, has_effects, pytree
+from rushlight.graph.torch_internals import OpOverload, has_effects, pytree, schema_of
 
 _PLACEMENT = {"device", "dim_order", "layout", "memory_format", "non_blocking", "pin_memory"}
 _IMPLIED = {"dtype", "implicit", "requires_grad", "sparse_grad"}
@@ -39,10 +39,10 @@ def is_foldable(target: Any) -> bool:
         return callable(target)
     if target.name().startswith(_MARKERS):
         return False  # it would, but weights are to stay int8, and outputs to keep their scales
-    if is_custom(target) and (has_effects(target) or not target._schema.returns):
+    if is_custom(target) and (has_effects(target) or not schema_of(target).returns):
         return False
     uninitialised = any(word in target.name() for word in ("empty", "resize"))
-    return not (uninitialised or is_random(target) or target._schema.is_mutable)
+    return not (uninitialised or is_random(target) or schema_of(target).is_mutable)
 
 
 def bind(
@@ -61,7 +61,7 @@ def bind(
     args, kwargs = [], {}
     named = arguments_of(node)
     free = _RUN_TIME_INTEGERS.get(target.overloadpacket.__name__.removesuffix("_copy"), set())
-    for parameter in target._schema.arguments:
+    for parameter in schema_of(target).arguments:
         name, kind = parameter.name, str(parameter.type)
         if "Tensor" in kind or "number" in kind or name in free or "assert" in target.name():
             argument = map_arg(named[name], items.__getitem__)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from rushlight.frontend.tensors import Unsupported
+from rushlight.graph.torch_internals import expression_of
 from rushlight.ir.types import Shape
 
 
@@ -19,17 +20,15 @@ class Sizes:
         if isinstance(traced, torch.Tensor):
             for length, found in zip(traced.shape, actual.shape, strict=False):
                 self.learn(length, found)
-        elif (
-            isinstance(traced, torch.SymInt)
-            and isinstance(actual, int)
-            and traced.node.expr.is_Symbol
-        ):
-            self._learnt[traced.node.expr] = actual
+        elif isinstance(traced, torch.SymInt) and isinstance(actual, int):
+            symbol = expression_of(traced)
+            if symbol.is_Symbol:
+                self._learnt[symbol] = actual
 
     def integer(self, traced: Any) -> int | None:
         if not isinstance(traced, torch.SymInt):
             return traced if isinstance(traced, int) else None
-        expression = traced.node.expr.subs(self._learnt)
+        expression = expression_of(traced).subs(self._learnt)
         return int(expression) if expression.is_number else None
 
     def is_static(self, traced: Any) -> bool:

@@ -53,9 +53,28 @@ def reserve_names(graph: Graph) -> None:
     graph._graph_namespace._used_names.update(node.name for node in graph.nodes)
 
 
+def schema_of(overload: Any) -> torch.FunctionSchema:
+    schema: torch.FunctionSchema = overload._schema
+    return schema
+
+
 def is_composite(overload: OpOverload) -> bool:
     """Whether torch defines the operator through others."""
     return overload._can_decompose()
+
+
+def trace_on_shapes(
+    function: Callable[..., Any], tensors: Sequence[tuple[torch.dtype, Sequence[int]]]
+) -> GraphModule:
+    """The operators that `function` calls on tensors of these types and shapes."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        examples = [torch.empty(shape, dtype=dtype) for dtype, shape in tensors]
+    return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
+
+
+def expression_of(size: torch.SymInt) -> Any:
+    """The SymPy expression behind a symbolic size."""
+    return size.node.expr
 
 
 def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:

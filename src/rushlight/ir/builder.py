@@ -87,11 +87,12 @@ class Builder:
     ) -> tuple[Value, ...]:
         types = infer(kind, types_of(operands), regions)
         if not has_trait(kind, Trait.OPAQUE):
-            if not types[0].size:
+            sums = has_trait(kind, Trait.CONTRACTION) or isinstance(kind, kinds.Attention)
+            if not types[0].size or (sums and not operands[1].size):
                 return (self.full(types[0].shape, 0, types[0].dtype),)
             if all(value.is_constant or not value.size for value in operands):
                 return (self._fold(kind, operands, types[0]),)
-        if len(types) == 1 and (simpler := simplify(self, kind, operands, types[0])):
+        if len(types) == 1 and (simpler := simplify(self.emit, kind, operands, types[0])):
             return (simpler,)
         key: Hashable = (repr(kind), *operands, *regions)  # by `repr`, 0.0 and -0.0 differ
         if has_trait(kind, Trait.EFFECTS):

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
-from rushlight.ir.types import BOOL
+from rushlight.ir.quantization import Quantization
+from rushlight.ir.types import BOOL, INT8
 
 MatMul = Callable[[Builder, Value, Value], Value]
 
@@ -14,6 +15,12 @@ MatMul = Callable[[Builder, Value, Value], Value]
 def softmax(b: Builder, x: Value, axis: int) -> Value:
     _, powers, total = _softmax_terms(b, x, axis)
     return b.apply("divide", powers, total)
+
+
+def saturate(b: Builder, steps: Value, kind: kinds.Requantize | Quantization) -> Value:
+    """The end of quantising or requantising: adds the zero point, clamps, and casts to int8."""
+    codes = b.apply("maximum", b.apply("add", steps, kind.zero_point), kind.low)
+    return b.cast(b.apply("minimum", codes, kind.high), INT8)
 
 
 def attention(

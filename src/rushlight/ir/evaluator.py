@@ -73,6 +73,8 @@ def _pointwise(kind: Kind, operands: list[Array]) -> Any:
             return np.frombuffer(entries, dtype)[operands[0].astype(np.intp) + 128]
         case kinds.Elementwise(function):
             return FUNCTIONS[function].evaluate(*operands)
+        case kinds.Requantize(zero_point, low, high):
+            return np.clip(FUNCTIONS["rescale"].evaluate(*operands) + zero_point, low, high)
         case kinds.Bitcast(dtype):
             return operands[0].view(dtype)
         case kinds.Cast(dtype):

@@ -106,6 +106,9 @@ def _tensor(kind: Kind, x: TensorType, *others: TensorType) -> TensorType:
         case kinds.Table():
             require(dtype == INT8 and len(kind.entries) == 256 * kind.dtype.itemsize, "it is whole")
             dtype = kind.dtype
+        case kinds.Requantize():
+            require(dtype == INT32 and others == (x, x), "the operands are int32, of one shape")
+            dtype = INT8
         case kinds.Quantize():
             require(dtype == FLOAT32, "the operand is float")
             dtype = INT8

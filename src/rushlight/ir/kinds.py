@@ -91,6 +91,18 @@ class Table:
     dtype: DType
 
 
+@dataclass(frozen=True)
+class Requantize:
+    """`(x, multiplier, shift)`, all int32, gives int8.
+
+    It is the function `rescale` of these, plus the zero point, and clamped to `low`, then `high`.
+    """
+
+    zero_point: int
+    low: int = -128
+    high: int = 127
+
+
 # ---- Markers, which the pass `lower_quantized` removes before any back end runs ----
 
 
@@ -333,6 +345,7 @@ Kind = (
     | Cast
     | Bitcast
     | Table
+    | Requantize
     | Quantize
     | Dequantize
     | Reshape

@@ -4,9 +4,8 @@
 %2 = slice %1 axis=0 start=1 size=4     ->     %3 = concat %2, %x axis=0
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,25 +14,21 @@ from rushlight.ir.kinds import Kind
 from rushlight.ir.program import Value
 from rushlight.ir.types import TensorType, compact, resized
 
-if TYPE_CHECKING:
-    from rushlight.ir.builder import Builder
+Emit = Callable[..., Value]
+"""Makes an operation from a kind and operands, as `Builder.emit` does."""
 
 
-def simplify(
-    b: "Builder", kind: Kind, operands: Sequence[Value], result: TensorType
-) -> Value | None:
+def simplify(emit: Emit, kind: Kind, operands: Sequence[Value], result: TensorType) -> Value | None:
     """An equal value that is simpler than this operation, if there is one."""
     if not operands:
         return None
     x = operands[0]
     same = x if x.type == result else None
     match kind, x.kind:
-        case kinds.Reshape(shape), kinds.Reshape():
-            return b.reshape(x.operands[0], shape)
-        case kinds.Broadcast(shape), kinds.Broadcast():
-            return b.broadcast(x.operands[0], shape)
+        case (kinds.Reshape(), kinds.Reshape()) | (kinds.Broadcast(), kinds.Broadcast()):
+            return emit(kind, *x.operands)
         case kinds.Transpose(outer), kinds.Transpose(inner):
-            return b.transpose(x.operands[0], [inner[axis] for axis in outer])
+            return emit(kinds.Transpose(tuple(inner[axis] for axis in outer)), *x.operands)
         case kinds.Transpose(permutation), _ if list(permutation) == sorted(permutation):
             return x
         case kinds.Cast() | kinds.Bitcast() | kinds.Reshape() | kinds.Broadcast(), _:
@@ -43,17 +38,16 @@ def simplify(
         case kinds.Elementwise(function), _:
             return _elementwise(function, operands)
         case kinds.Slice(), _:
-            return x if same and kind.step == 1 else _slice(b, kind, x)
+            return x if same and kind.step == 1 else _slice(emit, kind, x)
         case kinds.Concat(axis), _:
-            return _concat(b, axis, operands)
+            return _concat(emit, axis, operands)
         case kinds.Gather(axis), _ if span := progression(operands[1]):
-            return b.reshape(b.slice(x, axis, span.start, len(span), span.step), result.shape)
+            rows = emit(kinds.Slice(axis, span.start, len(span), span.step), x)
+            return emit(kinds.Reshape(result.shape), rows)
         case kinds.UpdateSlice(), _:
-            return _update_slice(b, kind, x, operands[1])
+            return _update_slice(emit, kind, x, operands[1])
         case kinds.Scatter(), _:
-            return _scatter(b, kind, *operands)
-        case kinds.MatMul() | kinds.Convolution() | kinds.Attention(), _ if not operands[1].size:
-            return b.full(result.shape, 0, result.dtype)
+            return _scatter(emit, kind, *operands)
         case kinds.Guard(), _ if not operands[1].size or uniform(operands[1]) is True:
             return x
     return None
@@ -108,33 +102,35 @@ def _elementwise(function: str, operands: Sequence[Value]) -> Value | None:
     return None
 
 
-def _slice(b: "Builder", kind: kinds.Slice, x: Value) -> Value | None:
+def _slice(emit: Emit, kind: kinds.Slice, x: Value) -> Value | None:
     axis, start, size, step = kind.axis, kind.start, kind.size, kind.step
     match x.kind:
         case kinds.Slice() as inner if inner.axis == axis:
             start = inner.start + start * inner.step
-            return b.slice(x.operands[0], axis, start, size, step * inner.step)
+            return emit(
+                kinds.Slice(axis, start, size, step * inner.step if size > 1 else 1), *x.operands
+            )
         case kinds.Concat() as inner if inner.axis == axis and step == 1:
             parts = []
             for part in x.operands:
                 first, stop = max(start, 0), min(start + size, part.shape[axis])
                 if first < stop:
-                    parts.append(b.slice(part, axis, first, stop - first))
+                    parts.append(emit(kinds.Slice(axis, first, stop - first), part))
                 start -= part.shape[axis]
-            return b.concat(parts, axis)
+            return emit(inner, *parts)
         case kinds.UpdateSlice() as inner if inner == kinds.UpdateSlice(axis, start, step):
             return x.operands[1] if x.operands[1].shape[axis] == size else None
     return None
 
 
-def _concat(b: "Builder", axis: int, parts: Sequence[Value]) -> Value | None:
+def _concat(emit: Emit, axis: int, parts: Sequence[Value]) -> Value | None:
     filled = [part for part in parts if part.size]
     if len(filled) == 1:
         return filled[0]
-    return b.concat(filled, axis) if len(filled) < len(parts) else None
+    return emit(kinds.Concat(axis), *filled) if len(filled) < len(parts) else None
 
 
-def _update_slice(b: "Builder", kind: kinds.UpdateSlice, x: Value, update: Value) -> Value | None:
+def _update_slice(emit: Emit, kind: kinds.UpdateSlice, x: Value, update: Value) -> Value | None:
     if not update.size:
         return x
     if update.shape == x.shape and kind.step == 1:
@@ -143,22 +139,22 @@ def _update_slice(b: "Builder", kind: kinds.UpdateSlice, x: Value, update: Value
     if update.kind == read and update.operands[0] is x:
         return x
     if x.kind == kind and x.operands[1].shape == update.shape:
-        return b.emit(kind, x.operands[0], update)
+        return emit(kind, x.operands[0], update)
     return None
 
 
 def _scatter(
-    b: "Builder", kind: kinds.Scatter, x: Value, indices: Value, updates: Value
+    emit: Emit, kind: kinds.Scatter, x: Value, indices: Value, updates: Value
 ) -> Value | None:
     if not updates.size:
         return x
     if kind.combine is None and (span := progression(indices)):
-        update = b.reshape(updates, resized(x.shape, kind.axis, len(span)))
-        return b.update_slice(x, kind.axis, span.start, update, span.step)
+        update = emit(kinds.Reshape(resized(x.shape, kind.axis, len(span))), updates)
+        return emit(kinds.UpdateSlice(kind.axis, span.start, span.step), x, update)
     if (
         not kind.unique
         and indices.data is not None
         and np.unique(indices.data).size == indices.size
     ):
-        return b.emit(replace(kind, unique=True), x, indices, updates)
+        return emit(replace(kind, unique=True), x, indices, updates)
     return None

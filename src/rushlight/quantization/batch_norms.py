@@ -11,9 +11,12 @@ from torch.fx import Node
 
 from rushlight.graph.operators import arguments_of, name_of
 from rushlight.graph.origins import origin_of
+from rushlight.ir.batch_norm import as_affine, fold_affine
+from rushlight.ir.builder import Builder
+from rushlight.ir.integer.roles import Role
 from rushlight.quantization.editing import Editor
 from rushlight.quantization.flow import Flow
-from rushlight.quantization.roles import Role, role_of, weights_of
+from rushlight.quantization.roles import role_of, weights_of
 
 
 def fold_batch_norms(program: ExportedProgram) -> dict[Node, str]:
@@ -49,20 +52,23 @@ def _fold(norm: Node, product: Node, flow: Flow, editor: Editor) -> bool:
     results = list(norm.users) if is_tuple else [norm]
     if is_tuple and any(user.args[1] for user in results):
         return False
-    own, statistics = arguments_of(product), arguments_of(norm)
+    own, given, b = arguments_of(product), arguments_of(norm), Builder()
 
-    def value(argument: Any, default: float = 0.0) -> torch.Tensor:
-        return torch.tensor(default) if argument is None else flow.value_of(argument).double()
+    def constant(node: Node | None) -> Any:
+        return node and b.constant(flow.value_of(node).numpy(force=True))
 
-    deviation = (value(statistics["running_var"]) + statistics["eps"]).sqrt()
-    factor = value(statistics["weight"], 1.0) / deviation
-    bias = (value(own["bias"]) - value(statistics["running_mean"])) * factor
-    weight, axis = value(own["weight"]), weights_of(product, Role.PRODUCT, flow)[own["weight"]]
-    weight = weight * factor.reshape([-1 if n == axis else 1 for n in range(weight.dim())])
+    mean, variance = constant(given["running_mean"]), constant(given["running_var"])
+    affine = as_affine(
+        b, mean, variance, given["eps"], *map(constant, (given["weight"], given["bias"]))
+    )
+    axis = weights_of(product, Role.PRODUCT, flow)[own["weight"]] or 0
+    weight = b.move_axis(constant(own["weight"]), axis, -1)
+    weight, bias = fold_affine(b, weight, constant(own["bias"]), *affine)
+    assert bias is not None
 
     stem = editor.name_of(flow.outermost(own["weight"]))
-    added = {f"{stem}_folded": weight, f"{stem}_bias": bias + value(statistics["bias"])}
-    nodes = [editor.add_weight(name, data.float()) for name, data in added.items()]
+    added = {f"{stem}_folded": b.move_axis(weight, -1, axis), f"{stem}_bias": bias}
+    nodes = [editor.add_weight(name, torch.tensor(value.data)) for name, value in added.items()]
     product.args = (
         own["input"],
         *(editor.bring(n, product.graph) for n in nodes),

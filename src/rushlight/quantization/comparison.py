@@ -16,10 +16,11 @@ from rushlight.errors import RushlightError
 from rushlight.graph.operators import name_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import pytree, register_quantized_operators
+from rushlight.ir.integer.roles import Role
 from rushlight.quantization.batch_norms import fold_batch_norms
 from rushlight.quantization.flow import Flow
 from rushlight.quantization.layers import layer_names
-from rushlight.quantization.roles import Role, holds_floats, role_of
+from rushlight.quantization.roles import holds_floats, role_of
 from rushlight.quantization.running import as_calls, flat_inputs, run
 
 _QUANTIZE = "quantized_decomposed::quantize_per_tensor"

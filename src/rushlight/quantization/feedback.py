@@ -7,8 +7,8 @@ import torch
 from torch.fx import Node
 
 from rushlight.graph.operators import arguments_of, name_of
+from rushlight.ir.integer.roles import Role
 from rushlight.quantization.flow import Flow, reachable
-from rushlight.quantization.roles import Role
 
 LARGEST_GAIN = 15 / 16
 """Fed back with gain `g`, half a step of rounding grows to `0.5 / (1 - g)` steps: here, eight."""

@@ -15,11 +15,12 @@ from rushlight.graph.operators import arguments_of, outputs_of
 from rushlight.graph.signature import destinations, set_outputs
 from rushlight.graph.torch_internals import pytree
 from rushlight.graph.values import set_value
+from rushlight.ir.integer.roles import Role
 from rushlight.ir.quantization import Quantization
 from rushlight.quantization.calibration import weight_scales
 from rushlight.quantization.editing import Editor
 from rushlight.quantization.flow import Flow
-from rushlight.quantization.roles import Role, weights_of
+from rushlight.quantization.roles import weights_of
 from rushlight.quantization.selection import Selection
 
 _OPERATORS = torch.ops.quantized_decomposed

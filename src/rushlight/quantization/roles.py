@@ -1,7 +1,6 @@
-"""What each operator can do with int8."""
+"""The role of each node of a graph, and which of its operands and weights can be int8."""
 
 import operator
-from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -9,54 +8,9 @@ from torch.fx import Node
 
 from rushlight.graph.operators import arguments_of, name_of, nodes_in
 from rushlight.graph.torch_internals import pytree
+from rushlight.ir.integer.roles import Role, role_of_operator
 from rushlight.quantization.flow import Flow
 
-
-class Role(Enum):
-    FLOAT = auto()
-    PRODUCT = auto()
-    RECURRENT = auto()
-    EMBEDDING = auto()
-    ATTENTION = auto()
-    MOVE = auto()
-    """Rearranges or picks elements, so its operands and result can share one scale."""
-    CLAMP = auto()
-    ADD = auto()
-    SCALE = auto()
-    """Multiplies by a constant."""
-    MULTIPLY = auto()
-    TOTAL = auto()
-    TABLE = auto()
-    SOFTMAX = auto()
-    DECISION = auto()
-
-
-_NAMES = {
-    Role.PRODUCT: "addmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d "
-    "conv_transpose3d convolution linear matmul mm mv",
-    Role.RECURRENT: "gru gru_cell lstm lstm_cell rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell",
-    Role.EMBEDDING: "embedding",
-    Role.ATTENTION: "scaled_dot_product_attention",
-    Role.MOVE: "adaptive_max_pool1d adaptive_max_pool2d alias amax amin cat channel_shuffle chunk "
-    "clone concat concatenate constant_pad_nd contiguous copy detach dropout expand expand_as "
-    "flatten flip gather index index_copy index_put index_select masked_fill max_pool1d max_pool2d "
-    "max_pool2d_with_indices max_pool3d maximum minimum movedim mT narrow numpy_T pad permute "
-    "pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d repeat repeat_interleave "
-    "replication_pad1d replication_pad2d reshape roll select select_scatter slice slice_scatter "
-    "split split_with_sizes squeeze stack swapaxes t tile transpose unbind unflatten unfold "
-    "unsqueeze upsample_nearest1d upsample_nearest2d view view_as where _unsafe_view",
-    Role.CLAMP: "clamp clamp_max clamp_min clip hardtanh relu relu6",
-    Role.ADD: "add rsub sub",
-    Role.SCALE: "batch_norm div neg _native_batch_norm_legit_no_training",
-    Role.MULTIPLY: "mul pow square",
-    Role.TOTAL: "adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d avg_pool2d avg_pool3d mean sum "
-    "_adaptive_avg_pool2d",
-    Role.TABLE: "abs celu elu gelu hardsigmoid hardswish leaky_relu log_sigmoid mish selu sigmoid "
-    "silu softplus tanh",
-    Role.SOFTMAX: "softmax _softmax",
-    Role.DECISION: "argmax argmin eq ge gt le lt ne",
-}
-_ROLES = {f"aten::{name}": role for role, names in _NAMES.items() for name in names.split()}
 _NOT_MULTIPLIED = {"aten::addmm": 1}
 """How many arguments come before the two factors."""
 
@@ -75,7 +29,7 @@ def role_of(node: Node, flow: Flow) -> Role:
         parent = role_of(node.all_input_nodes[0], flow)
         return Role.MOVE if parent in (Role.MOVE, Role.SCALE) and holds_floats(node) else Role.FLOAT
     name, arguments = name_of(node), arguments_of(node)
-    role = _ROLES.get(name) or _ROLES.get(name.removesuffix("_copy"), Role.FLOAT)
+    role = role_of_operator(name)
     varying = [each for each in nodes_in((node.args, node.kwargs)) if each not in flow.constants]
     if not holds_floats(node) and role is not Role.DECISION:
         return Role.FLOAT

@@ -11,9 +11,10 @@ from math import isfinite
 
 from torch.fx import Node
 
+from rushlight.ir.integer.roles import Role
 from rushlight.quantization.feedback import needing_precision
 from rushlight.quantization.flow import Flow, reachable
-from rushlight.quantization.roles import Role, holds_floats, operands_of, role_of
+from rushlight.quantization.roles import holds_floats, operands_of, role_of
 
 Ranges = Mapping[Node, tuple[float, float]]
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from rushlight.graph.operators import arguments_of, name_of, nodes_in
+from rushlight.graph.torch_internals import schema_of
 from rushlight.ir.kinds import Window
 from rushlight.streaming.editor import Editor, Timed, aten
 from rushlight.streaming.frames import Timings, is_filled, whole_shape
@@ -24,7 +25,7 @@ def _again(editor: Editor, node: Node, x: Node, **changes: Any) -> Node:
     """The same call on another input, with some arguments changed."""
     function: Any = node.target
     arguments = arguments_of(node) | changes
-    listed = [each.name for each in function._schema.arguments[1:] if not each.kwarg_only]
+    listed = [each.name for each in schema_of(function).arguments[1:] if not each.kwarg_only]
     return editor.call(function, x, *(arguments[name] for name in listed))
 
 

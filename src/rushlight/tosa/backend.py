@@ -10,7 +10,7 @@ from rushlight.ir.program import Method, Program, Region, Value
 from rushlight.ir.state_format import lay_out_state
 from rushlight.ir.types import INT32, INT64
 from rushlight.tosa.bounds import limits, within
-from rushlight.tosa.devices import Npu
+from rushlight.tosa.devices import Npu, uses_float
 from rushlight.tosa.files import Label, Written, draft
 from rushlight.tosa.graph import Problems
 from rushlight.tosa.preparation import prepare
@@ -25,7 +25,7 @@ def compile_to_tosa(program: Program, name: str, npu: Npu | None = None) -> Bund
     bodies = [_body(program, method) for method in program.methods]
     drafts = [draft(region, npu) for region, _, _ in bodies]
     if problems := [*_too_wide(program), *(p for each in drafts for p in each.problems)]:
-        needs_int8 = any(problem.endswith("has no float") for _, problem in problems)
+        needs_int8 = bool(npu) and any(uses_float(op) for each in drafts for op in each.main.walk())
         raise refusals(problems, _QUANTISE * needs_int8 + _DELEGATE)
 
     states, initial = _initial_state(program)

@@ -83,6 +83,8 @@ class Bounds:
         match kind:
             case kinds.Elementwise(function):
                 return self._elementwise(function, x.dtype, [self[v] for v in operands])
+            case kinds.Requantize(_, low, high):
+                return min(low, high), high
             case kinds.Concat() | kinds.UpdateSlice():
                 return _hull(end for operand in operands for end in self[operand])
             case kinds.Scatter(combine=None):

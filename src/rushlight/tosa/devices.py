@@ -20,10 +20,12 @@ _NOT_ON_U55 = {
 }
 
 
+def uses_float(operator: Operator) -> bool:
+    return any(tensor.dtype == FLOAT32 for tensor in (*operator.inputs, *operator.outputs))
+
+
 def _lacking_on_u85(operator: Operator) -> str | None:
-    return (
-        "float" if any(t.dtype == FLOAT32 for t in (*operator.inputs, *operator.outputs)) else None
-    )
+    return "float" if uses_float(operator) else None
 
 
 def _lacking_on_u55(operator: Operator) -> str | None:

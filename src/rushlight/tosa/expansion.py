@@ -14,6 +14,7 @@ from rushlight.ir.builder import Builder
 from rushlight.ir.decompositions import (
     attention,
     matmul_by_reduction,
+    saturate,
     softmax,
     without_hidden_values,
 )
@@ -24,6 +25,7 @@ from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.simplify import uniform
 from rushlight.ir.types import BOOL, FLOAT32, INDEX, INT8, INT16, INT32, UINT8, Shape, resized
 from rushlight.tosa.functions import COMPOSED, power
+from rushlight.tosa.patterns import per_channel
 
 _NARROW = (BOOL, UINT8, INT8, INT16)
 _ON_ANY_WIDTH = ("select", "not", "and", "or", "xor")
@@ -66,6 +68,9 @@ def _expanded(b: Builder, kind: Kind, operands: list[Value]) -> Value | None:
         case kinds.Table(entries, dtype), [x] if dtype != INT8:
             places = b.apply("add", b.cast(x, INDEX), 128)
             return b.gather(b.constant(np.frombuffer(entries, dtype)), 0, places)
+        case kinds.Requantize(_, low, high), [_, *factors]:
+            if low > high or any(per_channel(factor) is None for factor in factors):
+                return saturate(b, b.apply("rescale", *operands), kind)
         case kinds.Gather(axis), [x, indices] if x.dtype == BOOL:
             return b.cast(b.gather(b.cast(x, INT8), axis, indices), BOOL)
         case kinds.UpdateSlice(), [x, update]:

@@ -1,6 +1,4 @@
-"""Recognises the forms in which the IR spells quantised arithmetic."""
-
-from dataclasses import dataclass
+"""Matches the small patterns of IR that fold into one TOSA operator."""
 
 from rushlight.ir import kinds
 from rushlight.ir.program import Value
@@ -29,25 +27,3 @@ def centred(value: Value) -> tuple[Value, int] | None:
     if wide.kind != kinds.Cast(INT32) or wide.operands[0].dtype != INT8:
         return None
     return (wide.operands[0], int(zero_point)) if -128 <= zero_point <= 127 else None
-
-
-@dataclass(frozen=True)
-class Saturation:
-    """`cast int8 (minimum (maximum (add source, zero_point), low), high)`."""
-
-    source: Value
-    zero_point: int
-    low: int
-    high: int
-
-
-def saturation(value: Value) -> Saturation | None:
-    if value.kind != kinds.Cast(INT8):
-        return None
-    x, high = peel(value.operands[0], "minimum", 128)
-    x, low = peel(x, "maximum", -129)
-    x, zero_point = peel(x, "add", 0)
-    numbers = zero_point, low, high
-    if low > high or not all(-128 <= n <= 127 and n == int(n) for n in numbers):
-        return None
-    return Saturation(x, *map(int, numbers))

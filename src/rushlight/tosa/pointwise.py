@@ -12,7 +12,7 @@ from rushlight.ir.types import BOOL, INT8, INT32, Array, DType
 from rushlight.tosa import products
 from rushlight.tosa.bounds import limits, within
 from rushlight.tosa.graph import Graph, Tensor, Unsupported
-from rushlight.tosa.patterns import centred, peel, per_channel, saturation
+from rushlight.tosa.patterns import centred, peel, per_channel
 
 DIRECT = {
     **{name: name.upper() for name in ("abs", "add", "ceil", "cos", "erf", "exp", "floor", "log")},
@@ -109,9 +109,6 @@ def _clamp(g: Graph, x: Tensor, low: int, high: int) -> Tensor:
 
 def cast(g: Graph, kind: kinds.Cast, operation: Operation) -> Tensor:
     (x,), dtype = operation.operands, kind.dtype
-    tail = saturation(operation.result)
-    if tail and tail.source.kind == kinds.Elementwise("rescale") and _is_fixed(tail.source):
-        return _clamp(g, _rescale(g, tail.source, INT8, tail.zero_point), tail.low, tail.high)
     if (x.dtype, dtype) == (INT32, INT8) and within(g.bounds[x], limits(INT8)):
         return _emit_rescale(g, g.tensor(x), [1], [0], INT8)  # some NPUs cannot cast down
     return g.emit("CAST", [g.tensor(x)], dtype, x.shape)
@@ -125,8 +122,8 @@ def _scaled_int8(g: Graph, value: Value) -> Tensor | None:
     return _emit_rescale(g, g.tensor(found[0]), [int(factor)], [0], INT32, (found[1], 0))
 
 
-def _is_fixed(rescaled: Value) -> bool:
-    return all(per_channel(value) is not None for value in rescaled.operands[1:])
+def requantize(g: Graph, kind: kinds.Requantize, operation: Operation) -> Tensor:
+    return _clamp(g, _rescale(g, operation.result, INT8, kind.zero_point), kind.low, kind.high)
 
 
 def _rescale(g: Graph, rescaled: Value, dtype: DType, zero_point: int) -> Tensor:

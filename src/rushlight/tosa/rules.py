@@ -86,6 +86,7 @@ def _refuse(reason: str) -> Rule:
 RULES: dict[type, Rule] = {
     kinds.Elementwise: pointwise.elementwise,
     kinds.Cast: pointwise.cast,
+    kinds.Requantize: pointwise.requantize,
     kinds.Table: _table,
     kinds.Reshape: lambda g, kind, o: g.reshape(_first(g, o), kind.shape),
     kinds.Transpose: lambda g, kind, o: g.transpose(_first(g, o), kind.permutation),

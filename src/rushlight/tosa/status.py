@@ -64,7 +64,7 @@ class _Threader(Rewriter):
                     self.check(Check(operation.origin, fault, message), operands[1])
                 return operands[:1]
             case kinds.If() if self.needs_check(operation):
-                return self.branch(operands[0], *operation.regions)
+                return self.branch(operation, operands)
             case kinds.While() if self.needs_check(operation):
                 return self.loop(operation, operands)
             case kinds.While():
@@ -95,14 +95,14 @@ class _Threader(Rewriter):
         own = b.apply("select", all_ok, b.constant(0, INT32), number)
         self.status = b.apply("select", self.is_well(), own, self.status)
 
-    def branch(self, predicate: Value, then: Region, otherwise: Region) -> list[Value]:
+    def branch(self, operation: Operation, operands: list[Value]) -> list[Value]:
         before = self.status
 
-        def arm(region: Region) -> list[Value]:
-            self.status = before
-            return [*self.inline(region, ()), self.status]
+        def pack(results: Sequence[Value]) -> list[Value]:
+            own, self.status = self.status, before  # from which the other arm starts too
+            return [*results, own]
 
-        *results, self.status = self.b.branch(predicate, lambda: arm(then), lambda: arm(otherwise))
+        *results, self.status = self.control_flow(operation, operands, pack)
         return results
 
     def loop(self, operation: Operation, starts: list[Value]) -> list[Value]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
+from rushlight.ir.decompositions import saturate
 from rushlight.ir.program import Operation, Program, Value
 from rushlight.ir.rewrite import rewrite
 from rushlight.ir.types import INT8, INT32, compact
@@ -24,8 +25,7 @@ class FilledConvolution(kinds.Convolution):
 
 
 def prepare_codes(program: Program) -> Program:
-    operations = (operation for method in program.methods for operation in method.body.walk())
-    has_codes = any(value.dtype == INT8 for each in operations for value in each.operands)
+    has_codes = any(v.dtype == INT8 for op in program.walk() for v in (*op.operands, *op.results))
     return rewrite(program, _rule) if has_codes else program
 
 
@@ -42,10 +42,17 @@ def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
         case kinds.Elementwise("add"), [x, y] if x.kind == operation.kind and x.dtype == INT32:
             if y.data is not None and x.operands[1].data is not None:
                 return b.apply("add", x.operands[0], b.apply("add", x.operands[1], y))
-        case kinds.Elementwise("rescale"), [x, multiplier, shift]:
-            if shift.data is not None and compact(shift.data).min() > 32:
-                return b.apply("rescale_high", x, multiplier, b.apply("subtract", 32, shift))
+        case kinds.Elementwise("rescale"), _:
+            return _rescale(b, *operands)
+        case kinds.Requantize() as kind, _:
+            return saturate(b, _rescale(b, *operands), kind)
     return None
+
+
+def _rescale(b: Builder, x: Value, multiplier: Value, shift: Value) -> Value:
+    if shift.data is not None and compact(shift.data).min() > 32:
+        return b.apply("rescale_high", x, multiplier, b.apply("subtract", 32, shift))
+    return b.apply("rescale", x, multiplier, shift)
 
 
 def _less(b: Builder, sums: Value, zero_point: int, totals: np.typing.ArrayLike) -> Value:

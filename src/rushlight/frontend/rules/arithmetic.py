@@ -20,6 +20,7 @@ _SAME_NAME = (
     "acos acosh asin asinh atan atan2 atanh copysign cos cosh erf erfc exp exp2 expm1 hypot lgamma "
     "log log10 log1p log2 maximum minimum nextafter sigmoid sin sinh sqrt tan tanh"
 )
+_EXPORTS_WORDING = re.compile(r"^Runtime assertion failed for expression (.*) on node .*$")
 _RENAMED = {
     "negate": ["neg", "_neg_view"],
     "maximum": ["max.other", "clamp_min"],
@@ -294,8 +295,7 @@ def _masked_fill(b: Builder, out: Expected, x: Value, mask: Value, value: Operan
 @rule("_assert_scalar", "_assert_async", "_functional_assert_async", "_functional_assert_scalar")
 def _assert(b: Builder, out: Expected, holds: Operand, message: str = "", *token: Any) -> Any:
     ok = as_value(b, holds, BOOL)
-    generated = re.fullmatch(r"Runtime assertion failed for expression (.*) on node .*", message)
-    message = f"a number from item() breaks the condition {generated[1]}" if generated else message
+    message = _EXPORTS_WORDING.sub(r"a number from item() breaks the condition \1", message)
     b.guard(ok, ok, "assertion", message or "an assertion failed")
     return next(iter(token), None)
 

@@ -11,6 +11,7 @@ from rushlight.frontend.rules.reductions import centre_of, mean
 from rushlight.frontend.rules.table import Expected, along, ranked, rule
 from rushlight.frontend.tensors import Unsupported
 from rushlight.ir import kinds
+from rushlight.ir.batch_norm import as_affine
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 from rushlight.ir.types import FLOAT32
@@ -119,9 +120,7 @@ def _running_norm(
     epsilon: float,
 ) -> list[Value]:
     """One product and one sum, each with a constant that a later pass can fold into weights."""
-    scale = _affine(b, rsqrt(b, b.apply("add", variance, epsilon)), weight, None)
-    shift = _affine(b, b.apply("negate", centre), scale, bias)
-    return [_channel_affine(b, x, scale, shift)]
+    return [_channel_affine(b, x, *as_affine(b, centre, variance, epsilon, weight, bias))]
 
 
 @rule("_native_batch_norm_legit.no_stats")

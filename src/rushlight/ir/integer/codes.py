@@ -6,9 +6,12 @@ import numpy as np
 
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
+from rushlight.ir.decompositions import saturate
+from rushlight.ir.elementwise import FUNCTIONS
+from rushlight.ir.integer.roles import Role, role_of_kind
 from rushlight.ir.program import Operation, Value
 from rushlight.ir.quantization import Quantization
-from rushlight.ir.traits import Trait, has_trait
+from rushlight.ir.simplify import uniform
 from rushlight.ir.types import FLOAT32, INT8, INT32, Array
 
 ALL_CODES = np.arange(-128, 128).astype(INT8)
@@ -24,24 +27,27 @@ class Lookup:
     quantization: Quantization | None = None
     """Set if the entries are simply the codes dequantised."""
 
+    def before_clamps(self) -> "Lookup":
+        """The same tensor as a function of the codes from which its own were clamped."""
+        kind, operands = self.codes.kind, self.codes.operands
+        limit = uniform(operands[1]) if kind and role_of_kind(kind) is Role.CLAMP else None
+        if limit is None or not isinstance(kind, kinds.Elementwise):
+            return self
+        clamped = FUNCTIONS[kind.function].evaluate(ALL_CODES.astype(INT32), limit)
+        return Lookup(operands[0], self.entries[clamped + 128]).before_clamps()
+
 
 def moved_operands(operation: Operation) -> list[int]:
     """If the result only rearranges or picks elements, the operands that they come from.
 
     Such an operation gives the same whether it runs before or after quantising.
     """
-    match operation.kind:
-        case kind if has_trait(kind, Trait.VIEW | Trait.GATHER):
-            return [0]
-        case kinds.Pad() | kinds.Pool("maximum") | kinds.Reduce("maximum" | "minimum"):
-            return [0]
-        case kinds.Concat() | kinds.UpdateSlice() | kinds.Elementwise("maximum" | "minimum"):
-            return list(range(len(operation.operands)))
-        case kinds.Scatter(combine=None):
-            return [0, 2]
-        case kinds.Elementwise("select"):
-            return [1, 2]
-    return []
+    if role_of_kind(operation.kind) not in (Role.MOVE, Role.CLAMP):
+        return []
+    places = list(range(len(operation.operands)))
+    if isinstance(operation.kind, kinds.Gather | kinds.Scatter):
+        places.remove(1)  # the indices
+    return places[1:] if operation.kind == kinds.Elementwise("select") else places
 
 
 def move_codes(
@@ -57,12 +63,6 @@ def move_codes(
 def quantize(b: Builder, x: Value, quantization: Quantization) -> Value:
     steps = b.apply("rint", b.apply("multiply", x, 1 / quantization.scale))
     return saturate(b, steps, quantization)
-
-
-def saturate(b: Builder, steps: Value, quantization: Quantization) -> Value:
-    """The codes for whole numbers of steps from zero."""
-    codes = b.apply("maximum", b.apply("add", steps, quantization.zero_point), quantization.low)
-    return b.cast(b.apply("minimum", codes, quantization.high), INT8)
 
 
 def centred(b: Builder, codes: Value, quantization: Quantization) -> Value:

@@ -13,6 +13,7 @@ from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.evaluator import evaluate
 from rushlight.ir.program import Operation, Value
+from rushlight.ir.quantization import Quantization
 from rushlight.ir.types import INT32, Array, TensorType, compact
 
 INT32_LIMIT = 2**31
@@ -110,15 +111,17 @@ def totalled(b: Builder, x: Sum, operation: Operation) -> Sum | None:
     return Sum(tuple(terms), smallest(x.offset) * count)
 
 
-def in_steps(b: Builder, x: Sum, step: float) -> Value | None:
-    """The nearest whole number of steps."""
+def requantize(b: Builder, x: Sum, quantization: Quantization) -> Value | None:
+    """The nearest codes."""
+    step = quantization.scale
+    kind = kinds.Requantize(quantization.zero_point, quantization.low, quantization.high)
     if not x.terms or not 0 < x.reach < step * _RESCALED_LIMIT:
         return None
     ways: list[Callable[[Builder, Sum, float], Term | None]] = [_with_bias]
     ways += [*(partial(_by_factors, bits) for bits in _FACTOR_BITS), _by_rescaling]
     for way in ways:
         if total := way(b, x, step * _TOLERANCE):
-            return _rescale(b, total.integers, total.scale / step)
+            return b.emit(kind, *_rescaling(b, total.integers, total.scale / step))
     return None
 
 
@@ -179,15 +182,16 @@ def _rescaled_terms(b: Builder, x: Sum) -> Term:
     """The sum without its offset, on the finest scale that is safe."""
     unit, parts = x.reach / _RESCALED_LIMIT, []
     for term in x.terms:
-        magnitude = _rescale(b, term.integers, np.abs(term.scale) / unit)
+        magnitude = b.apply("rescale", *_rescaling(b, term.integers, np.abs(term.scale) / unit))
         parts.append(b.apply("multiply", magnitude, _integers(b, np.sign(term.scale))))
     return Term(_total(b, parts), np.asarray(unit), _RESCALED_LIMIT + len(parts))
 
 
-def _rescale(b: Builder, x: Value, ratio: Array) -> Value:
+def _rescaling(b: Builder, x: Value, ratio: Array) -> list[Value]:
+    """The operands that multiply `x` by a real ratio: itself, a multiplier and a shift."""
     shift = np.clip(31 - np.frexp(ratio)[1], 2, 62)
     multiplier = np.minimum(np.rint(np.ldexp(ratio, shift)), INT32_LIMIT - 1)
-    return b.apply("rescale", x, _integers(b, multiplier), _integers(b, shift))
+    return [x, *(b.broadcast(_integers(b, each), x.shape) for each in (multiplier, shift))]
 
 
 def _total(b: Builder, parts: list[Value]) -> Value:

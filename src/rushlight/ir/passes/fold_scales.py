@@ -9,11 +9,12 @@
 import numpy as np
 
 from rushlight.ir import kinds
+from rushlight.ir.batch_norm import fold_affine
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Operation, Program, Value
 from rushlight.ir.rewrite import rewrite, users_in
 from rushlight.ir.traits import Trait, has_trait
-from rushlight.ir.types import FLOAT32, Array, compact
+from rushlight.ir.types import FLOAT32, compact
 
 _ADD, _MULTIPLY = kinds.Elementwise("add"), kinds.Elementwise("multiply")
 
@@ -29,29 +30,27 @@ def fold_scales(program: Program) -> Program:
     def rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
         if operation.kind not in (_ADD, _MULTIPLY) or not private(operation.operands[0]):
             return None
-        product, factor = operands[0], _per_channel(operands[1])
-        bias = _per_channel(product.operands[1]) if product.kind == _ADD else None
-        if bias is not None:
-            product = product.operands[0]
-        if factor is None or not has_trait(product.kind, Trait.CONTRACTION):
+        product, factor = operands[0], _per_channel(b, operands[1])
+        bias = _per_channel(b, product.operands[1]) if product.kind == _ADD else None
+        layer = (product.operands[0] if bias else product).operation
+        if not factor or not layer or not has_trait(layer.kind, Trait.CONTRACTION):
             return None
-        assert product.operation is not None
-        b.origin = product.operation.origin
-        x, weights = product.operands
+        b.origin, (x, weights) = layer.origin, layer.operands
         if operation.kind == _ADD:
-            return None if bias is None else b.apply("add", product, b.constant(bias + factor))
-        if not isinstance(weights.kind, kinds.Constant) or weights.dtype != FLOAT32:
-            return None
-        if factor.size == 1:  # one factor is not worth a copy of the weights
-            return None
-        scaled = b.emit(product.operation.kind, x, b.apply("multiply", weights, b.constant(factor)))
-        return scaled if bias is None else b.apply("add", scaled, b.constant(bias * factor))
+            return bias and b.apply("add", layer.result, b.apply("add", bias, factor))
+        if not isinstance(weights.kind, kinds.Constant) or factor.size == 1:
+            return None  # one factor is not worth a copy of the weights
+        weights, bias = fold_affine(b, weights, bias, factor, None)
+        scaled = b.emit(layer.kind, x, weights)
+        return b.apply("add", scaled, bias) if bias else scaled
 
     return rewrite(program, rule)
 
 
-def _per_channel(value: Value) -> Array | None:
+def _per_channel(b: Builder, value: Value) -> Value | None:
+    """A finite float constant that varies only along its last axis, as a vector."""
     if value.data is None or value.dtype != FLOAT32 or not value.rank:
         return None
     small = compact(value.data)
-    return small.reshape(-1) if small.size == small.shape[-1] and np.isfinite(small).all() else None
+    is_vector = small.size == small.shape[-1] and np.isfinite(small).all()
+    return b.constant(small.reshape(-1)) if is_vector else None

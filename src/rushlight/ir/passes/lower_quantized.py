@@ -1,8 +1,8 @@
 """Replaces whatever lies between dequantising and quantising by integer operations.
 
     %1 = matmul (dequantize %x), (dequantize weights)        %1 = matmul %x, weights
-    %2 = maximum (add %1, bias), 0                     ->    %2 = rescale (add %1, bias), ...
-    %3 = quantize %2                                         %3 = cast (minimum (maximum ...))
+    %2 = maximum (add %1, bias), 0                     ->    %2 = add %1, bias
+    %3 = quantize %2                                         %3 = requantize %2, ... low=0
 
 Each float value is rebuilt as it was, and beside it goes what is known of it in integers: that it
 is a `Lookup` of codes, a `Sum` of scaled integers, or constant `Weights`. Quantising takes the
@@ -21,6 +21,7 @@ from rushlight.ir.evaluator import evaluate
 from rushlight.ir.integer import codes, products, sums
 from rushlight.ir.integer.codes import ALL_CODES, Lookup
 from rushlight.ir.integer.products import Weights
+from rushlight.ir.integer.roles import Role, role_of_kind
 from rushlight.ir.integer.softmax import LONGEST_ROW, softmax
 from rushlight.ir.integer.sums import Sum
 from rushlight.ir.passes.narrow_carries import is_quantized
@@ -50,22 +51,22 @@ class _QuantizedLowering(Rewriter):
 
     def lower(self, b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
         kind, old = operation.kind, operation.operands
-        match kind:
-            case kinds.Quantize(quantization):
+        match role_of_kind(kind), kind:
+            case _, kinds.Quantize(quantization):
                 found = self.in_integers(old[0], quantization, _SEARCH_DEPTH)
                 return found or codes.quantize(b, operands[0], quantization)
-            case kinds.Dequantize(quantization):
+            case _, kinds.Dequantize(quantization):
                 return self.dequantized(operation.result, operands[0], quantization)
-            case kinds.MatMul() | kinds.Convolution():
-                return self.product(operation.result, kind, *old)
-            case kinds.Attention(scale) if self.codes_of(old[1]) or self.codes_of(old[2]):
+            case Role.FLOAT, _:
+                return None
+            case Role.PRODUCT, kinds.MatMul() | kinds.Convolution() as product:
+                return self.product(operation.result, product, *old)
+            case Role.ATTENTION, kinds.Attention(scale) if any(map(self.codes_of, old[1:3])):
                 return attention(b, matmul_by_reduction, scale, *operands)  # reads codes in place
-            case kinds.ArgReduce() if found_codes := self.codes_of(old[0]):
+            case Role.DECISION, kinds.ArgReduce() if found_codes := self.codes_of(old[0]):
                 return b.emit(kind, found_codes[0])
-            case kinds.Gather(axis) if old[0] in self.weights:
+            case Role.MOVE, kinds.Gather(axis) if old[0] in self.weights:
                 return self.embedding(operation.result, self.weights[old[0]], axis, operands[1])
-        if len(operation.results) != 1 or not old or operation.regions:
-            return None
         result = operation.result
         if weights := self.follow_weights(operation, operands):
             self.weights[result] = weights
@@ -157,6 +158,8 @@ class _QuantizedLowering(Rewriter):
         kind, known = operation.kind, [self.lookups.get(old) for old in operation.operands]
         if known[0] and has_trait(kind, Trait.VIEW | Trait.GATHER):
             return Lookup(self.b.emit(kind, known[0].codes, *operands[1:]), known[0].entries)
+        if len({lookup.codes for lookup in known if lookup}) > 1:
+            known = [lookup and lookup.before_clamps() for lookup in known]
         sources = {lookup.codes for lookup in known if lookup}
         if len(sources) != 1 or not has_trait(kind, Trait.POINTWISE):
             return None
@@ -175,22 +178,18 @@ class _QuantizedLowering(Rewriter):
         old = operation.operands
         if not any(value in self.sums or self.codes_of(value) for value in old):
             return None
-        match operation.kind, [self.sum_of(value) for value in old]:
-            case kind, [Sum() as x] if has_trait(kind, Trait.VIEW):
+        match role_of_kind(operation.kind), [self.sum_of(value) for value in old]:
+            case Role.MOVE, [Sum() as x] if has_trait(operation.kind, Trait.VIEW):
                 return sums.rearranged(self.b, x, operation)
-            case kinds.Reduce("add") | kinds.Pool("add"), [Sum() as x]:
+            case Role.TOTAL, [Sum() as x]:
                 return sums.totalled(self.b, x, operation)
-            case kinds.Elementwise("negate"), [Sum() as x]:
-                return x.times(-1)
-            case kinds.Elementwise("add"), [Sum() as x, Sum() as y]:
-                return x.plus(y)
-            case kinds.Elementwise("subtract"), [Sum() as x, Sum() as y]:
-                return x.plus(y.times(-1))
-            case kinds.Elementwise("multiply"), [Sum() as x, Sum() as y] if (
-                y.reach + x.reach < np.inf
-            ):
+            case Role.ADD, [Sum() as x, Sum() as y]:
+                return x.plus(y if operation.kind == kinds.Elementwise("add") else y.times(-1))
+            case Role.MULTIPLY, [Sum() as x, Sum() as y] if x.reach + y.reach < np.inf:
                 return sums.product(self.b, x, y)
-            case kinds.Elementwise("divide"), [Sum() as x, Sum((), divisor)] if divisor.all():
+            case Role.SCALE, [Sum() as negated]:
+                return negated.times(-1)
+            case Role.SCALE, [Sum() as x, Sum((), divisor)] if divisor.all():
                 return x.times(1 / divisor)
         return None
 
@@ -258,8 +257,7 @@ class _QuantizedLowering(Rewriter):
         around, self.b.origin = self.b.origin, operation.origin
         found = self.moved(operation, quantization, depth - 1)
         if not found and (total := self.sums.get(old) or self.softmax(operation, quantization)):
-            steps = sums.in_steps(self.b, total, quantization.scale)
-            found = steps and codes.saturate(self.b, steps, quantization)
+            found = sums.requantize(self.b, total, quantization)
         self.b.origin = around
         return found
 
@@ -267,15 +265,14 @@ class _QuantizedLowering(Rewriter):
         """Quantises before elements move or are clamped, and so next to their arithmetic."""
         old, places = operation.operands, codes.moved_operands(operation)
         operands = [self.value(value) for value in old]
-        match operation.kind:
-            case kinds.Elementwise("maximum" | "minimum" as function) if (
-                limit := uniform(operands[1])
-            ) is not None:
-                code = int(quantization.quantize(np.array(limit, FLOAT32)))
-                low, high = (
-                    (code, quantization.high) if function == "maximum" else (quantization.low, code)
-                )
-                return self.in_integers(old[0], replace(quantization, low=low, high=high), depth)
+        if (
+            role_of_kind(operation.kind) is Role.CLAMP
+            and (limit := uniform(operands[1])) is not None
+        ):
+            code = int(quantization.quantize(np.array(limit, FLOAT32)))
+            from_below = operation.kind == kinds.Elementwise("maximum")
+            low, high = (code, quantization.high) if from_below else (quantization.low, code)
+            return self.in_integers(old[0], replace(quantization, low=low, high=high), depth)
         found = {place: self.in_integers(old[place], quantization, depth) for place in places}
         # Padding goes last in any case, so that it can join the convolution that reads it.
         if not any(found.values()) and not _is_padded(operation):
@@ -286,12 +283,9 @@ class _QuantizedLowering(Rewriter):
 
     def softmax(self, operation: Operation, quantization: Quantization) -> Sum | None:
         kind = operation.kind
-        found = isinstance(kind, kinds.Softmax) and self.codes_of(operation.operands[0])
-        if (
-            not isinstance(kind, kinds.Softmax)
-            or not found
-            or found[0].shape[kind.axis] > LONGEST_ROW
-        ):
+        if not isinstance(kind, kinds.Softmax) or operation.result.shape[kind.axis] > LONGEST_ROW:
+            return None
+        if not (found := self.codes_of(operation.operands[0])):
             return None
         largest = max(quantization.high - quantization.zero_point, 1) * quantization.scale
         return softmax(self.b, found[0], found[1].scale, kind.axis, largest)
