@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import rushlight
 from benchmarks import workloads
 from rushlight.c import backend
-from rushlight.c.emit import weight_storage
+from rushlight.c.emit import build_files, weight_storage
 from rushlight.c.emit.names import model_prefix
 from rushlight.targets import TARGETS
 from tests.c.programs import COMPILERS, STRICT, link, run
@@ -254,7 +254,7 @@ def test_cmake_undoes_fast_math_and_links_large_weights_under_lto(with_large_wei
     )
     run("cmake", "-S", place, "-B", place / "build", "-DCMAKE_BUILD_TYPE=Debug")
     commands = run("cmake", "--build", place / "build", "--verbose").decode()
-    assert re.search(f"-Ofast .*{' '.join(backend.FLOAT_FLAGS)} .*-O2 .*net.c", commands)
+    assert re.search(f"-Ofast .*{' '.join(build_files.FLOAT_FLAGS)} .*-O2 .*net.c", commands)
     run(place / "build" / "client")
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rushlight.c.emit import public_functions as functions
+from rushlight.c import backend
 from rushlight.c.memory import bufferization
 from rushlight.c.memory.checker import UnsafePlan, check
 from rushlight.c.memory.planning import SCRATCH, Place
@@ -40,7 +40,7 @@ def reads_outer_value_in_loop(b, x):
 def planned(monkeypatch, body, states=()):
     """The arguments with which the compiler calls the checker for the method."""
     seen = []
-    monkeypatch.setattr(functions, "check", lambda *given: (seen.append(given), check(*given)))
+    monkeypatch.setattr(backend, "check", lambda *given: (seen.append(given), check(*given)))
     compile_program(single_method([floats(1, 8)], body, states))
     return seen[0]
 

@@ -1,24 +1,27 @@
-"""From a program to the files of a C library."""
+"""The stages from a program to the files of a C library."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from importlib.resources import files
 from typing import Literal
 
 from rushlight.bundle.manifest import Bundle, Contents, Manifest, StoredState
 from rushlight.bundle.report import Report
 from rushlight.c.emit.accounting import arena_of, copies_of
+from rushlight.c.emit.build_files import cmake_file, source_files
 from rushlight.c.emit.function_bodies import Emitter
-from rushlight.c.emit.header import NOTICE, header_text
+from rushlight.c.emit.header import header_text
 from rushlight.c.emit.names import model_prefix
-from rushlight.c.emit.public_functions import plan_functions
-from rushlight.c.emit.weight_storage import LARGEST_LITERAL_BYTES, Embedded, External
-from rushlight.c.emit.writer import Writer
-from rushlight.c.kernels.generation import KernelSet
+from rushlight.c.emit.public_functions import PublicFunction, public_functions
+from rushlight.c.emit.renderer import KernelSet
+from rushlight.c.emit.weight_storage import LARGEST_LITERAL_BYTES, EmbeddedWeights, ExternalWeights
+from rushlight.c.memory.bufferization import bufferize
+from rushlight.c.memory.checker import check
+from rushlight.c.memory.planning import Plan, plan
 from rushlight.c.passes.legalize import prepare
 from rushlight.c.passes.legalize_int8 import prepare_codes
-from rushlight.c.weights.constant_pool import Library
+from rushlight.c.schedule.lower_to_steps import lower_to_steps
+from rushlight.c.weights.constant_pool import ConstantPool
 from rushlight.ir.passes.encode_weights import WeightType, encode_weights
 from rushlight.ir.passes.fuse_attention import fuse_attention
 from rushlight.ir.passes.hoist_projections import hoist_projections
@@ -29,8 +32,6 @@ from rushlight.ir.state_format import lay_out_state
 from rushlight.targets import Target
 
 PASSES = (fuse_attention, hoist_projections, make_rings, prepare_codes, prepare)
-FLOAT_FLAGS = ("-std=c99", "-fno-fast-math", "-fno-math-errno", "-ffp-contract=off")
-"""What decides the results of float arithmetic. Python's builds and CMake's both pass these."""
 
 
 @dataclass(frozen=True)
@@ -57,39 +58,36 @@ def compile_to_c(program: Program, options: Options) -> Bundle:
     program = run_passes(program, [*PASSES, partial(encode_weights, dtype=options.weight_dtype)])
     target = options.target
     offsets, state_bytes = lay_out_state([state.type for state in program.states])
-    library = Library(target)
-    library.share_tables(program)
-    functions = plan_functions(program, offsets, library)
-    methods = [function for function in functions if function.role == "method"]
+    pool = ConstantPool(target)
+    pool.share_tables(program)
+    functions = public_functions(program, offsets)
+    plans = [_plan(function, pool) for function in functions]
+    methods = list(zip(functions[: len(program.methods)], plans, strict=False))
 
     prefix = model_prefix(options.name, [function.name for function in functions])
-    large = library.size > LARGEST_LITERAL_BYTES
+    large = pool.size > LARGEST_LITERAL_BYTES
     external = options.weights == "external" or (options.weights is None and large)
-    home = External(prefix) if external else Embedded(prefix)
-    emitter = Emitter(prefix, KernelSet(target), home)
-    definitions = [emitter.definition(function) for function in functions]
-    code = "\n".join([*emitter.kernels.definitions(), *definitions])
-    home.blob.seal(code)
+    storage = ExternalWeights(prefix) if external else EmbeddedWeights(prefix)
+    emitter = Emitter(kernels := KernelSet(target), storage)
+    definitions = list(map(emitter.definition, functions, plans))
+    code = "\n".join([*kernels.definitions(), *definitions])
+    storage.blob.seal(code)
 
     report = Report(
         state_bytes=state_bytes,
-        scratch_bytes=max(method.plan.scratch_bytes for method in methods),
-        scratch_bound_bytes=max(method.plan.bound_bytes for method in methods),
-        weight_bytes=home.blob.size if home.blob else 0,
-        copies=tuple(copy for method in methods for copy in copies_of(method)),
+        scratch_bytes=max(each.scratch_bytes for _, each in methods),
+        scratch_bound_bytes=max(each.bound_bytes for _, each in methods),
+        weight_bytes=storage.blob.size if storage.blob else 0,
+        copies=tuple(copy for _, each in methods for copy in copies_of(each)),
         kernels=tuple(emitter.uses),
-        arena=tuple(tensor for method in methods for tensor in arena_of(method)),
+        arena=tuple(
+            tensor for method, each in methods for tensor in arena_of(method.subject, each)
+        ),
     )
-    sizes = {"STATE_BYTES": state_bytes, "SCRATCH_BYTES": report.scratch_bytes, **home.macros()}
-    integers = [target.integers.header, "rushlight_codes.h"] * emitter.kernels.uses_integers
-    headers = [target.header, "rushlight_math.h", *integers, *sorted(emitter.kernels.headers)]
-    declarations = [*home.declarations(), *emitter.externals.values()]
-    support = ["rushlight_base.h", *headers, *["rushlight_weights.h"] * bool(home.external_file)]
+    sizes = {"STATE_BYTES": state_bytes, "SCRATCH_BYTES": report.scratch_bytes, **storage.macros()}
     contents: dict[str, Contents] = {
         f"{prefix}.h": header_text(prefix, functions, sizes).encode(),
-        f"{prefix}.c": _source([f"{prefix}.h", *headers], declarations, code),
-        **{name: included(name).encode() for name in support},
-        **home.files(),
+        **source_files(storage, target, kernels.headers, emitter.externals.values(), code),
     }
     manifest = Manifest(
         name=prefix,
@@ -101,44 +99,23 @@ def compile_to_c(program: Program, options: Options) -> Bundle:
         ),
         sites=tuple(emitter.sites),
         report=report,
-        functions=tuple(f"{prefix}_{method.name}" for method in methods),
+        functions=tuple(f"{prefix}_{method.name}" for method, _ in methods),
         sources=(*(name for name in contents if name.endswith(".c")), *options.user_code.sources),
         include_dirs=options.user_code.include_dirs,
-        weights_file=home.external_file,
+        weights_file=storage.external_file,
         weight_dtype=options.weight_dtype,
     )
-    contents |= {"CMakeLists.txt": _cmake(manifest, target), **options.user_code.files}
+    contents |= {"CMakeLists.txt": cmake_file(manifest, target), **options.user_code.files}
     return Bundle(manifest, contents)
 
 
-def included(name: str) -> str:
-    """The text of a file that does not vary."""
-    places = (files("rushlight").joinpath(f"{at}/{name}") for at in ("c/emit/include", "targets"))
-    return next(place for place in places if place.is_file()).read_text()
-
-
-def _source(headers: Iterable[str], declarations: Iterable[str], code: str) -> bytes:
-    w = Writer()
-    w.comment(NOTICE)
-    for header in headers:  # in an order that no formatter should change
-        w.lines(f'#include "{header}"', "")
-    w.lines(*declarations, "")
-    return (w.text + code).encode()
-
-
-def _cmake(manifest: Manifest, target: Target) -> bytes:
-    def quoted(paths: Iterable[str]) -> str:
-        return " ".join(
-            f"[==[{path}]==]" if set(path) & set(' $"\\;#()') else path for path in paths
-        )
-
-    text = included("model.cmake")
-    for key, value in (
-        ("name", manifest.name),
-        ("flags", " ".join(FLOAT_FLAGS)),
-        ("target_flags", " ".join(target.flags)),
-        ("includes", quoted([".", *manifest.include_dirs])),
-        ("sources", quoted(manifest.sources)),
-    ):
-        text = text.replace(f"@{key}@", value)
-    return text.encode()
+def _plan(function: PublicFunction, pool: ConstantPool) -> Plan:
+    """Schedules one function, gives each of its buffers a place, and checks the outcome."""
+    steps = lower_to_steps(function.body, function.destinations, pool)
+    provided = {buffer: place for buffer, place in function.provided.items() if buffer.size}
+    results = dict.fromkeys(d.buffer for d in function.destinations if d.buffer in provided)
+    parameters = [buffer for buffer in function.body.parameters if buffer in provided]
+    buffered = bufferize(steps, [each for each in parameters if each not in results], results)
+    planned = plan(buffered, provided, 4 * pool.target.lanes)
+    check(planned, parameters, results)
+    return planned

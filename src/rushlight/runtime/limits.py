@@ -8,7 +8,7 @@ from importlib.resources import files
 import numpy as np
 
 from rushlight.bundle.report import KernelUse
-from rushlight.c.backend import included
+from rushlight.c.emit.build_files import included
 from rushlight.runtime.runner import aligned_bytes
 from rushlight.runtime.toolchain import C_FLAGS, build, host_compiler
 from rushlight.targets import Target

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rushlight.bundle.contents import write_files
 from rushlight.bundle.manifest import Contents
-from rushlight.c.backend import FLOAT_FLAGS
+from rushlight.c.emit.build_files import FLOAT_FLAGS
 from rushlight.errors import RushlightError, reporting_os_errors
 from rushlight.runtime.cache import cached
 

@@ -1,8 +1,16 @@
 """The instruction sets. Nothing outside this folder names one."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from rushlight.targets import boards, dots
+from rushlight.ir.types import DType
+from rushlight.targets import boards
+from rushlight.targets.microkernels import (
+    Microkernel,
+    float_microkernels,
+    int8_depthwise,
+    int8_dots,
+)
 
 
 @dataclass(frozen=True)
@@ -12,12 +20,15 @@ class Target:
     """The file in this folder that defines the vector operations."""
     lanes: int
     panel_vectors: int
-    """The width of a panel of packed weights."""
+    """The width of a panel of packed float weights, in vectors."""
     accumulators: int
     """How many vector registers a tile may use for its sums."""
     chains: int
     """How many independent sums it takes to keep the multipliers busy."""
-    integers: dots.Integers
+    int8_header: str
+    """The file in this folder that defines the int8 routines, and any vectors of integers."""
+    int8_microkernels: tuple[Microkernel, ...]
+    """With the tiles of most pixels first."""
     flags: tuple[str, ...] = ()
     machines: tuple[str, ...] = ()
     """The values of `platform.machine()` that can run it. Any can, if there are none."""
@@ -28,10 +39,24 @@ class Target:
     cross: boards.Cross | None = None
     """How other machines build and emulate it."""
 
-    @property
-    def panel_width(self) -> int:
-        return self.panel_vectors * self.lanes
+    @cached_property
+    def microkernels(self) -> list[Microkernel]:
+        floats = float_microkernels(self.lanes, self.panel_vectors, self.accumulators)
+        return [*floats, *self.int8_microkernels]
 
+    def microkernel(
+        self, inputs: DType, weights: DType, depthwise: bool, pixels: int
+    ) -> Microkernel:
+        """The first for these types, unless it would gather half a tile of pixels or less."""
+        return next(
+            each
+            for each in self.microkernels
+            if (each.inputs, each.weights, each.depthwise) == (inputs, weights, depthwise)
+            and (2 * pixels > each.tiles[0][0] or not each.gathers)
+        )
+
+
+_ROWS_OF_16 = int8_dots(pixels=1, panel=4, depth_step=16, split=(16,))
 
 PORTABLE = Target(
     "c",
@@ -40,7 +65,8 @@ PORTABLE = Target(
     panel_vectors=4,
     accumulators=12,
     chains=4,
-    integers=dots.PORTABLE,
+    int8_header="rushlight_scalar_int8.h",
+    int8_microkernels=(_ROWS_OF_16, int8_depthwise(16)),
 )
 AVX2 = Target(
     "avx2",
@@ -49,7 +75,11 @@ AVX2 = Target(
     panel_vectors=2,
     accumulators=12,
     chains=8,
-    integers=dots.AVX2,
+    int8_header="rushlight_avx2_int8.h",
+    int8_microkernels=(
+        *(int8_dots(pixels, panel=16, depth_step=8, split=(2,), widens=True) for pixels in (4, 1)),
+        int8_depthwise(16),
+    ),
     flags=("-mavx2", "-mfma", "-mf16c"),
     machines=("x86_64", "AMD64"),
     features=("AVX2", "FMA3", "F16C"),
@@ -62,13 +92,25 @@ NEON = Target(
     panel_vectors=4,
     accumulators=20,
     chains=8,
-    integers=dots.NEON,
+    int8_header="rushlight_neon_int8.h",
+    int8_microkernels=(_ROWS_OF_16, int8_depthwise(8)),
     machines=("aarch64", "arm64"),
     unrolled_steps=12,
     cross=boards.LINUX_ON_ARM,
 )
 _BARE = ("a board with no operating system",)
-CORTEX_M4 = replace(PORTABLE, name="cortex-m4", integers=dots.DSP, machines=_BARE, cross=boards.M4)
+CORTEX_M4 = replace(
+    PORTABLE,
+    name="cortex-m4",
+    int8_header="rushlight_dsp_int8.h",
+    int8_microkernels=(
+        int8_dots(pixels=4, panel=2, depth_step=8, split=(2, 2), order=(0, 2, 1, 3), widens=True),
+        int8_dots(pixels=1, panel=4, depth_step=16, split=(4,), widens=True),
+        int8_depthwise(4),
+    ),
+    machines=_BARE,
+    cross=boards.M4,
+)
 CORTEX_M7 = replace(CORTEX_M4, name="cortex-m7", cross=boards.M7)
 CORTEX_M55 = Target(
     "cortex-m55",
@@ -77,7 +119,8 @@ CORTEX_M55 = Target(
     panel_vectors=2,
     accumulators=4,
     chains=2,
-    integers=dots.HELIUM,
+    int8_header="rushlight_helium_int8.h",
+    int8_microkernels=(_ROWS_OF_16, int8_depthwise(16)),
     machines=_BARE,
     cross=boards.M55,
 )

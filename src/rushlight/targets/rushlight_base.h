@@ -169,5 +169,6 @@ RL_INLINE int32_t rescale_high(int32_t x, int32_t multiplier, int32_t n) {
 
 RL_INTEGER_OPERATIONS(i32, uint32_t) /* also for the narrower types */
 RL_INTEGER_OPERATIONS(i64, uint64_t)
+RL_INTEGER_OPERATIONS(idx, size_t)
 
 #endif

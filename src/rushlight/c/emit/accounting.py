@@ -4,29 +4,29 @@ from collections.abc import Iterator
 from math import prod
 
 from rushlight.bundle.report import Copy, KernelUse, ScratchTensor
-from rushlight.c.emit.public_functions import Function
+from rushlight.c.emit.renderer import Invocation
 from rushlight.c.index.expression import Computed, Weight, walk
-from rushlight.c.kernels.generation import Invocation, family_of
-from rushlight.c.schedule.steps import Kernel, Store, leaves, writes_of
+from rushlight.c.kernels.generators import family_of
+from rushlight.c.memory.planning import Plan
+from rushlight.c.schedule.steps import Compute, Kernel, leaves, writes_of
 from rushlight.errors import Origin
 
 
 def kernel_use(method: str, invocation: Invocation, kernel: Kernel) -> KernelUse:
     work, multiply_adds = kernel.work, 0
     size = sum(each.data.nbytes for each in invocation.arguments if isinstance(each, Weight))
-    if isinstance(work, Store) and (geometry := work.geometry):
-        steps = geometry.down.size * geometry.across.size * sum(p.depth for p in work.products)
-        multiply_adds = prod(geometry.shape) * steps
-    elif isinstance(work, Store) and any(isinstance(n, Computed) for n in walk(work.element)):
+    if isinstance(work, Compute) and work.gemms:
+        multiply_adds = sum(prod(g.geometry.shape) * g.geometry.taps * g.depth for g in work.gemms)
+    elif isinstance(work, Compute) and any(isinstance(n, Computed) for n in walk(work.element)):
         size = min(size, _stored_bytes(work))  # a look-up reads only its rows
     return KernelUse(method, invocation.function, kernel.origin, multiply_adds, size)
 
 
-def copies_of(function: Function) -> Iterator[Copy]:
-    """The moves that survived, and the kernels that only rearrange variables."""
-    yield from function.copies
-    for leaf in leaves(function.plan.steps):
-        if not isinstance(leaf, Kernel) or not isinstance(store := leaf.work, Store):
+def copies_of(plan: Plan) -> Iterator[Copy]:
+    """The moves that survived, and the kernels that only rearrange buffers."""
+    yield from plan.copies
+    for leaf in leaves(plan.steps):
+        if not isinstance(leaf, Kernel) or not isinstance(store := leaf.work, Compute):
             continue
         moved = {load.source for load in leaf.streamed} if family_of(store) == "copy" else set()
         if moved and leaf.keeps:
@@ -37,14 +37,14 @@ def copies_of(function: Function) -> Iterator[Copy]:
             yield Copy(f"a view, as {store.target.type}", _stored_bytes(store), reason, leaf.origin)
 
 
-def arena_of(function: Function) -> Iterator[ScratchTensor]:
-    steps = reversed(list(leaves(function.plan.steps)))
+def arena_of(method: str, plan: Plan) -> Iterator[ScratchTensor]:
+    steps = reversed(list(leaves(plan.steps)))
     writers = {value: leaf.origin for leaf in steps for value in writes_of(leaf)}
-    for value, spans in function.plan.spans.items():
+    for value, spans in plan.spans.items():
         origin = writers.get(value, Origin(operator="a value set aside"))
-        where = function.plan.places[value].offset, value.type.nbytes
-        yield ScratchTensor(function.subject, str(value.type), origin, *where, tuple(spans))
+        where = plan.places[value].offset, value.type.nbytes
+        yield ScratchTensor(method, str(value.type), origin, *where, tuple(spans))
 
 
-def _stored_bytes(store: Store) -> int:
+def _stored_bytes(store: Compute) -> int:
     return prod(variable.extent for variable in store.variables) * store.target.dtype.itemsize

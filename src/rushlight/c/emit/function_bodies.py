@@ -2,26 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
 
 from rushlight.bundle.manifest import Site, Status
 from rushlight.bundle.report import KernelUse
 from rushlight.c.emit.accounting import kernel_use
 from rushlight.c.emit.header import prototype, public_type
-from rushlight.c.emit.public_functions import Function
+from rushlight.c.emit.public_functions import PublicFunction
+from rushlight.c.emit.renderer import KernelSet
+from rushlight.c.emit.weight_storage import WeightStorage
 from rushlight.c.emit.writer import Writer
 from rushlight.c.index.expression import Weight, weight
-from rushlight.c.kernels.generation import KernelSet
-from rushlight.c.memory.planning import SCRATCH, STATE
+from rushlight.c.memory.planning import SCRATCH, STATE, Plan
 from rushlight.c.schedule.steps import (
-    Branch,
-    Check,
-    External,
+    Assertion,
+    BranchStep,
+    Condition,
+    ExternalCall,
     Kernel,
-    Loop,
+    LoopStep,
     Moves,
     Step,
-    Test,
     leaves,
 )
 from rushlight.errors import Origin
@@ -35,29 +35,19 @@ _FAULTS = {
 }
 
 
-class WeightAccess(Protocol):
-    """How a function reaches the blob."""
-
-    def opening(self, most_weights: int) -> list[str]:
-        """The first lines of a function whose kernels take up to so many weights."""
-
-    def reach(self, weights: Sequence[Weight]) -> tuple[list[str], list[str]]:
-        """Conditions that fetch one kernel's weights and are true on failure, and the pointers."""
-
-
 class Emitter:
     """Gathers what the functions of one program need, as it writes them."""
 
-    def __init__(self, prefix: str, kernels: KernelSet, access: WeightAccess) -> None:
-        self.prefix, self.kernels, self.access = prefix, kernels, access
+    def __init__(self, kernels: KernelSet, storage: WeightStorage) -> None:
+        self.prefix, self.kernels, self.storage = storage.prefix, kernels, storage
         self.sites: list[Site] = []
         self.uses: list[KernelUse] = []
         self.externals: dict[str, str] = {}
         """The prototype of each function of the user's."""
 
-    def definition(self, function: Function) -> str:
-        body = _Body(self, function)
-        body.steps(function.plan.steps)
+    def definition(self, function: PublicFunction, plan: Plan) -> str:
+        body = _Body(self, function, plan)
+        body.steps(plan.steps)
         names = [argument.place.area for argument in function.arguments]
         fixed = {"method": ["context", "state", "scratch"], "reset": ["context", "state"]}
         w = Writer(depth=1)
@@ -67,14 +57,14 @@ class Emitter:
         if body.delegates:
             missing = f"{self.prefix.upper()}_{Status.ERROR_DELEGATE_MISSING.name}"
             w.line(f"if (!context || !context->delegate) return {missing};")
-        w.lines(*self.access.opening(body.most_weights) if body.most_weights else [])
+        w.lines(*self.storage.opening(body.most_weights) if body.most_weights else [])
         ending = f"    return {self.prefix.upper()}_OK;\n" if function.role in fixed else ""
         return f"{prototype(self.prefix, function, names)} {{\n{w.text}{body.w.text}{ending}}}\n"
 
 
 class _Body:
-    def __init__(self, emitter: Emitter, function: Function) -> None:
-        self.emitter, self.function, self.places = emitter, function, function.plan.places
+    def __init__(self, emitter: Emitter, function: PublicFunction, plan: Plan) -> None:
+        self.emitter, self.function, self.places = emitter, function, plan.places
         self.w = Writer(depth=1)
         self.most_weights = 0
         self.delegates = False
@@ -89,9 +79,9 @@ class _Body:
                     self.kernel(step)
                 case Moves():
                     self.moves(step)
-                case Branch():
+                case BranchStep():
                     self.branch(step)
-                case Loop():
+                case LoopStep():
                     self.loop(step)
 
     def pointer(self, value: Value) -> str:
@@ -133,14 +123,14 @@ class _Body:
 
     def kernel(self, kernel: Kernel) -> None:
         work, origin = kernel.work, kernel.origin
-        if isinstance(work, External):
+        if isinstance(work, ExternalCall):
             self.announce(KernelUse(self.function.subject, work.symbol, origin, 0, 0))
             self.external(work, kernel)
             return
         invocation = self.emitter.kernels.invoke(work, self.places.__getitem__)
         self.announce(kernel_use(self.function.subject, invocation, kernel))
         call = f"{invocation.function}({', '.join(self.pointers(invocation.arguments, origin))})"
-        if isinstance(work, Check):
+        if isinstance(work, Assertion):
             self.fail_if(call, _FAULTS[work.guard.fault], Site(origin, work.guard.message))
         else:
             self.w.line(f"{call};")
@@ -149,13 +139,13 @@ class _Body:
     def pointers(self, sources: Sequence[Value | Weight], origin: Origin) -> list[str]:
         weights = [source for source in sources if isinstance(source, Weight)]
         self.most_weights = max(self.most_weights, len(weights))
-        fetches, reached = self.emitter.access.reach(weights)
+        fetches, reached = self.emitter.storage.reach(weights)
         if fetches:
             site = Site(origin, "the reader of the weights failed")
             self.fail_if(" || ".join(fetches), Status.ERROR_WEIGHTS_READ, site)
         return [reached.pop(0) if isinstance(s, Weight) else self.pointer(s) for s in sources]
 
-    def external(self, work: External, kernel: Kernel) -> None:
+    def external(self, work: ExternalCall, kernel: Kernel) -> None:
         tensors = [value for value in work.arguments if isinstance(value, Value) and value.size]
         sources = [value if value.data is None else weight(value.data) for value in tensors]
         pointers = dict(zip(tensors, self.pointers(sources, kernel.origin), strict=True))
@@ -168,7 +158,7 @@ class _Body:
             call, Status.ERROR_KERNEL, Site(kernel.origin, f"{failure} reported a failure")
         )
 
-    def hook_call(self, work: External, pointers: dict[Value, str]) -> str:
+    def hook_call(self, work: ExternalCall, pointers: dict[Value, str]) -> str:
         self.delegates = True
         tensors = [value for value in work.arguments if isinstance(value, Value)]
         inputs, outputs = (
@@ -178,7 +168,7 @@ class _Body:
         lists = f"(const void *const[]){{{inputs}}}, (void *const[]){{{outputs}}}"
         return f"context->delegate(context->user, {work.partition}, {lists})"
 
-    def user_call(self, work: External, pointers: dict[Value, str]) -> str:
+    def user_call(self, work: ExternalCall, pointers: dict[Value, str]) -> str:
         types, texts = [], []
         for argument in work.arguments:
             if isinstance(argument, Value):
@@ -209,10 +199,10 @@ class _Body:
             self.w.line(f"copy_bytes({arguments});")
         self.has_written |= self.writes_lasting([step])
 
-    def condition(self, test: Test) -> str:
+    def condition(self, test: Condition) -> str:
         return f"*(const b8 *){self.pointer(test.predicate)}"
 
-    def branch(self, branch: Branch) -> None:
+    def branch(self, branch: BranchStep) -> None:
         before = self.has_written
         self.w.comment(branch.test.origin.label or "a branch")
         with self.w.block(f"if ({self.condition(branch.test)})"):
@@ -222,7 +212,7 @@ class _Body:
             self.steps(branch.otherwise)
         self.has_written |= after
 
-    def loop(self, loop: Loop) -> None:
+    def loop(self, loop: LoopStep) -> None:
         self.has_written |= self.writes_lasting([loop])
         self.w.comment(loop.test.origin.label or "a loop")
         with self.w.block("for (;;)"):

@@ -1,4 +1,4 @@
-"""The two homes of the weight blob: inside the program, or in a file that the caller provides."""
+"""Where the blob is stored: inside the program, or in a file that the caller provides."""
 
 from collections.abc import Sequence
 
@@ -18,15 +18,17 @@ _LONGEST_STRING = 4095
 _IGNORED_WARNINGS = ("pragmas", "unknown-warning-option", "unterminated-string-initialization")
 
 
-class Embedded:
+class EmbeddedWeights:
     def __init__(self, prefix: str) -> None:
         self.prefix, self.blob = prefix, Blob()
         self.external_file: str | None = None
 
     def opening(self, most_weights: int) -> list[str]:
+        """The first lines of a function whose kernels take up to so many weights."""
         return [f"const u8 *const weights = (const u8 *)&{self.prefix}_weights;"]
 
     def reach(self, weights: Sequence[Weight]) -> tuple[list[str], list[str]]:
+        """Conditions that fetch one kernel's weights and are true on failure, and the pointers."""
         return [], [f"WEIGHTS({self.blob.offset(each)})" for each in weights]
 
     def macros(self) -> dict[str, int]:
@@ -44,7 +46,7 @@ class Embedded:
         return {f"{self.prefix}_weights.c": _literal(self.prefix, self.blob)}
 
 
-class External:
+class ExternalWeights:
     def __init__(self, prefix: str) -> None:
         self.prefix, self.blob = prefix, Blob()
         self.window_bytes = 0
@@ -93,6 +95,9 @@ class External:
         return _linked(self.prefix, self.blob, f"{self.prefix}_weights.S") if self.blob else {}
 
 
+WeightStorage = EmbeddedWeights | ExternalWeights
+
+
 def _literal(prefix: str, blob: Blob) -> bytes:
     """An array of strings, which compilers read many times faster than a list of numbers."""
     count = -(-blob.size // _LONGEST_STRING)
@@ -117,7 +122,7 @@ def _linked(prefix: str, blob: Blob, source: str) -> dict[str, Contents]:
     name, in_c = f"{prefix}_weights", source.endswith(".c")
     object_formats = (  # the test, the symbol, and the directives before and after it
         ("#if defined(__APPLE__)", f"_{name}", ".const", ".text"),
-        ("#elif defined(_WIN32) && defined(__i386__)", f"_{name}", '.section .rdata,"dr"', ".text"),
+        ("#elif defined(_WIN32) && !defined(_WIN64)", f"_{name}", '.section .rdata,"dr"', ".text"),
         ("#elif defined(_WIN32)", name, '.section .rdata,"dr"', ".text"),
         (
             "#elif defined(__wasm__)",

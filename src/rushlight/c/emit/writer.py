@@ -1,4 +1,4 @@
-"""The one way in which C that varies is written."""
+"""Collects lines of C, indented by their blocks."""
 
 import re
 from collections.abc import Iterator
@@ -16,6 +16,13 @@ class Writer:
     def lines(self, *texts: str) -> None:
         for text in texts:
             self.line(text)
+
+    @property
+    def last_line(self) -> int:
+        return len(self._lines) - 1
+
+    def delete(self, line: int) -> None:
+        del self._lines[line]
 
     def comment(self, text: str) -> None:
         """The text may come from the model, so it is kept from ending the comment or the line."""

@@ -46,7 +46,7 @@ AnyNode = TypeVar("AnyNode", bound=Node)
 
 @dataclass(frozen=True, eq=False)
 class Variable(Node):
-    """A loop's counter, which runs over `range(start, stop)`."""
+    """A loop variable, which runs over `range(start, stop)`."""
 
     number: int
     start: int
@@ -193,6 +193,14 @@ def unflatten(position: Index, shape: Shape) -> tuple[Index, ...]:
     return tuple(reversed(indices))
 
 
+def format_index(index: Index, name: Callable[[Atom], str]) -> str:
+    """As in `8 * i - j + 3`, which is also C."""
+    terms = [(f"{abs(n)} * {name(a)}" if abs(n) > 1 else name(a), n) for a, n in index.terms]
+    terms += [(str(abs(index.offset)), index.offset)] if index.offset or not terms else []
+    (first, sign), *others = terms
+    return "-" * (sign < 0) + first + "".join(f" {'-' if n < 0 else '+'} {t}" for t, n in others)
+
+
 # ---- Elements ----
 
 
@@ -211,7 +219,7 @@ class Literal(Expression):
 
 
 @dataclass(frozen=True, eq=False)
-class Counter(Expression):
+class Iota(Expression):
     """An index as an element, which is how `arange` costs no memory."""
 
     dtype: DType
@@ -241,20 +249,11 @@ def weight(data: Array) -> Weight:
     return Weight(np.ascontiguousarray(data))
 
 
-@dataclass(frozen=True)
-class Local:
-    """An array on the kernel's stack."""
-
-    name: str
-
-
-Source = Value | Weight | Local
-
-
 @dataclass(frozen=True, eq=False)
 class Load(Expression):
     dtype: DType
-    source: Source
+    source: Value | Weight | Expression
+    """A buffer, a weight, or an array or pointer that is local to the kernel."""
     position: Index
 
     @property
@@ -309,8 +308,8 @@ class Reduction(Expression):
 
 
 @dataclass(frozen=True, eq=False)
-class Accumulated(Expression):
-    """The element of the kernel's product of this number that is being stored."""
+class GemmResult(Expression):
+    """The sum that the kernel's GEMM of this number gives for the element that is being stored."""
 
     dtype: DType
     number: int
@@ -336,7 +335,7 @@ def as_index(value: Expression) -> Index:
     match value:
         case Literal():
             return ZERO + int(value.number)
-        case Counter(_, index):
+        case Iota(_, index):
             return index
         case Apply(dtype, "add", (first, second)) if dtype == INDEX:
             return as_index(first) + as_index(second)
@@ -387,8 +386,8 @@ def _rebuild(node: Node, visit: Callable[[Node], Any]) -> Node:
             return as_index(visit(value))
         case Index(terms, offset):
             return cast(Index, sum((visit(atom) * factor for atom, factor in terms), ZERO + offset))
-        case Counter(dtype, index):
-            return Counter(dtype, visit(index))
+        case Iota(dtype, index):
+            return Iota(dtype, visit(index))
         case Load(dtype, source, position):
             return Load(dtype, source, visit(position))
         case Apply(dtype, function, operands):

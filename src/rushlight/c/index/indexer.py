@@ -7,11 +7,11 @@ import numpy as np
 
 from rushlight.c.index.expression import (
     ZERO,
-    Accumulated,
     Apply,
-    Counter,
     Expression,
+    GemmResult,
     Index,
+    Iota,
     Load,
     Reduction,
     Variable,
@@ -34,7 +34,7 @@ from rushlight.ir.types import INDEX, Array, Shape, compact, diagonals
 Indices = tuple[Index, ...]
 
 
-class Constants:
+class ConstantReader:
     """Reads constants. A repeated number or a count takes no memory, and a matrix that is constant
     along its diagonals, such as a causal mask, takes only one element for each."""
 
@@ -73,7 +73,7 @@ class Constants:
             return lambda _: literal(number, value.dtype)
         span = progression(value) if small.size == value.size else None
         if span and max(abs(span[0]), abs(span[-1])) < 2**30:
-            return lambda at: Counter(value.dtype, flatten(at, small.shape) * span.step + span[0])
+            return lambda at: Iota(value.dtype, flatten(at, small.shape) * span.step + span[0])
         if (lines := diagonals(small)) is not None:
             read, last_row = self._store(lines), small.shape[-2] - 1
             return lambda at: read((*at[:-2], at[-1] - at[-2] + last_row))
@@ -85,15 +85,15 @@ class Constants:
 
 
 class Indexer:
-    """Expands values for one kernel. `holder` gives the variable that holds a stored value."""
+    """Expands values for one kernel. `holder` gives the buffer that holds a stored value."""
 
-    def __init__(self, holder: Callable[[Value], Value | None], constants: Constants) -> None:
+    def __init__(self, holder: Callable[[Value], Value | None], constants: ConstantReader) -> None:
         self._holder = holder
         self._constants = constants
         self._numbers = count()
         self._elements: dict[tuple[Value, Indices], Expression] = {}
-        self.products: list[Value] = []
-        """The products that were met, in the order of their `Accumulated` numbers."""
+        self.gemms: list[Value] = []
+        """The GEMMs that were met, in the order of their `GemmResult` numbers."""
 
     def variables(self, shape: Sequence[int]) -> tuple[Variable, ...]:
         return tuple(Variable(next(self._numbers), 0, size) for size in shape)
@@ -152,14 +152,14 @@ class Indexer:
             case kinds.Pool():
                 return self._pool(kind, x, at)
             case kinds.MatMul() | kinds.Convolution():
-                return self._product(value, at)
+                return self._gemm(value, at)
         raise InvalidProgram(f"{kind} has no index expression")
 
-    def _product(self, value: Value, at: Indices) -> Expression:
+    def _gemm(self, value: Value, at: Indices) -> Expression:
         """The kernel sums the codes of encoded weights, and the scale follows in its epilogue."""
-        if value not in self.products:
-            self.products.append(value)
-        total, weights = Accumulated(value.dtype, self.products.index(value)), value.operands[1]
+        if value not in self.gemms:
+            self.gemms.append(value)
+        total, weights = GemmResult(value.dtype, self.gemms.index(value)), value.operands[1]
         if not (encoded := weights.encoded):
             return total
         batch = at[: weights.rank - 2] if isinstance(value.kind, kinds.MatMul) else ()
@@ -200,8 +200,7 @@ class Indexer:
     def _pool(self, kind: kinds.Pool, x: Value, at: Indices) -> Expression:
         taps = self.variables([window.size for window in kind.windows])
         for axis, (window, tap) in enumerate(zip(kind.windows, taps, strict=True), start=1):
-            seen = at[axis] * window.stride + tap.index * window.dilation - window.before
-            at = moved(at, axis, seen)
+            at = moved(at, axis, tap_position(window, at[axis], tap.index))
         nothing = literal(identity_of(kind.function, x.dtype), x.dtype)
         body = self._padded(x, at, range(1, x.rank - 1), nothing)
         return Reduction(x.dtype, kind.function, taps, body, False)
@@ -209,6 +208,11 @@ class Indexer:
 
 def indices_of(variables: Sequence[Variable]) -> Indices:
     return tuple(variable.index for variable in variables)
+
+
+def tap_position(window: kinds.Window, position: Index, tap: Index) -> Index:
+    """Where in the input one tap of the window reads, for one position in the result."""
+    return position * window.stride + tap * window.dilation - window.before
 
 
 def moved(indices: Indices, axis: int, index: Index) -> Indices:

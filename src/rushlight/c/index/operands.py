@@ -1,16 +1,18 @@
-"""How products and attention see their operands: as rows in memory, wherever views put them."""
+"""How GEMMs and attention see their operands: as rows in memory, wherever views put them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from rushlight.c.index.expression import (
     Expression,
+    Index,
     Literal,
     Load,
     Variable,
     When,
     flatten,
+    substitute,
     unflatten,
     weight,
 )
@@ -24,13 +26,13 @@ _POINT = Window(1)
 
 @dataclass(frozen=True)
 class Geometry:
-    """Any product as a 2-D convolution. A matrix's rows are the pixels of an image one high."""
+    """Any GEMM as a 2-D convolution. The rows of a matrix are the pixels of an input one high."""
 
     batch: int
     height: int
     width: int
-    down: Window
-    across: Window
+    y_window: Window
+    x_window: Window
     groups: int
     columns: int
     """Results per group and pixel."""
@@ -38,18 +40,27 @@ class Geometry:
     """Whether each column reads only its own channel. There is then one group."""
 
     @property
+    def taps(self) -> int:
+        return self.y_window.size * self.x_window.size
+
+    @property
     def is_padded(self) -> bool:
-        return any(window.before or window.after for window in (self.down, self.across))
+        return any(window.before or window.after for window in (self.y_window, self.x_window))
 
     @property
     def shape(self) -> tuple[int, int, int, int, int]:
         """Of the result."""
-        pixels = self.down.positions(self.height), self.across.positions(self.width)
+        pixels = self.y_window.positions(self.height), self.x_window.positions(self.width)
         return self.batch, *pixels, self.groups, self.columns
+
+    def flattened(self) -> "Geometry":
+        """The same result as one row of pixels, with no window."""
+        pixels = prod(self.shape[1:3])
+        return replace(self, height=1, width=pixels, y_window=_POINT, x_window=_POINT)
 
 
 @dataclass(frozen=True)
-class View:
+class OperandView:
     """An operand's element, as a function of some variables. The last runs along a row."""
 
     variables: tuple[Variable, ...]
@@ -59,6 +70,9 @@ class View:
     def has_rows(self) -> bool:
         return _is_row(self.element, self.variables[-1])
 
+    def at(self, *indices: Index) -> Expression:
+        return substitute(self.element, dict(zip(self.variables, indices, strict=True)))
+
     def stride(self, axis: int) -> int | None:
         """How far apart neighbours along an axis lie, if always equally far."""
         if isinstance(self.element, Load):
@@ -66,58 +80,58 @@ class View:
         return 0 if isinstance(self.element, Literal) else None
 
 
-def geometry_of(product: Value) -> Geometry:
-    x, weights = product.operands
-    kind, columns = product.kind, product.shape[-1]
+def geometry_of(gemm: Value) -> Geometry:
+    x, weights = gemm.operands
+    kind, columns = gemm.kind, gemm.shape[-1]
     windows, groups = (
         (kind.windows, kind.groups) if isinstance(kind, kinds.Convolution) else ((), 1)
     )
     if all(window == _POINT for window in windows):
         batch = 1 if windows else prod(weights.shape[:-2])
-        image = (batch, 1, prod(x.shape[:-1]) // batch, _POINT, _POINT)
+        layout = (batch, 1, prod(x.shape[:-1]) // batch, _POINT, _POINT)
     elif len(windows) == 1:
-        image = (x.shape[0], 1, x.shape[1], _POINT, windows[0])
+        layout = (x.shape[0], 1, x.shape[1], _POINT, windows[0])
     else:
-        image = (x.shape[0], x.shape[1], x.shape[2], windows[0], windows[1])
+        layout = (x.shape[0], x.shape[1], x.shape[2], windows[0], windows[1])
     if 1 < groups == columns == x.shape[-1]:
-        return Geometry(*image, 1, columns, depthwise=True)
-    return Geometry(*image, groups, columns // groups)
+        return Geometry(*layout, 1, columns, depthwise=True)
+    return Geometry(*layout, groups, columns // groups)
 
 
-def image_of(product: Value, indexer: Indexer) -> View:
+def input_of(gemm: Value, indexer: Indexer) -> OperandView:
     """The first operand, by batch, row, pixel and channel."""
-    x, geometry = product.operands[0], geometry_of(product)
+    x, geometry = gemm.operands[0], geometry_of(gemm)
     pixels = (geometry.batch, geometry.height, geometry.width)
     variables = indexer.variables((*pixels, x.shape[-1]))
     *pixel, channel = indices_of(variables)
     at = (*unflatten(flatten(pixel, pixels), x.shape[:-1]), channel)
-    return View(variables, _element(x, at, indexer))
+    return OperandView(variables, _element(x, at, indexer))
 
 
-def matrix_of(product: Value, indexer: Indexer) -> View:
+def matrix_of(gemm: Value, indexer: Indexer) -> OperandView:
     """The second operand, by batch, depth and column. Depth counts taps, then channels."""
-    weights = product.operands[1]
-    split = weights.rank - 2 if isinstance(product.kind, kinds.MatMul) else 0
+    weights = gemm.operands[1]
+    split = weights.rank - 2 if isinstance(gemm.kind, kinds.MatMul) else 0
     outer, inner = weights.shape[:split], weights.shape[split:-1]
     variables = indexer.variables((prod(outer), prod(inner), weights.shape[-1]))
     batch, depth, column = indices_of(variables)
     at = (*unflatten(batch, outer), *unflatten(depth, inner), column)
-    return View(variables, _element(weights, at, indexer))
+    return OperandView(variables, _element(weights, at, indexer))
 
 
-def attention_operands(attention: Operation, indexer: Indexer) -> list[View]:
+def attention_operands(attention: Operation, indexer: Indexer) -> list[OperandView]:
     """The query, keys, values and mask, each by its own four axes."""
-    views: list[View] = []
+    views: list[OperandView] = []
     for operand in attention.operands:
         variables = indexer.variables(operand.shape)
         at = indices_of(variables)
         mask = indexer.element(operand, at) if len(views) == 3 else None
-        views.append(View(variables, mask or _element(operand, at, indexer)))
+        views.append(OperandView(variables, mask or _element(operand, at, indexer)))
     return views
 
 
 def unreadable_operands(operation: Operation, indexer: Indexer) -> Iterator[Value]:
-    """The operands of a product or of attention that must be stored before it can read them."""
+    """The operands of a GEMM or of attention that must be stored before it can read them."""
     operands = operation.operands
     if isinstance(operation.kind, kinds.Attention):
         query, keys, values, mask = attention_operands(operation, indexer)
@@ -129,7 +143,7 @@ def unreadable_operands(operation: Operation, indexer: Indexer) -> Iterator[Valu
         ]
     else:
         readable = [
-            operands[0].is_constant or image_of(operation.result, indexer).has_rows,
+            operands[0].is_constant or input_of(operation.result, indexer).has_rows,
             operands[1].is_constant or _is_matrix(matrix_of(operation.result, indexer)),
         ]
     return (operand for operand, ok in zip(operands, readable, strict=True) if not ok)
@@ -141,7 +155,7 @@ def _element(value: Value, at: Indices, indexer: Indexer) -> Expression:
     return indexer.element(value, at)
 
 
-def _is_matrix(view: View) -> bool:
+def _is_matrix(view: OperandView) -> bool:
     return view.has_rows and view.stride(-2) is not None
 
 

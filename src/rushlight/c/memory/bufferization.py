@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 from rushlight.bundle.report import Copy
 from rushlight.c.schedule.steps import (
-    Branch,
-    Check,
+    Assertion,
+    BranchStep,
+    Compute,
     Kernel,
     Leaf,
-    Loop,
+    LoopStep,
     Move,
     Moves,
     Step,
-    Store,
     leaves,
     reads_of,
     source_of,
@@ -31,7 +31,7 @@ class Buffered:
     steps: Sequence[Step]
     """With the copies of each `Moves` filled in."""
     owners: dict[Value, Value]
-    """For each variable, the one whose memory it uses."""
+    """For each buffer, the one whose memory it uses."""
     copies: tuple[Copy, ...]
 
 
@@ -46,7 +46,7 @@ def bufferize(
     for move in _by_cost(steps):
         conflicts[move] = sharing.join(move.destination, move.source)
     for leaf in every:
-        if isinstance(leaf, Kernel) and isinstance(leaf.work, Store):
+        if isinstance(leaf, Kernel) and isinstance(leaf.work, Compute):
             for value in _aligned(leaf):
                 sharing.join(leaf.work.target, value)
 
@@ -82,10 +82,10 @@ def records(
     made: list[liveness.Record] = []
     for step in steps:
         match step:
-            case Branch(test, then, otherwise):
+            case BranchStep(test, then, otherwise):
                 arms = records(then, describe), records(otherwise, describe)
                 made += [*describe(test), liveness.Branch(arms)]
-            case Loop(head, test, body):
+            case LoopStep(head, test, body):
                 first = [*records(head, describe), *describe(test)]
                 made.append(liveness.Loop(first, records(body, describe)))
             case _:
@@ -100,8 +100,8 @@ def _access(leaf: Leaf) -> Access:
 
 
 def _aligned(kernel: Kernel) -> list[Value]:
-    """The variables that the kernel reads only at the very place that it then writes."""
-    if not isinstance(store := kernel.work, Store):
+    """The buffers that the kernel reads only at the very place that it then writes."""
+    if not isinstance(store := kernel.work, Compute):
         return []
     target, elsewhere = store.target, set(kernel.gathered)
     for load in kernel.streamed:
@@ -119,9 +119,9 @@ def _by_cost(steps: Sequence[Step]) -> list[Move]:
         for step in steps:
             if isinstance(step, Moves):
                 yield from ((runs * move.source.type.nbytes, move) for move in step.moves[::-1])
-            elif isinstance(step, Branch):
+            elif isinstance(step, BranchStep):
                 yield from costs([*step.then, *step.otherwise], runs)
-            elif isinstance(step, Loop):
+            elif isinstance(step, LoopStep):
                 yield from costs([*step.head, *step.body], runs * 8)
 
     return [move for _, move in sorted(costs(steps, 1), key=lambda pair: -pair[0])]
@@ -130,10 +130,14 @@ def _by_cost(steps: Sequence[Step]) -> list[Move]:
 def _with_moves(steps: Sequence[Step], change: Callable[[Moves], Moves]) -> list[Step]:
     changed: list[Step] = []
     for step in steps:
-        if isinstance(step, Branch):
-            step = Branch(step.test, *(_with_moves(s, change) for s in (step.then, step.otherwise)))
-        elif isinstance(step, Loop):
-            step = Loop(_with_moves(step.head, change), step.test, _with_moves(step.body, change))
+        if isinstance(step, BranchStep):
+            step = BranchStep(
+                step.test, *(_with_moves(s, change) for s in (step.then, step.otherwise))
+            )
+        elif isinstance(step, LoopStep):
+            step = LoopStep(
+                _with_moves(step.head, change), step.test, _with_moves(step.body, change)
+            )
         changed.append(change(step) if isinstance(step, Moves) else step)
     return changed
 
@@ -145,6 +149,6 @@ def _reason(conflict: Conflict, every: Sequence[Leaf]) -> str:
         return "the same value is also another argument or state"
     if not 0 <= conflict.step < len(every) or isinstance(leaf := every[conflict.step], Moves):
         return "the old value and the new are both results"
-    if isinstance(leaf, Kernel) and isinstance(leaf.work, Check):
+    if isinstance(leaf, Kernel) and isinstance(leaf.work, Assertion):
         return f"the state must survive the check of {leaf.origin.label or 'an index'}"
     return f"{leaf.origin.label or 'a later step'} needs the old value beside the new"

@@ -1,6 +1,6 @@
 """Replays a plan and verifies every read. It runs on every compile.
 
-It shares nothing with the analyses that made the plan: it knows no lifetimes, only which variables
+It shares nothing with the analyses that made the plan: it knows no lifetimes, only which buffers
 each range of bytes holds. It follows both arms of a branch, two trips of a loop, and two calls.
 """
 
@@ -8,7 +8,16 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from rushlight.c.memory.planning import SCRATCH, STATE, Plan
-from rushlight.c.schedule.steps import Branch, Kernel, Loop, Moves, Step, Store, Test, source_of
+from rushlight.c.schedule.steps import (
+    BranchStep,
+    Compute,
+    Condition,
+    Kernel,
+    LoopStep,
+    Moves,
+    Step,
+    source_of,
+)
 from rushlight.ir.program import Value
 
 
@@ -71,17 +80,17 @@ class _Replay:
                     self.kernel(step, memory)
                 case Moves():
                     self.moves(step, memory)
-                case Branch(test, then, otherwise):
+                case BranchStep(test, then, otherwise):
                     self.test(test, memory)
                     memory = _common(self.steps(then, dict(memory)), self.steps(otherwise, memory))
-                case Loop():
+                case LoopStep():
                     memory = self.loop(step, memory)
         return memory
 
-    def test(self, test: Test, memory: Memory) -> None:
+    def test(self, test: Condition, memory: Memory) -> None:
         self.read(memory, test.predicate, test.origin.label or "a test")
 
-    def loop(self, loop: Loop, memory: Memory) -> Memory:
+    def loop(self, loop: LoopStep, memory: Memory) -> Memory:
         exits = []
         for trip in range(3):
             memory = self.steps(loop.head, memory)
@@ -102,7 +111,7 @@ class _Replay:
                 *(other for other in kernel.writes if other is not target),
             ]
             for load in kernel.streamed:
-                assert isinstance(work, Store)
+                assert isinstance(work, Compute)
                 same_width = load.dtype.itemsize == target.dtype.itemsize
                 same_start = self.range(source_of(load)).start == where.start
                 if not (same_width and same_start and load.position is work.position):
@@ -124,7 +133,7 @@ class _Replay:
             for move in step.moves
             if move.source in memory.get(self.range(move.destination), ())
         ]
-        # A range goes on holding only the variables that live there, as they are from now on.
+        # A range goes on holding only the buffers that live there, as they are from now on.
         for where in {self.range(v) for v in (*assigned, *(to for to, _ in step.copies))}:
             if where in memory:
                 living = frozenset(v for v in memory[where] if self.range(v) == where)

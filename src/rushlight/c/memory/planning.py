@@ -1,8 +1,9 @@
-"""Gives every variable a fixed place: in an argument, in the state, or in the scratch arena."""
+"""Gives every buffer a fixed place: in an argument, in the state, or in the scratch arena."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from rushlight.bundle.report import Copy
 from rushlight.c.memory.bufferization import Buffered, records
 from rushlight.c.schedule.steps import Leaf, Moves, Step, reads_of, writes_of
 from rushlight.ir.program import Value
@@ -29,10 +30,11 @@ class Plan:
     bound_bytes: int
     spans: Mapping[Value, Sequence[Span]]
     """When each block of the arena is in use."""
+    copies: tuple[Copy, ...]
 
 
-def plan(buffered: Buffered, homes: Mapping[Value, Place], vector_bytes: int) -> Plan:
-    """`homes` holds the variables that the caller provides."""
+def plan(buffered: Buffered, provided: Mapping[Value, Place], vector_bytes: int) -> Plan:
+    """`provided` holds the buffers that the caller provides."""
     owners = buffered.owners
 
     def describe(leaf: Leaf) -> list[Access]:
@@ -43,13 +45,13 @@ def plan(buffered: Buffered, homes: Mapping[Value, Place], vector_bytes: int) ->
         return [Access(reads, tuple(owners[value] for value in writes_of(leaf)))]
 
     live = lifetimes(records(buffered.steps, describe))
-    spans = {v: live.get(v, []) for v in dict.fromkeys(owners.values()) if v not in homes}
+    spans = {v: live.get(v, []) for v in dict.fromkeys(owners.values()) if v not in provided}
     blocks = [Block(v.type.nbytes, _alignment(v.type, vector_bytes), spans[v]) for v in spans]
     packing = pack(blocks)
     offsets = zip(spans, packing.offsets, strict=True)
-    places = {value: Place(SCRATCH, offset) for value, offset in offsets} | dict(homes)
+    places = {value: Place(SCRATCH, offset) for value, offset in offsets} | dict(provided)
     places |= {value: places[owner] for value, owner in owners.items()}
-    return Plan(buffered.steps, places, packing.size, packing.bound, spans)
+    return Plan(buffered.steps, places, packing.size, packing.bound, spans, buffered.copies)
 
 
 def _alignment(type_: TensorType, vector_bytes: int) -> int:

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
-from rushlight.c.index.indexer import Constants, Indexer
+from rushlight.c.index.indexer import ConstantReader, Indexer
 from rushlight.c.index.operands import geometry_of, unreadable_operands
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Region, Value
@@ -75,7 +75,7 @@ class _Fusion:
     def __init__(self, body: Region, forced: set[Value]) -> None:
         self.stored = set(forced)
         self.demands: dict[Value, dict[_Demand, _Demand]] = defaultdict(dict)
-        self.products: dict[Hashable, list[Hashable]] = defaultdict(list)
+        self.gemms: dict[Hashable, list[Hashable]] = defaultdict(list)
         self.levels: dict[Value, int] = defaultdict(int)
         """The most products on any path from the parameters."""
         self.behind: dict[Value, set[Hashable]] = defaultdict(set)
@@ -130,7 +130,7 @@ class _Fusion:
                 self.ask(indices, replace(own, repeats=True))
         else:
             if has_trait(kind, Trait.CONTRACTION):
-                self.products[value].append(_nest_of(value))
+                self.gemms[value].append(_nest_of(value))
             self.pass_on(operation, own)
 
     def fuses(self, value: Value) -> bool:
@@ -160,7 +160,7 @@ class _Fusion:
 
     def adopts(self, kernel: Hashable, nest: Hashable) -> bool:
         """Products share a kernel when one loop nest fits them all."""
-        others = self.products[kernel]
+        others = self.gemms[kernel]
         if len(others) >= _MOST_PRODUCTS or any(other != nest for other in others):
             return False
         others.append(nest)
@@ -185,7 +185,7 @@ class _Fusion:
 
 def _scattered_operands(body: Region, stored: set[Value]) -> Iterator[Value]:
     """Views that products and attention cannot read as rows in memory."""
-    constants = Constants()
+    constants = ConstantReader()
     for operation in body.walk():
         if isinstance(operation.kind, kinds.Attention) or has_trait(
             operation.kind, Trait.CONTRACTION

@@ -18,13 +18,13 @@ from rushlight.c.index.expression import (
     flatten,
 )
 from rushlight.c.index.indexer import Indexer, Indices, indices_of, moved, reindex
-from rushlight.c.index.operands import attention_operands, geometry_of, image_of, matrix_of
+from rushlight.c.index.operands import attention_operands, geometry_of, input_of, matrix_of
 from rushlight.c.passes.legalize_int8 import FilledConvolution
 from rushlight.c.schedule import steps
 from rushlight.c.schedule.fusion import same_bytes, stored_values
 from rushlight.c.schedule.scheduling import Task, schedule
-from rushlight.c.schedule.steps import Kernel, Move, Moves, Step, Store
-from rushlight.c.weights.constant_pool import Library
+from rushlight.c.schedule.steps import Compute, Kernel, Move, Moves, Step
+from rushlight.c.weights.constant_pool import ConstantPool
 from rushlight.errors import Origin
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Region, Value
@@ -36,26 +36,28 @@ Placing = Callable[[Indexer, Indices], tuple[Index, Expression]]
 
 @dataclass(frozen=True)
 class Destination:
-    """The variable to which a result of a region goes."""
+    """The buffer to which a result of a region goes."""
 
-    variable: Value
+    buffer: Value
     purpose: str
 
 
-def lower(body: Region, destinations: Sequence[Destination], library: Library) -> list[Step]:
+def lower_to_steps(
+    body: Region, destinations: Sequence[Destination], pool: ConstantPool
+) -> list[Step]:
     """The steps of a function. A parameter that is a destination too is state."""
-    changing = set(body.parameters).intersection(d.variable for d in destinations)
+    changing = set(body.parameters).intersection(d.buffer for d in destinations)
     state = tuple(value for value in body.parameters if value in changing and value.size)
-    return _Lowering(body, library).region(body, destinations, Origin(), state)
+    return _StepBuilder(body, pool).region(body, destinations, Origin(), state)
 
 
-class _Lowering:
-    def __init__(self, body: Region, library: Library) -> None:
-        self.library = library
+class _StepBuilder:
+    def __init__(self, body: Region, pool: ConstantPool) -> None:
+        self.pool = pool
         self.stored = stored_values(body)
         self.used = body.users().keys()
         self.carries: dict[Value, Value] = {}
-        """A loop's results are also the variables for the parameters of both its regions."""
+        """A loop's results are also the buffers for the parameters of both its regions."""
 
     def holder(self, value: Value) -> Value | None:
         if value.operation is None:
@@ -63,7 +65,7 @@ class _Lowering:
         return value if value in self.stored else None
 
     def indexer(self) -> Indexer:
-        return Indexer(self.holder, self.library.constants)
+        return Indexer(self.holder, self.pool.constants)
 
     def region(
         self,
@@ -89,12 +91,12 @@ class _Lowering:
         moves = []
         for destination, value in zip(destinations, values, strict=True):
             if value.size:
-                source = self.variable(value, made, origin)
-                if source is not destination.variable:
-                    moves.append(Move(destination.variable, source, destination.purpose))
+                source = self.buffer(value, made, origin)
+                if source is not destination.buffer:
+                    moves.append(Move(destination.buffer, source, destination.purpose))
         return [*made, Moves(tuple(moves), origin)]
 
-    def variable(self, value: Value, made: list[Step], origin: Origin) -> Value:
+    def buffer(self, value: Value, made: list[Step], origin: Origin) -> Value:
         """Where the value's bytes are. A constant first takes a step, which goes into `made`."""
         if value.data is None:
             holder = self.holder(same_bytes(value))
@@ -112,10 +114,10 @@ class _Lowering:
         made: list[Step] = []
         match kind:
             case kinds.If():
-                test = steps.Test(self.variable(operands[0], made, origin), origin)
+                test = steps.Condition(self.buffer(operands[0], made, origin), origin)
                 results = [Destination(v, "a branch's result") for v in operation.results]
                 arms = (self.region(arm, results, origin) for arm in operation.regions)
-                made.append(steps.Branch(test, *arms))
+                made.append(steps.BranchStep(test, *arms))
             case kinds.While():
                 made += self.loop(operation)
             case kinds.Call():
@@ -124,7 +126,7 @@ class _Lowering:
                 indexer = self.indexer()
                 variables = indexer.variables(operands[1].shape)
                 ok = indexer.element(operands[1], indices_of(variables))
-                made.append(Kernel(steps.Check(variables, ok, kind), origin))
+                made.append(Kernel(steps.Assertion(variables, ok, kind), origin))
                 if operation.result in self.used and operation.result.size:
                     made.append(self.whole(operation.result, operation.result, origin))
             case kinds.Attention(scale):
@@ -132,7 +134,7 @@ class _Lowering:
                 attend = steps.Attend(operation.result, query, keys, values, mask, scale)
                 made.append(Kernel(attend, origin))
             case kinds.ArgSort(axis, descending):
-                source, shape = self.variable(operands[0], made, origin), operands[0].shape
+                source, shape = self.buffer(operands[0], made, origin), operands[0].shape
                 lengths = shape[axis], prod(shape[axis + 1 :])
                 sort = steps.Sort(operation.result, source, *lengths, descending)
                 made.append(Kernel(sort, origin))
@@ -160,7 +162,9 @@ class _Lowering:
         carries = [Destination(value, "a loop's carry") for value in operation.results]
         more = Value(test.results[0].type)
         head = self.region(test, [Destination(more, "a loop's test")], origin)
-        loop = steps.Loop(head, steps.Test(more, origin), self.region(body, carries, origin))
+        loop = steps.LoopStep(
+            head, steps.Condition(more, origin), self.region(body, carries, origin)
+        )
         return [*self.assign(starts, operation.operands, origin), loop]
 
     def call(self, operation: Operation, kind: kinds.Call) -> list[Step]:
@@ -173,11 +177,11 @@ class _Lowering:
         for number, operand in enumerate(operation.operands):
             if number not in given:
                 constant = operand.data is not None
-                given[number] = operand if constant else self.variable(operand, made, origin)
+                given[number] = operand if constant else self.buffer(operand, made, origin)
         arguments = [given[a.number] if isinstance(a, kinds.Operand) else a for a in kind.arguments]
         written = tuple(value for value in operation.results if value.size)
         partition = kind.partition if isinstance(kind, PartitionCall) else None
-        work = steps.External(
+        work = steps.ExternalCall(
             kind.symbol, (*arguments, *operation.results[len(mutated) :]), written, partition
         )
         return [*made, Kernel(work, origin, keeps=tuple(value for value in mutated if value.size))]
@@ -209,7 +213,9 @@ class _Lowering:
                 element = Apply(target.dtype, kind.combine, (there, element))
             return position, element
 
-        return replace(self.store(target, update.shape, place, operation.origin), keeps=(target,))
+        ordered = isinstance(kind, kinds.Scatter) and not kind.unique
+        kernel = self.store(target, update.shape, place, operation.origin, ordered)
+        return replace(kernel, keeps=(target,))
 
     def cumulate(self, operation: Operation, kind: kinds.Cumulate) -> Kernel:
         target, indexer = operation.result, self.indexer()
@@ -217,32 +223,29 @@ class _Lowering:
         at, along = indices_of(variables), variables[kind.axis]
         order = (*(variable for variable in variables if variable is not along), along)
         element = indexer.element(operation.operands[0], at)
-        store = Store(target, order, flatten(at, target.shape), element, scan=kind.function)
+        store = Compute(target, order, flatten(at, target.shape), element, scan=kind.function)
         return Kernel(store, operation.origin)
 
-    def store(self, target: Value, shape: Shape, place: Placing, origin: Origin) -> Kernel:
+    def store(
+        self, target: Value, shape: Shape, place: Placing, origin: Origin, ordered: bool = False
+    ) -> Kernel:
         indexer = self.indexer()
         variables = indexer.variables(shape)
         position, element = place(indexer, indices_of(variables))
-        if not indexer.products:
-            return Kernel(Store(target, variables, position, element), origin)
-        # The products decide the loops. They hold their elements in the order in which we store.
-        first = indexer.products[0]
+        if not indexer.gemms:
+            return Kernel(Compute(target, variables, position, element, ordered=ordered), origin)
+        # The GEMMs decide the loops. They hold their elements in the order in which we store.
+        first = indexer.gemms[0]
         assert first.operation is not None
-        geometry = geometry_of(first)
-        variables = indexer.variables(geometry.shape)
-        position, element = place(indexer, reindex(indices_of(variables), geometry.shape, shape))
-        products = tuple(self.product(value, indexer) for value in list(indexer.products))
-        store = Store(target, variables, position, element, geometry, products)
-        return Kernel(store, first.operation.origin)
+        tiled = geometry_of(first).shape
+        variables = indexer.variables(tiled)
+        position, element = place(indexer, reindex(indices_of(variables), tiled, shape))
+        gemms = tuple(self.gemm(value, indexer) for value in list(indexer.gemms))
+        return Kernel(Compute(target, variables, position, element, gemms), first.operation.origin)
 
-    def product(self, value: Value, indexer: Indexer) -> steps.Product:
-        weights, image = value.operands[1], image_of(value, indexer)
-        depth, geometry = weights.shape[-2], geometry_of(value)
-        if not weights.is_constant:
-            return steps.Product(image, matrix_of(value, indexer), depth)
-        batch = prod(weights.shape[:-2]) if isinstance(value.kind, kinds.MatMul) else 1
-        if value.dtype.kind == "f":
-            return steps.Product(image, self.library.panels(weights, batch, geometry.groups), depth)
+    def gemm(self, value: Value, indexer: Indexer) -> steps.Gemm:
+        weights, x = value.operands[1], input_of(value, indexer)
+        matrix = self.pool.panels(value) if weights.is_constant else matrix_of(value, indexer)
         fill = value.kind.fill if isinstance(value.kind, FilledConvolution) else 0
-        return steps.Product(image, self.library.codes(weights, batch, geometry), depth, fill)
+        microkernel = self.pool.microkernel(value)
+        return steps.Gemm(geometry_of(value), microkernel, x, matrix, weights.shape[-2], fill)

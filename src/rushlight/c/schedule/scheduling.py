@@ -1,7 +1,7 @@
 """Orders the steps of one region. In falling order of importance:
 
 1. Checks go before the first write to state, so that a bad index leaves the state as it was.
-2. Readers of a variable go before whatever would like to overwrite it.
+2. Readers of a buffer go before whatever would like to overwrite it.
 3. A step that frees as much memory as it takes goes as soon as it can.
 4. The rest keeps the model's order, or goes depth first if that needs less memory.
 """
@@ -12,8 +12,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from rushlight.c.schedule.steps import (
-    Branch,
-    Check,
+    Assertion,
+    BranchStep,
     Kernel,
     Moves,
     Step,
@@ -35,7 +35,7 @@ class Task:
     reads: tuple[Value, ...]
     defines: tuple[Value, ...]
     updates: tuple[Value, ...]
-    """The variables that it starts from, and would like to change in place."""
+    """The buffers that it starts from, and would like to change in place."""
     after: tuple["Task", ...]
     """The tasks that must run before its effects happen."""
 
@@ -50,7 +50,7 @@ class Task:
 
     @property
     def checks(self) -> bool:
-        return isinstance(self.steps[0], Kernel) and isinstance(self.steps[0].work, Check)
+        return isinstance(self.steps[0], Kernel) and isinstance(self.steps[0].work, Assertion)
 
 
 def schedule(tasks: Sequence[Task], ending: Sequence[Step], state: tuple[Value, ...]) -> list[Step]:
@@ -107,7 +107,7 @@ class _Graph:
         large = {value for value in state if value.type.nbytes > LARGEST_COPIED_FOR_A_CHECK}
         late: set[Task] = set()
         for task in self.tasks:
-            branches = isinstance(task.steps[-1], Branch)
+            branches = isinstance(task.steps[-1], BranchStep)
             if not large.isdisjoint(self.overwrites[task] if branches else task.updates):
                 late.add(task)
             if not late.isdisjoint(self.needs(task)):

@@ -1,55 +1,63 @@
-"""A function as a list of steps over variables: kernels, moves, branches and loops.
+"""A function as a list of steps over buffers: kernels, moves, branches and loops.
 
-A variable is a `Value` of the IR that has memory. Unlike a value it may be assigned again: by an
+A buffer is a `Value` of the IR that has memory. Unlike a value it may be assigned again: by an
 update in place, by each arm of a branch, or by each trip of a loop.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rushlight.c.index.expression import Expression, Index, Load, Node, Variable, walk
-from rushlight.c.index.operands import Geometry, View
-from rushlight.c.weights.int8_prepacking import ChannelGroups, Chunks
+from rushlight.c.index.expression import ZERO, Expression, Index, Load, Node, Variable, walk
+from rushlight.c.index.operands import Geometry, OperandView
 from rushlight.c.weights.prepacking import Panels
 from rushlight.errors import Origin
 from rushlight.ir import kinds
 from rushlight.ir.program import Value
 from rushlight.ir.types import Scalar
+from rushlight.targets.microkernels import Microkernel
 
 
 @dataclass(frozen=True)
-class Product:
-    image: View
-    matrix: Panels | View | Chunks | ChannelGroups
+class Gemm:
+    """A matrix product or a convolution."""
+
+    geometry: Geometry
+    microkernel: Microkernel
+    input: OperandView
+    weights: Panels | OperandView
     depth: int
     """The channels that one column reads at each tap."""
-    fill: int = 0
+    fill: int
     """The code that padding holds."""
 
-    @property
-    def is_integer(self) -> bool:
-        return isinstance(self.matrix, Chunks | ChannelGroups)
+    def matrix_number(self, batch: Index, group: Index) -> Index:
+        """Packed weights have a matrix for each group, or for each batch, or only one."""
+        assert isinstance(self.weights, Panels)
+        if self.geometry.groups > 1:
+            return group
+        return batch if self.weights.matrices > 1 else ZERO
 
 
 @dataclass(frozen=True)
-class Store:
-    """Sets `target[position] = element` for every value of the variables, in order.
+class Compute:
+    """Sets `target[position] = element` for every value of the loop variables.
 
-    With products the variables are those of `geometry.shape`, and `element` is their epilogue.
+    With GEMMs the variables are those of their `geometry.shape`, and `element` is their epilogue.
     """
 
     target: Value
     variables: tuple[Variable, ...]
     position: Index
     element: Expression
-    geometry: Geometry | None = None
-    products: tuple[Product, ...] = ()
+    gemms: tuple[Gemm, ...] = ()
+    ordered: bool = False
+    """Whether a position may come twice, so that the order of the stores matters."""
     scan: str | None = None
     """With a function, what is stored is its running result along the last variable."""
 
 
 @dataclass(frozen=True)
-class Check:
+class Assertion:
     """Ends the call unless `element` is true for every value of the variables."""
 
     variables: tuple[Variable, ...]
@@ -60,10 +68,10 @@ class Check:
 @dataclass(frozen=True)
 class Attend:
     target: Value
-    query: View
-    keys: View
-    values: View
-    mask: View
+    query: OperandView
+    keys: OperandView
+    values: OperandView
+    mask: OperandView
     scale: float
 
 
@@ -77,7 +85,7 @@ class Sort:
 
 
 @dataclass(frozen=True)
-class External:
+class ExternalCall:
     """A call of the user's function, which writes the arguments among `written`."""
 
     symbol: str
@@ -86,7 +94,7 @@ class External:
     partition: int | None = None
 
 
-Work = Store | Check | Attend | Sort | External
+Work = Compute | Assertion | Attend | Sort | ExternalCall
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,38 +102,38 @@ class Kernel:
     work: Work
     origin: Origin
     keeps: tuple[Value, ...] = ()
-    """Variables whose contents must be there when it runs: one that it updates, or the state."""
+    """Buffers whose contents must be there when it runs: one that it updates, or the state."""
 
     @property
     def writes(self) -> tuple[Value, ...]:
-        if isinstance(self.work, External):
+        if isinstance(self.work, ExternalCall):
             return self.work.written
-        return () if isinstance(self.work, Check) else (self.work.target,)
+        return () if isinstance(self.work, Assertion) else (self.work.target,)
 
     @property
     def streamed(self) -> list[Load]:
-        """The loads from variables that a `Store` makes for each element just before storing it."""
-        if not isinstance(self.work, Store):
+        """The loads from buffers that a `Compute` makes for each element just before storing it."""
+        if not isinstance(self.work, Compute):
             return []
         loads = _loads(self.work.element, self.work.position)
         return [load for load in loads if load.source is not self.work.target]
 
     @property
     def gathered(self) -> list[Value]:
-        """The variables that it may read anywhere, at any moment."""
+        """The buffers that it may read anywhere, at any moment."""
         match work := self.work:
             case Sort():
                 return [work.source]
-            case External():
+            case ExternalCall():
                 given = (value for value in work.arguments if isinstance(value, Value))
                 return [v for v in given if v.size and v.data is None and v not in work.written]
-            case Check():
+            case Assertion():
                 roots = [work.element]
             case Attend():
                 roots = [view.element for view in (work.query, work.keys, work.values, work.mask)]
-            case Store():
-                operands = (each for p in work.products for each in (p.image, p.matrix))
-                roots = [view.element for view in operands if isinstance(view, View)]
+            case Compute():
+                operands = (each for p in work.gemms for each in (p.input, p.weights))
+                roots = [view.element for view in operands if isinstance(view, OperandView)]
         return [source_of(load) for load in _loads(*roots)]
 
 
@@ -146,7 +154,7 @@ class Moves:
 
 
 @dataclass(frozen=True, eq=False)
-class Test:
+class Condition:
     """Reads a bool. It starts a branch, and ends the test of a loop."""
 
     predicate: Value
@@ -154,32 +162,32 @@ class Test:
 
 
 @dataclass(frozen=True, eq=False)
-class Branch:
-    test: Test
+class BranchStep:
+    test: Condition
     then: Sequence["Step"]
     otherwise: Sequence["Step"]
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class LoopStep:
     """Each trip runs `head`, leaves unless `test` is true, and runs `body`."""
 
     head: Sequence["Step"]
-    test: Test
+    test: Condition
     body: Sequence["Step"]
 
 
-Step = Kernel | Moves | Branch | Loop
-Leaf = Kernel | Moves | Test
+Step = Kernel | Moves | BranchStep | LoopStep
+Leaf = Kernel | Moves | Condition
 
 
 def leaves(steps: Sequence[Step]) -> Iterator[Leaf]:
     """Every step that touches memory, in the order in which it is written down."""
     for step in steps:
         match step:
-            case Branch(test, then, otherwise):
+            case BranchStep(test, then, otherwise):
                 yield from (test, *leaves(then), *leaves(otherwise))
-            case Loop(head, test, body):
+            case LoopStep(head, test, body):
                 yield from (*leaves(head), test, *leaves(body))
             case _:
                 yield step
@@ -188,7 +196,7 @@ def leaves(steps: Sequence[Step]) -> Iterator[Leaf]:
 def reads_of(leaf: Leaf) -> list[Value]:
     if isinstance(leaf, Kernel):
         return [*leaf.gathered, *map(source_of, leaf.streamed), *leaf.keeps]
-    return [leaf.predicate] if isinstance(leaf, Test) else [move.source for move in leaf.moves]
+    return [leaf.predicate] if isinstance(leaf, Condition) else [move.source for move in leaf.moves]
 
 
 def writes_of(leaf: Leaf) -> Sequence[Value]:

@@ -1,56 +1,59 @@
 """The constants of a program, each kept once, in the forms that its kernels read."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable
 from functools import partial
+from math import prod
 
 import numpy as np
 
 from rushlight.c.index.expression import ZERO, Expression, Load, when
-from rushlight.c.index.indexer import Constants, Indices
-from rushlight.c.index.operands import Geometry
-from rushlight.c.weights.int8_prepacking import ChannelGroups, Chunks, pack_codes
-from rushlight.c.weights.prepacking import Panels, pack
+from rushlight.c.index.indexer import ConstantReader, Indices
+from rushlight.c.index.operands import geometry_of
+from rushlight.c.weights.prepacking import Panels, chunks_for, prepack
 from rushlight.ir import kinds
 from rushlight.ir.passes.encode_weights import FEWEST_ELEMENTS
 from rushlight.ir.program import Program, Value
-from rushlight.ir.types import FLOAT32, Array, Shape
+from rushlight.ir.types import FLOAT32, Array
 from rushlight.targets import Target
+from rushlight.targets.microkernels import Microkernel
 
 
-class Library:
+class ConstantPool:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.constants = Constants()
-        self._panels: dict[tuple[Value, Shape], Panels] = {}
-        self._codes: dict[tuple[Value, Geometry], Chunks | ChannelGroups] = {}
+        self.constants = ConstantReader()
+        self._panels: dict[Hashable, Panels] = {}
 
     @property
     def size(self) -> int:
         """About how many bytes the weights take."""
-        packed = [p.weight for p in self._panels.values()] + [
-            c.weight for c in self._codes.values()
-        ]
-        return self.constants.size + sum(each.data.nbytes for each in packed)
+        return self.constants.size + sum(each.weight.data.nbytes for each in self._panels.values())
 
-    def panels(self, weights: Value, batch: int, groups: int) -> Panels:
-        key = weights, (batch, groups)
+    def microkernel(self, gemm: Value) -> Microkernel:
+        (x, weights), geometry = gemm.operands, geometry_of(gemm)
+        stored = _stored(weights).dtype if weights.is_constant else weights.dtype
+        pixels = prod(geometry.shape[1:3])
+        return self.target.microkernel(x.dtype, stored, geometry.depthwise, pixels)
+
+    def panels(self, gemm: Value) -> Panels:
+        """The constant second operand of a GEMM, packed for its microkernel."""
+        weights, geometry, microkernel = gemm.operands[1], geometry_of(gemm), self.microkernel(gemm)
+        batch = prod(weights.shape[:-2]) if isinstance(gemm.kind, kinds.MatMul) else 1
+        groups, chunks = geometry.groups, chunks_for(microkernel, geometry, weights.shape[-2])
+        key = weights, batch, groups, microkernel, chunks
         if key not in self._panels:
-            self._panels[key] = pack(_matrices(weights, batch, groups), self.target)
+            split = _stored(weights).reshape(batch, -1, groups, weights.shape[-1] // groups)
+            matrices = split.swapaxes(1, 2).reshape(batch * groups, *split.shape[1::2])
+            self._panels[key] = prepack(matrices, microkernel, chunks)
         return self._panels[key]
 
-    def codes(self, weights: Value, batch: int, geometry: Geometry) -> Chunks | ChannelGroups:
-        key = weights, geometry
-        if key not in self._codes:
-            matrices = _matrices(weights, batch, geometry.groups)
-            self._codes[key] = pack_codes(matrices, geometry, self.target.integers)
-        return self._codes[key]
-
     def share_tables(self, program: Program) -> None:
-        """Lets a look-up read its rows from packed panels, where a product has the same weights."""
-        matrices = list(_constant_operands(program, kinds.MatMul(), 1))
-        for table in _constant_operands(program, kinds.Gather(0), 0):
-            if tied := next((m for m in matrices if _is_transpose(m, table)), None):
-                self.constants.readers[table] = partial(_table_element, self.panels(tied, 1, 1))
+        """Lets a look-up read its rows from packed panels, where a GEMM has the same weights."""
+        gemms = _with_large_constant(program, kinds.MatMul(), 1)
+        for table in _with_large_constant(program, kinds.Gather(0), 0):
+            floats = (weights for weights, gemm in gemms.items() if gemm.dtype == FLOAT32)
+            if tied := next((each for each in floats if _is_transpose(each, table)), None):
+                self.constants.readers[table] = partial(_table_element, self.panels(gemms[tied]))
 
 
 def _stored(constant: Value) -> Array:
@@ -60,19 +63,11 @@ def _stored(constant: Value) -> Array:
     return array
 
 
-def _matrices(weights: Value, batch: int, groups: int) -> Array:
-    """One for each batch or for each group, as `[count, depth, columns]`."""
-    split = _stored(weights).reshape(batch, -1, groups, weights.shape[-1] // groups)
-    return split.swapaxes(1, 2).reshape(batch * groups, *split.shape[1::2])
-
-
-def _constant_operands(program: Program, kind: kinds.Kind, number: int) -> Iterator[Value]:
-    """The large matrices that are one operand of one kind of operation, integer products aside."""
+def _with_large_constant(program: Program, kind: kinds.Kind, number: int) -> dict[Value, Value]:
+    """Each large constant matrix that is that operand of that kind of operation, and the result."""
     operations = (op for m in program.methods for op in m.body.walk() if op.kind == kind)
-    found = (op.operands[number] for op in operations if not number or op.result.dtype == FLOAT32)
-    for value in dict.fromkeys(found):
-        if value.is_constant and value.rank == 2 and value.size >= FEWEST_ELEMENTS:
-            yield value
+    found = ((operation.operands[number], operation.result) for operation in operations)
+    return {x: y for x, y in found if x.is_constant and x.rank == 2 and x.size >= FEWEST_ELEMENTS}
 
 
 def _is_transpose(weights: Value, rows: Value) -> bool:

@@ -33,9 +33,9 @@ RL_INLINE void q_fill(void *to, i8 code, idx size) {
 /* The channels from `first` on, which are too few for q_depthwise. */
 RL_ROUTINE void q_depthwise_rest(i32 *sums, const i8 *const *taps, idx count, const i8 *w, idx first,
                                  idx channels) {
-    RL_ROLLED for (idx channel = first; channel < channels; channel++) {
+    RL_ROLLED for (idx channel = first; channel < channels; channel++, w++) {
         int32_t sum = 0;
-        for (idx tap = 0; tap < count; tap++) sum += taps[tap][channel] * *w++;
+        for (idx tap = 0; tap < count; tap++) sum += taps[tap][channel] * w[tap * (channels - first)];
         sums[channel] = sum;
     }
 }
@@ -43,6 +43,8 @@ RL_ROUTINE void q_depthwise_rest(i32 *sums, const i8 *const *taps, idx count, co
 #if LANES > 1
 /* A `vi` holds int32 lanes, or int8 ones widened. Its operations are named as the IR's are.
  * i_from_floats takes floats that are in range, and makes zero of a NaN. */
+RL_VECTOR vi i_cast(vi x) { return x; }
+
 #define RL_INTEGER_ACCESS(T)                                                  \
     RL_VECTOR vi i_load_##T(const T *p, int count) {                          \
         T part[LANES] = {0};                                                  \

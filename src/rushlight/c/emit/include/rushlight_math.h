@@ -21,6 +21,9 @@ RL_VECTOR vf v_horner(vf sum, vf x, float coefficient) {
     return v_fma(sum, x, v_splat(coefficient));
 }
 
+RL_VECTOR vf m_to_floats(vm mask) { return v_select(mask, v_splat(1.0f), v_splat(0.0f)); }
+RL_VECTOR vm m_from_floats(vf x) { return v_less(v_splat(0.0f), x); }
+
 /* The first `count` lanes of x, and `fill` in the others. */
 RL_VECTOR vf v_keep(vf x, int count, float fill) {
     static const float lane[] = {0, 1, 2, 3, 4, 5, 6, 7};

@@ -1,14 +1,14 @@
-"""How C spells each elementwise function. One that is not named here comes from <math.h>."""
+"""How C spells each scalar function. One that is not named here comes from <math.h>."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from rushlight.c.index.expression import Apply, Expression, Literal
-from rushlight.c.kernels.code import C_TYPES
-from rushlight.ir.types import BOOL, FLOAT32, INT8, INT32, DType
+from rushlight.c.index.expression import Literal
+from rushlight.ir.types import BOOL, FLOAT32, SHORT_NAMES, DType
 
+C_TYPES = {**SHORT_NAMES, np.dtype(np.float16): "f16"}
 _OWN = ("exp", "log", "tanh", "sigmoid", "erf")
 SPECIAL = {
     *("expm1", "log1p", "sinh", "cosh", "asinh", "acosh", "atanh", "asin", "acos", "atan"),
@@ -26,6 +26,9 @@ _FLOAT = {
     "divide": "{0} / {1}",
     "maximum": "f_maximum({0}, {1})",
     "minimum": "f_minimum({0}, {1})",
+    "at_least": "{0} < {1} ? {1} : {0}",
+    "at_most": "{0} > {1} ? {1} : {0}",
+    "cast_in_range": "(i8)f_to_small({0})",
     **{name: f"f_{name}({{0}}, {{1}})" for name in ("equal", "less", "less_equal")},
     **{name: f"v_first(v_{name}(v_splat({{0}})))" for name in _OWN},
 }
@@ -44,17 +47,6 @@ _INTEGER = {
     "or": "{0} | {1}",
     "xor": "{0} ^ {1}",
 }
-_VECTOR = {
-    *("negate", "abs", "add", "subtract", "multiply", "divide", "maximum", "minimum", "sqrt"),
-    *("floor", "ceil", "trunc", "rint", "equal", "less", "less_equal", "select", *_OWN),
-}
-_INTEGER_VECTOR = {
-    INT32: {"add", "subtract", "multiply", "maximum", "minimum", "rescale_high"},
-    INT8: {"maximum", "minimum"},
-}
-IN_VECTORS = {FLOAT32: "v", INT32: "i", INT8: "i"}
-"""The types that have vectors, with the prefix of their operations."""
-_MASK = {"not": "not", "and": "and", "or": "or", "xor": "xor", "maximum": "or", "minimum": "and"}
 
 
 def literal_text(literal: Literal) -> str:
@@ -99,51 +91,3 @@ def _converted(function: str, dtype: DType, result: DType, x: str) -> str:
     if function == "bitcast" and result == FLOAT32:
         return f"f_from_bits((uint32_t){x})"
     return f"f_apart((f32){x})" if result == FLOAT32 else f"({C_TYPES[result]}){x}"
-
-
-def bounding(node: Apply) -> str | None:
-    """If a float is only held to a number, the comparison under which the number is taken."""
-    last = node.operands[-1]
-    if isinstance(last, Literal) and last.dtype == FLOAT32 and last.number == last.number:
-        return {"maximum": "<", "minimum": ">"}.get(node.function)
-    return None
-
-
-def fits(cast: Apply) -> bool:
-    """Whether a cast to a signed integer is known to lose no high bits."""
-    (low, high), limits = _range(cast.operands[0]), np.iinfo(cast.dtype)
-    return limits.min <= low and high <= limits.max
-
-
-def _range(node: Expression) -> tuple[float, float]:
-    match node:
-        case Literal() if node.number == node.number:
-            return float(node.number), float(node.number)
-        case Apply(_, "maximum" | "minimum" as function, operands):
-            lows, highs = zip(*map(_range, operands), strict=True)
-            pick = max if function == "maximum" else min
-            return pick(lows), pick(highs)
-    if node.dtype.kind in "iu":
-        return np.iinfo(node.dtype).min, np.iinfo(node.dtype).max
-    return -math.inf, math.inf
-
-
-def vector_template(node: Apply) -> str | None:
-    """The call on vectors, with a field for each operand, if there is one."""
-    function, last = node.function, node.operands[-1]
-    fields = ", ".join(f"{{{number}}}" for number in range(len(node.operands)))
-    if last.dtype == BOOL:
-        if function == "cast" and node.dtype == FLOAT32:
-            return "v_select({0}, v_splat(1.0f), v_splat(0.0f))"
-        return f"m_{_MASK[function]}({fields})" if function in _MASK else None
-    if function == "cast" and {node.dtype, last.dtype} <= IN_VECTORS.keys():
-        if node.dtype == FLOAT32:
-            return "i_to_floats({0})"
-        return ("i_from_floats({0})" if last.dtype == FLOAT32 else "{0}") if fits(node) else None
-    if function in _INTEGER_VECTOR.get(last.dtype, ()):
-        return f"i_{function}({fields})"
-    if last.dtype != FLOAT32 or function not in _VECTOR:
-        return None
-    if bounding(node):
-        return f"v_at_{'least' if function == 'maximum' else 'most'}({fields})"
-    return f"v_{function}({fields})"

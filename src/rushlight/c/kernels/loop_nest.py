@@ -16,12 +16,14 @@ from rushlight.c.index.expression import (
     substitute,
     walk,
 )
-from rushlight.c.kernels.code import Code
+from rushlight.c.kernels.kernel_builder import Bounds, KernelBuilder
 
 _MOST_CUTS = 4
 
 Nodes = tuple[Any, ...]
 """Indices and expressions, each of which keeps its kind and its position."""
+OpenLoop = Callable[[Variable, int, Bounds], AbstractContextManager[Index]]
+"""Opens one loop of a nest, from its variable, its step and its bounds."""
 
 
 @dataclass(frozen=True)
@@ -32,49 +34,41 @@ class Lanes:
     count: int
 
 
-Vectorises = Callable[[Nodes, Variable], bool]
-OpensLoop = Callable[[Code, Variable, int, int], AbstractContextManager[None]]
-"""Takes the variable, its step and where it stops."""
-
-
 def nest(
-    code: Code,
+    b: KernelBuilder,
     variables: Sequence[Variable],
     nodes: Nodes,
-    vectorises: Vectorises = lambda nodes, variable: False,
-    loop: OpensLoop = Code.loop,
+    loop: OpenLoop,
+    vectorises: Callable[[Nodes, Variable], bool] = lambda nodes, variable: False,
 ) -> Iterator[tuple[Nodes, Lanes | None]]:
-    """Opens loops over the variables, in order, and yields wherever their body belongs."""
+    """Opens loops over the variables, in order, and yields wherever their body belongs.
+
+    It yields the nodes in terms of the new loops, and the lanes if the last loop is vectorised.
+    """
+    width = b.target.lanes
+
+    def loops(variables: Sequence[Variable], nodes: Nodes) -> Iterator[tuple[Nodes, Lanes | None]]:
+        if not variables:
+            yield nodes, None
+            return
+        whole, *inner = variables
+        for start, stop in pairwise([whole.start, *_cuts(whole, nodes), whole.stop]):
+            variable = whole if stop - start == whole.extent else b.variable(start, stop)
+            part = nodes if variable is whole else _substituted(nodes, {whole: variable.index})
+            if inner or width == 1 or variable.extent == 1 or not vectorises(part, variable):
+                with loop(variable, 1, (ZERO + start, ZERO + stop)):
+                    yield from loops(inner, part)
+                continue
+            tail = stop - variable.extent % width
+            for first, last in ((start, tail), (tail, stop)):
+                if first < last:
+                    with loop(variable, width, (ZERO + first, ZERO + last)):
+                        yield part, Lanes(variable, min(last - first, width))
+
     nodes = _substituted(nodes, {v: v.index for v in variables if v.extent == 1})
-    variables, nodes = _split(code, [v for v in variables if v.extent != 1], nodes)
-    variables, nodes = _merged(code, variables, nodes)
+    variables, nodes = _merged(b, *_split(b, [v for v in variables if v.extent != 1], nodes))
     if all(variable.extent for variable in variables):
-        yield from _loops(code, variables, nodes, vectorises, loop)
-
-
-def _loops(
-    code: Code, variables: Sequence[Variable], nodes: Nodes, vectorises: Vectorises, loop: OpensLoop
-) -> Iterator[tuple[Nodes, Lanes | None]]:
-    if not variables:
-        yield nodes, None
-        return
-    whole, *inner = variables
-    width = code.target.lanes
-    for start, stop in pairwise([whole.start, *_cuts(whole, nodes), whole.stop]):
-        variable = whole if stop - start == whole.extent else code.variable(start, stop)
-        part = nodes if variable is whole else _substituted(nodes, {whole: variable.index})
-        if inner or width == 1 or variable.extent == 1 or not vectorises(part, variable):
-            with loop(code, variable, 1, stop):
-                yield from _loops(code, inner, part, vectorises, loop)
-            continue
-        rest = variable.extent % width
-        if rest < variable.extent:
-            with loop(code, variable, width, stop - rest):
-                yield part, Lanes(variable, width)
-        if rest:
-            with code.block():
-                code.remember(variable, str(stop - rest))
-                yield part, Lanes(variable, rest)
+        yield from loops(variables, nodes)
 
 
 def _substituted(nodes: Sequence[Node], replacements: dict[Variable, Index]) -> Nodes:
@@ -92,7 +86,9 @@ def _cuts(variable: Variable, nodes: Nodes) -> list[int]:
     return inside if len(inside) <= _MOST_CUTS else []
 
 
-def _split(code: Code, variables: list[Variable], nodes: Nodes) -> tuple[list[Variable], Nodes]:
+def _split(
+    b: KernelBuilder, variables: list[Variable], nodes: Nodes
+) -> tuple[list[Variable], Nodes]:
     """Two loops in place of one whose counter would be divided."""
     for node in walk(*nodes):
         if not isinstance(node, Division) or node.operator == "wrap":
@@ -102,19 +98,21 @@ def _split(code: Code, variables: list[Variable], nodes: Nodes) -> tuple[list[Va
                 continue
             size, rest = divmod(node.divisor, factor)
             if not rest and 1 < size < atom.extent and not atom.extent % size:
-                outer, inner = code.variable(0, atom.extent // size), code.variable(0, size)
+                outer, inner = b.variable(0, atom.extent // size), b.variable(0, size)
                 at = variables.index(atom)
                 nodes = _substituted(nodes, {atom: outer.index * size + inner.index})
-                return _split(code, [*variables[:at], outer, inner, *variables[at + 1 :]], nodes)
+                return _split(b, [*variables[:at], outer, inner, *variables[at + 1 :]], nodes)
     return variables, nodes
 
 
-def _merged(code: Code, variables: list[Variable], nodes: Nodes) -> tuple[list[Variable], Nodes]:
+def _merged(
+    b: KernelBuilder, variables: list[Variable], nodes: Nodes
+) -> tuple[list[Variable], Nodes]:
     """One loop in place of two that walk through every tensor as one would."""
     factors = [dict(node.terms) for node in walk(*nodes) if isinstance(node, Index)]
     for at, (outer, inner) in enumerate(pairwise(variables)):
         if all(each.get(outer, 0) == each.get(inner, 0) * inner.extent for each in factors):
-            both = code.variable(0, outer.extent * inner.extent)
+            both = b.variable(0, outer.extent * inner.extent)
             nodes = _substituted(nodes, {outer: ZERO, inner: both.index})
-            return _merged(code, [*variables[:at], both, *variables[at + 2 :]], nodes)
+            return _merged(b, [*variables[:at], both, *variables[at + 2 :]], nodes)
     return variables, nodes

@@ -1,0 +1,93 @@
+"""The loop nest of every GEMM and convolution, whatever its element types.
+
+    for batch, group, block of pixels that fits the cache, block of columns, row, tile:
+        microkernel: the tile's sums, into a small array on the stack
+        for pixel, column: the epilogue, which reads that array
+
+So the epilogue is generated once however large the tile is. There is no im2col buffer.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from rushlight.c.index.expression import ZERO, GemmResult, Index, Load, Node, substitute
+from rushlight.c.kernels.float_microkernel import FloatMicrokernel
+from rushlight.c.kernels.int8_microkernel import Int8Microkernel
+from rushlight.c.kernels.kernel_builder import Bounds, KernelBuilder
+from rushlight.c.kernels.loop_ir import Local, call
+from rushlight.c.kernels.pointwise import build_stores
+from rushlight.c.kernels.tiling import Tile, Tiling, choose_tiling
+from rushlight.c.schedule.steps import Compute
+from rushlight.ir.types import FLOAT32, INT8, DType
+
+_GENERATORS: dict[DType, type[FloatMicrokernel | Int8Microkernel]] = {
+    FLOAT32: FloatMicrokernel,
+    INT8: Int8Microkernel,
+}
+"""What builds the innermost part, by the type of the inputs."""
+
+
+def build_gemm(b: KernelBuilder, work: Compute) -> None:
+    geometry, tiling = work.gemms[0].geometry, choose_tiling(work.gemms, b.target)
+    microkernels = [_GENERATORS[gemm.microkernel.inputs](b, gemm, tiling) for gemm in work.gemms]
+    with (
+        b.each(geometry.batch, parallel=True) as batch,
+        b.each(geometry.groups, parallel=True) as group,
+        _cache_blocks(b, tiling) as (rows, tiles),
+    ):
+        for column, columns in _column_blocks(b, geometry.columns, tiling.columns):
+            with (
+                b.loop(b.variable(0, tiling.rows), 1, rows, parallel=True) as row,
+                b.loop(b.variable(0, tiling.tiles), 1, tiles, parallel=True) as number,
+            ):
+                first, pixels = _tile_extent(b, tiling, number)
+                tile = Tile(tiling, batch, group, row, number, first, pixels, column, columns)
+                for microkernel in microkernels:
+                    microkernel.compute(tile)
+                _epilogue(b, work, tile, [microkernel.sums for microkernel in microkernels])
+
+
+@contextmanager
+def _cache_blocks(b: KernelBuilder, tiling: Tiling) -> Iterator[tuple[Bounds, Bounds]]:
+    """A loop over parts of the input that fit the cache. Gives the rows and the tiles of each."""
+    rows, tiles = (ZERO, ZERO + tiling.rows), (ZERO, ZERO + tiling.tiles)
+    if tiling.cached_tiles >= tiling.rows * tiling.tiles:
+        yield rows, tiles
+    elif tiling.rows > 1:
+        with b.blocks(rows, max(tiling.cached_tiles // tiling.tiles, 1), parallel=True) as some:
+            yield some, tiles
+    else:
+        with b.blocks(tiles, tiling.cached_tiles, parallel=True) as some:
+            yield rows, some
+
+
+def _column_blocks(b: KernelBuilder, columns: int, size: int) -> Iterator[tuple[Index, int]]:
+    """Yields each block's first column and count: in a loop over whole ones, then for the rest."""
+    whole, rest = divmod(columns, size)
+    if whole:
+        with b.each(whole, parallel=True) as block:
+            yield block * size, size
+    if rest:
+        yield ZERO + whole * size, rest
+
+
+def _tile_extent(b: KernelBuilder, tiling: Tiling, number: Index) -> tuple[Index, Index]:
+    """A tile's first pixel and its count. In each row, the first few tiles have one pixel more."""
+    size, larger = divmod(tiling.width, tiling.tiles)
+    if not larger:
+        return number * size, ZERO + size
+    before = b.bind(call("idx_minimum", number, larger), 0, larger + 1)
+    return number * size + before, b.bind(call("idx_less", number, larger), 0, 2) + size
+
+
+def _epilogue(b: KernelBuilder, work: Compute, tile: Tile, sums: list[Local]) -> None:
+    for lane, y, x in tile.each_pixel(b):
+        column = b.variable(0, tile.columns)
+        at = (tile.batch, y, x, tile.group, tile.column + column.index)
+        new: dict[Node, Node] = dict(zip(work.variables, at, strict=True))
+        for number, array in enumerate(sums):
+            position = lane * tile.tiling.columns + column.index
+            new[GemmResult(array.dtype, number)] = Load(array.dtype, array, position)
+        position, element = substitute(work.position, new), substitute(work.element, new)
+        build_stores(b, replace(work, variables=(column,), position=position, element=element))

@@ -1,0 +1,52 @@
+"""Chooses the generator for a kernel."""
+
+from math import prod
+
+from rushlight.c.index.expression import Apply, Reduction, walk
+from rushlight.c.kernels.gemm import build_gemm
+from rushlight.c.kernels.kernel_builder import KernelBuilder
+from rushlight.c.kernels.pointwise import build_assertion, build_scan, build_stores
+from rushlight.c.kernels.routines import build_attention, build_sort
+from rushlight.c.schedule.steps import Assertion, Attend, Compute, Sort
+from rushlight.targets import Target
+
+Generated = Compute | Assertion | Attend | Sort
+
+
+def build_kernel(work: Generated, target: Target) -> KernelBuilder:
+    b = KernelBuilder(target)
+    match work:
+        case Assertion():
+            build_assertion(b, work)
+        case Attend():
+            build_attention(b, work)
+        case Sort():
+            build_sort(b, work)
+        case Compute() if work.gemms:
+            build_gemm(b, work)
+        case Compute(scan=str(function)):
+            build_scan(b, work, function)
+        case Compute():
+            build_stores(b, work)
+    return b
+
+
+def family_of(work: Generated) -> str:
+    """The word for what a kernel does, which starts its name."""
+    if not isinstance(work, Compute):
+        return {Assertion: "check", Attend: "attention", Sort: "sort"}[type(work)]
+    if work.gemms:
+        geometry = work.gemms[0].geometry
+        if geometry.depthwise:
+            return "depthwise"
+        if geometry.taps > 1:
+            return "convolution"
+        return "matmul" if prod(geometry.shape[:3]) > 1 else "matvec"
+    if work.scan:
+        return "scan"
+    nodes = list(walk(work.element))
+    if any(isinstance(node, Reduction) for node in nodes):
+        return "reduce"
+    if any(isinstance(node, Apply) for node in nodes):
+        return "pointwise"
+    return "copy" if len(nodes) > 1 else "fill"

@@ -1,0 +1,157 @@
+"""The microkernel for int8 inputs: calls of a routine that the target brings.
+
+The inputs that a few pixels see are gathered into a small patch on the stack, unless they lie in
+one piece already. The routine then multiplies the patch by a block of columns, so the code of a
+kernel is little more than its epilogue. Depthwise layers gather pointers instead.
+"""
+
+from math import prod
+
+from rushlight.c.index.expression import ZERO, Index, Load, unflatten
+from rushlight.c.index.indexer import tap_position
+from rushlight.c.kernels.elements import INTEGER_HEADER, address
+from rushlight.c.kernels.kernel_builder import KernelBuilder
+from rushlight.c.kernels.loop_ir import Address, Argument, Form, Local, Store, call, offset_of
+from rushlight.c.kernels.tiling import Tile, Tiling
+from rushlight.c.schedule.steps import Gemm
+from rushlight.c.weights.prepacking import Chunks, Panels, round_up
+from rushlight.ir.types import INT8, INT32, DType
+
+
+class Int8Microkernel:
+    def __init__(self, b: KernelBuilder, gemm: Gemm, tiling: Tiling) -> None:
+        assert isinstance(gemm.weights, Panels)
+        b.headers.add(INTEGER_HEADER)
+        self.b, self.gemm, self.panels = b, gemm, gemm.weights
+        self.pixels, chunks = gemm.microkernel.tiles[0][0], gemm.weights.chunks
+        self.sums = b.array("sums", INT32, self.pixels * tiling.columns)
+        # Whatever lies past the end meets weights of zero, and must only be defined.
+        filled = not chunks or not chunks.is_full or tiling.runs[-1].pixels < self.pixels
+
+        def array(hint: str, dtype: DType, length: int) -> Local:
+            made = b.array(hint, dtype, length)
+            if filled:
+                b.emit(call("q_fill", made, gemm.fill, length * dtype.itemsize))
+            return made
+
+        if not chunks:
+            self.taps = b.array("taps", INT8, gemm.geometry.taps, Form.POINTER)
+            if gemm.geometry.is_padded:
+                self.padding = array("padding", INT8, tiling.columns)
+        if chunks and not chunks.in_place:
+            self.patch = array("patch", INT8, self.panels.depth)
+        if gemm.microkernel.widen:
+            self.pairs = array("pairs", INT32, self.pixels * self.panels.depth // 2)
+
+    def compute(self, tile: Tile) -> None:
+        if self.panels.chunks:
+            self.dense(tile, self.panels.chunks)
+        else:
+            self.depthwise(tile)
+
+    def weights(self, matrix: Index, column: Index) -> Address:
+        return Address(Load(INT8, self.panels.weight, self.panels.start(matrix, column)))
+
+    def tap(self, y: Index, x: Index, y_tap: Index, x_tap: Index) -> tuple[Index, Index]:
+        """The place in the input of one tap of a pixel's window."""
+        geometry = self.gemm.geometry
+        return tap_position(geometry.y_window, y, y_tap), tap_position(geometry.x_window, x, x_tap)
+
+    def dense(self, tile: Tile, chunks: Chunks) -> None:
+        b, gemm, depth, count = self.b, self.gemm, self.panels.depth, prod(chunks.counts)
+        columns = round_up(tile.columns, self.panels.width)
+        for pixel in range(self.pixels):
+            b.emit(
+                call(
+                    "q_fill",
+                    offset_of(self.sums, ZERO + pixel * tile.tiling.columns),
+                    0,
+                    4 * columns,
+                )
+            )
+        with b.each(count, parallel=False) as chunk:
+            corner = unflatten(chunk, chunks.counts)
+            channel = tile.group * gemm.depth + corner[2] * chunks.shape[2]
+            for lane, y, x in tile.each_pixel(b):
+                if chunks.in_place:
+                    inputs = address(
+                        b, gemm.input.at(tile.batch, *self.tap(y, x, ZERO, ZERO), channel)
+                    )
+                else:
+                    self.gather(chunks, corner, (tile.batch, y, x, channel))
+                    inputs = self.patch
+                if widen := gemm.microkernel.widen:
+                    b.emit(call(widen, self.pairs, lane, inputs, depth))
+                    inputs = self.pairs
+            matrix = gemm.matrix_number(tile.batch, tile.group) * count + chunk
+            weights = self.weights(matrix, tile.column)
+            b.emit(call(gemm.microkernel.intrinsic, self.sums, inputs, weights, depth, columns))
+
+    def gather(self, chunks: Chunks, corner: tuple[Index, ...], at: tuple[Index, ...]) -> None:
+        """Copies one chunk of what a pixel sees into the patch."""
+        b, gemm, geometry = self.b, self.gemm, self.gemm.geometry
+        (rows, taps, channels), (batch, y, x, channel) = chunks.shape, at
+
+        def copy(row: Index, tap: Index, run: int) -> None:
+            """Copies `run` neighbouring taps at once if they are all inside the input."""
+            to = offset_of(self.patch, (row * taps + tap) * channels)
+            top, left = self.tap(y, x, corner[0] * rows + row, corner[1] * taps + tap)
+            with b.within((top, geometry.height), (left, geometry.width - run + 1)) as (
+                seen,
+                fails,
+            ):
+                source, last = (
+                    address(b, gemm.input.at(batch, *seen, channel)),
+                    gemm.depth % channels,
+                )
+                with b.when(*[corner[2] - (chunks.counts[2] - 1)] if last else ()):
+                    b.emit(call("q_copy", to, source, run * channels))
+                if last:
+                    with b.otherwise():
+                        b.emit(call("q_copy", to, source, last))
+            if fails:
+                with b.otherwise():
+                    if run == 1:
+                        b.emit(call("q_fill", to, gemm.fill, channels))
+                    else:
+                        one_by_one(row)
+
+        def one_by_one(row: Index) -> None:
+            with b.each(taps, parallel=False) as tap:
+                copy(row, tap, 1)
+
+        with b.each(rows, parallel=False) as row:
+            if gemm.input.stride(2) == channels and geometry.x_window.dilation == 1:
+                copy(row, ZERO, taps)
+            else:
+                one_by_one(row)
+
+    def depthwise(self, tile: Tile) -> None:
+        b, geometry, size = self.b, self.gemm.geometry, self.gemm.geometry.x_window.size
+        for _, y, x in tile.each_pixel(b):
+            with (
+                b.each(geometry.y_window.size, parallel=False) as row,
+                b.each(size, parallel=False) as tap,
+            ):
+                slot, (top, left) = (
+                    Load(INT8, self.taps, row * size + tap),
+                    self.tap(y, x, row, tap),
+                )
+                with b.within((top, geometry.height), (left, geometry.width)) as (seen, fails):
+                    b.emit(
+                        Store(slot, address(b, self.gemm.input.at(tile.batch, *seen, tile.column)))
+                    )
+                if fails:
+                    with b.otherwise():
+                        b.emit(Store(slot, self.padding))
+        whole = tile.columns - tile.columns % self.panels.width
+        common: tuple[Argument, ...] = (self.sums, self.taps, geometry.taps)
+        if whole:
+            b.emit(
+                call(
+                    self.gemm.microkernel.intrinsic, *common, self.weights(ZERO, tile.column), whole
+                )
+            )
+        if whole < tile.columns:
+            rest = self.weights(ZERO, tile.column + whole)
+            b.emit(call("q_depthwise_rest", *common, rest, whole, tile.columns))

@@ -1,3 +1,0 @@
-from rushlight.targets.boards import Cross
-
-__all__ = ["Cross"]

@@ -1,0 +1,71 @@
+"""Microkernel records: all that differs between the GEMMs of two element types or two targets."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rushlight.ir.types import FLOAT32, INT8, DType
+
+_INT8_BLOCK = 64
+"""The most columns whose int32 sums are held at once. The headers know it as `RL_BLOCK`."""
+_LARGEST_TILE_SIDE = 8
+"""In pixels, or in vectors."""
+_FLOAT_LOADS = {FLOAT32: "v_load", np.dtype(np.float16): "v_load_f16", INT8: "v_load_i8"}
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    """Computes one tile of a GEMM or convolution: a few pixels by a few columns."""
+
+    inputs: DType
+    weights: DType
+    depthwise: bool
+    intrinsic: str
+    """The C function that loads a vector of weights for float inputs, or sums a tile of int8."""
+    tiles: tuple[tuple[int, int], ...]
+    """The largest tiles that fit the registers, as pixels and columns, from the narrowest on."""
+    panel: int
+    """The weights are packed in panels of so many columns."""
+    column_step: int
+    """The last panel may be narrower, and is padded to a multiple of this."""
+    depth_step: int = 1
+    """The depth is padded to a multiple of this."""
+    split: tuple[int, ...] = ()
+    order: tuple[int, ...] = (0, 1)
+    """A panel `[depth, columns]` is reshaped to `[-1, *split, columns]`, and transposed by this."""
+    gathers: bool = False
+    """Whether it collects the inputs of each pixel, so that a tile may span rows."""
+    widen: str | None = None
+    """The C function that lays one pixel's inputs out as 16-bit numbers, if it needs those."""
+
+
+def float_microkernels(lanes: int, panel_vectors: int, accumulators: int) -> list[Microkernel]:
+    """Those that any target has, since they are generated from its vector operations."""
+    widths = range(1, min(accumulators, _LARGEST_TILE_SIDE) + 1)
+    tiles = tuple((min(accumulators // n, _LARGEST_TILE_SIDE), n * lanes) for n in widths)
+    return [
+        Microkernel(FLOAT32, weights, depthwise, load, tiles, panel_vectors * lanes, lanes)
+        for weights, load in _FLOAT_LOADS.items()
+        for depthwise in (False, True)
+    ]
+
+
+def int8_dots(
+    pixels: int,
+    panel: int,
+    depth_step: int,
+    split: tuple[int, ...],
+    order: tuple[int, ...] = (0, 2, 1),
+    widens: bool = False,
+) -> Microkernel:
+    """The routine `q_dots_<pixels>`, which takes inputs from `q_widen_<pixels>` if it `widens`."""
+    widen, tiles = f"q_widen_{pixels}" if widens else None, ((pixels, _INT8_BLOCK),)
+    packing = (panel, panel, depth_step, split, order)
+    return Microkernel(INT8, INT8, False, f"q_dots_{pixels}", tiles, *packing, True, widen)
+
+
+def int8_depthwise(channels: int) -> Microkernel:
+    """The routine `q_depthwise`, which takes so many channels at a time."""
+    return Microkernel(
+        INT8, INT8, True, "q_depthwise", ((1, _INT8_BLOCK),), channels, 1, gathers=True
+    )
