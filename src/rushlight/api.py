@@ -25,7 +25,7 @@ from rushlight.runtime.footprint import with_footprint
 from rushlight.runtime.loading import host_target, start
 from rushlight.runtime.model import Model
 from rushlight.targets import TARGETS, Target
-from rushlight.tosa.backend import compile_to_tosa
+from rushlight.tosa.compiler import compile_to_tosa
 from rushlight.tosa.devices import Npu, npu_named
 from rushlight.tosa.partitioning import compile_with_delegate
 

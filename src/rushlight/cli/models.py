@@ -23,7 +23,7 @@ from rushlight.graph.torch_internals import pytree
 from rushlight.ir.interface import Signature
 from rushlight.ir.passes.narrow_carries import narrow_carries
 from rushlight.progress import progress
-from rushlight.quantization.comparison import QuantizationError
+from rushlight.quantization.error_report import QuantizationError
 from rushlight.runtime.arguments import assemble
 from rushlight.runtime.model import Model
 

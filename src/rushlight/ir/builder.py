@@ -1,4 +1,4 @@
-"""Builds IR. Every operation is type-checked, folded, simplified and shared as it is made."""
+"""Builds IR. Each operation is type-checked, constant-folded, simplified and CSEd as it is made."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ _SMALL_CONSTANT_BYTES = 1024
 
 
 class Builder:
-    """Methods named for a kind take negative axes. `origin` labels whatever is made next."""
+    """Its methods accept negative axes. Each new operation gets `origin` as its source location."""
 
     def __init__(self) -> None:
         self.origin = Origin()
@@ -96,7 +96,7 @@ class Builder:
             return (simpler,)
         key: Hashable = (repr(kind), *operands, *regions)  # by `repr`, 0.0 and -0.0 differ
         if has_trait(kind, Trait.EFFECTS):
-            key = object()  # which equals no other, so the operation is never shared
+            key = object()  # which equals no other, so CSE never merges it
         for made in self._open:
             if key in made:
                 return made[key].results

@@ -14,7 +14,9 @@ from rushlight.ir.types import Array
 
 
 @dataclass(frozen=True)
-class Function:
+class Primitive:
+    """One elementwise function: the types that it takes, and its meaning in NumPy."""
+
     arity: int
     kinds: str
     """NumPy's letters for the types that it takes: float, integer, unsigned and bool."""
@@ -23,8 +25,8 @@ class Function:
     """Whether the result is bool, and not the type of the operands."""
 
 
-def _transcendental(evaluate: Callable[..., Any], arity: int = 1) -> Function:
-    return Function(arity, "f", evaluate)
+def _transcendental(evaluate: Callable[..., Any], arity: int = 1) -> Primitive:
+    return Primitive(arity, "f", evaluate)
 
 
 def _quotient(a: Array, b: Array) -> Any:
@@ -48,44 +50,44 @@ def _shift(shift: Callable[..., Any]) -> Callable[..., Any]:
     return evaluate
 
 
-FUNCTIONS: dict[str, Function] = {
-    "negate": Function(1, "fiu", np.negative),
-    "abs": Function(1, "fiu", np.abs),
-    "add": Function(2, "fiu", np.add),
-    "subtract": Function(2, "fiu", np.subtract),
-    "multiply": Function(2, "fiu", np.multiply),
-    "divide": Function(2, "f", np.divide),
+FUNCTIONS: dict[str, Primitive] = {
+    "negate": Primitive(1, "fiu", np.negative),
+    "abs": Primitive(1, "fiu", np.abs),
+    "add": Primitive(2, "fiu", np.add),
+    "subtract": Primitive(2, "fiu", np.subtract),
+    "multiply": Primitive(2, "fiu", np.multiply),
+    "divide": Primitive(2, "f", np.divide),
     # Both round towards zero, as C's do. An integer divided by zero gives zero.
-    "quotient": Function(2, "iu", _quotient),
-    "fmod": Function(2, "fiu", np.fmod),
+    "quotient": Primitive(2, "iu", _quotient),
+    "fmod": Primitive(2, "fiu", np.fmod),
     # `a % n` for `0 <= a < 2n`, which is all that a ring needs.
-    "wrap": Function(2, "i", lambda a, n: np.where(a >= n, a - n, a)),
+    "wrap": Primitive(2, "i", lambda a, n: np.where(a >= n, a - n, a)),
     # Both keep a NaN.
-    "maximum": Function(2, "fiub", np.maximum),
-    "minimum": Function(2, "fiub", np.minimum),
-    "equal": Function(2, "fiub", np.equal, compares=True),
-    "less": Function(2, "fiub", np.less, compares=True),
-    "less_equal": Function(2, "fiub", np.less_equal, compares=True),
-    "select": Function(3, "fiub", np.where),
-    "not": Function(1, "iub", np.invert),
-    "and": Function(2, "iub", np.bitwise_and),
-    "or": Function(2, "iub", np.bitwise_or),
-    "xor": Function(2, "iub", np.bitwise_xor),
+    "maximum": Primitive(2, "fiub", np.maximum),
+    "minimum": Primitive(2, "fiub", np.minimum),
+    "equal": Primitive(2, "fiub", np.equal, compares=True),
+    "less": Primitive(2, "fiub", np.less, compares=True),
+    "less_equal": Primitive(2, "fiub", np.less_equal, compares=True),
+    "select": Primitive(3, "fiub", np.where),
+    "not": Primitive(1, "iub", np.invert),
+    "and": Primitive(2, "iub", np.bitwise_and),
+    "or": Primitive(2, "iub", np.bitwise_or),
+    "xor": Primitive(2, "iub", np.bitwise_xor),
     # A count outside the type's width shifts every bit out.
-    "shift_left": Function(2, "iu", _shift(np.left_shift)),
-    "shift_right": Function(2, "iu", _shift(np.right_shift)),
+    "shift_left": Primitive(2, "iu", _shift(np.left_shift)),
+    "shift_right": Primitive(2, "iu", _shift(np.right_shift)),
     # Divides an int32 by two to a power from 0 to 31, and rounds half up.
-    "shift_round": Function(2, "i", lambda x, n: _rescale(x, np.full_like(x, 2), n + 1)),
+    "shift_round": Primitive(2, "i", lambda x, n: _rescale(x, np.full_like(x, 2), n + 1)),
     # `(x * multiplier + 2 ** (shift - 1)) >> shift` on int32, through 64 bits, as TOSA's RESCALE.
     # The multiplier is not negative, and the shift is from 2 to 62.
-    "rescale": Function(3, "i", _rescale),
+    "rescale": Primitive(3, "i", _rescale),
     # The same for a shift over 32, where the product's upper half decides. It takes `32 - shift`.
-    "rescale_high": Function(3, "i", lambda x, m, n: _rescale(x, m, 32 - n)),
-    "floor": Function(1, "f", np.floor),
-    "ceil": Function(1, "f", np.ceil),
-    "trunc": Function(1, "f", np.trunc),
-    "rint": Function(1, "f", np.rint),
-    "copysign": Function(2, "f", np.copysign),
+    "rescale_high": Primitive(3, "i", lambda x, m, n: _rescale(x, m, 32 - n)),
+    "floor": Primitive(1, "f", np.floor),
+    "ceil": Primitive(1, "f", np.ceil),
+    "trunc": Primitive(1, "f", np.trunc),
+    "rint": Primitive(1, "f", np.rint),
+    "copysign": Primitive(2, "f", np.copysign),
     "sigmoid": _transcendental(lambda x: 1 / (1 + np.exp(-x))),
     # From here on the names are those of C's <math.h>, which computes any that a target does not.
     "sqrt": _transcendental(np.sqrt),

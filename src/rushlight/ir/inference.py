@@ -1,4 +1,4 @@
-"""What each kind of operation accepts, and the types of its results."""
+"""Type inference: the operands that each kind of operation accepts, and its result types."""
 
 from collections.abc import Sequence
 

@@ -21,7 +21,7 @@ class Port:
     torch_dtype: str | None = None
     """The module's own type where that differs, such as `bfloat16` for a float32 port."""
     quantization: Quantization | None = None
-    """What the codes of an int8 port stand for."""
+    """The scale and zero point of an int8 port."""
 
     @property
     def type(self) -> TensorType:

@@ -121,8 +121,11 @@ class Region:
                 yield from region.walk()
 
     def effect_order(self) -> dict[Operation, list[Operation]]:
-        """For each operation with effects, those that must run before it though it reads nothing
-        of theirs: the last one with effects, and those since then that can fail."""
+        """What must run before each operation with effects, besides the producers of its
+        operands.
+
+        That is the previous operation with effects, and those since then that can fail.
+        """
         order: dict[Operation, list[Operation]] = {}
         earlier: list[Operation] = []
         for operation in self.operations:
@@ -133,7 +136,10 @@ class Region:
         return order
 
     def users(self) -> dict[Value, list[Operation | None]]:
-        """Who reads each value, at any depth, once per use. None stands for a region's result."""
+        """The operations that read each value, at any depth, once per use.
+
+        None stands for a use as a region's result.
+        """
         users: dict[Value, list[Operation | None]] = defaultdict(list)
         regions = [self]
         for operation in self.walk():

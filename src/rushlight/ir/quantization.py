@@ -28,5 +28,5 @@ class Quantization:
         return np.asarray((np.asarray(codes, FLOAT32) - self.zero_point) * np.float32(self.scale))
 
     def holds(self, reals: Array) -> bool:
-        """Whether each of these has a code that stands for it exactly."""
+        """Whether all these reals survive quantising and dequantising unchanged."""
         return np.array_equal(self.dequantize(self.quantize(reals)), reals)

@@ -8,7 +8,7 @@ from rushlight.ir.builder import Builder
 from rushlight.ir.program import Method, Operation, Program, Region, State, Value, types_of
 from rushlight.ir.verifier import verify_program
 
-Rule = Callable[[Builder, Operation, list[Value]], Value | Sequence[Value] | None]
+RewriteRule = Callable[[Builder, Operation, list[Value]], Value | Sequence[Value] | None]
 """Takes an old operation and its new operands. Returns its new results, or None to keep it."""
 Convert = Callable[[Sequence[Value]], Sequence[Value]]
 """Changes the form of values that are carried: state, a loop's carries or a branch's results."""
@@ -26,7 +26,7 @@ class Rewriter:
     one, and `unpack` back.
     """
 
-    def __init__(self, rule: Rule = keep, b: Builder | None = None) -> None:
+    def __init__(self, rule: RewriteRule = keep, b: Builder | None = None) -> None:
         self.b = b or Builder()
         self.rule = rule
         self.new: dict[Value, Value] = {}
@@ -35,7 +35,7 @@ class Rewriter:
         return self.b.copy_constant(old) if old.is_constant else self.new[old]
 
     def inline(self, region: Region, arguments: Sequence[Value]) -> list[Value]:
-        """Builds the region's operations at the builder's place, and returns its results."""
+        """Builds the region's operations in the builder's open region, and returns its results."""
         self.new.update(zip(region.parameters, arguments, strict=True))
         for operation in region.operations:
             self.b.origin = operation.origin
@@ -102,7 +102,7 @@ class Rewriter:
         return Program(states, tuple(self.method(m, states, pack, unpack) for m in program.methods))
 
 
-def rewrite(program: Program, rule: Rule) -> Program:
+def rewrite(program: Program, rule: RewriteRule) -> Program:
     """Applies the rule to every operation of every method, at any depth."""
     return Rewriter(rule).program(program)
 

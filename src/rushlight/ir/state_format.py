@@ -15,7 +15,8 @@ _LARGEST_ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Ring:
-    """Along stored axis `axis`, PyTorch's first element lies where state number `head` says."""
+    """A circular buffer along a stored axis. The state numbered `head` indexes its first
+    element."""
 
     axis: int
     head: int
@@ -26,7 +27,7 @@ class StateFormat:
     """How a stored tensor relates to the buffer that PyTorch has."""
 
     names: tuple[str, ...]
-    """Several for a tied buffer, and none for what the compiler keeps for itself."""
+    """The buffer's names: several if it is tied, and none for state that the compiler added."""
     permutation: Shape
     """The stored tensor is the buffer transposed by this."""
     ring: Ring | None = None
@@ -49,7 +50,7 @@ class StateFormat:
         return np.array(stored.transpose(inverse(self.permutation)), order="C")
 
     def to_stored(self, buffer: Array) -> Array:
-        """For a ring, the form in which its head is zero."""
+        """The inverse of `to_buffer`. A ring's head must then be set to zero."""
         if self.quantization:
             buffer = self.quantization.quantize(buffer)
         return buffer.transpose(self.permutation)

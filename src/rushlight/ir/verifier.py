@@ -1,4 +1,4 @@
-"""States what a valid program is."""
+"""Checks that a program is in SSA form, is well typed, and matches its signatures."""
 
 from rushlight.ir.inference import infer, require
 from rushlight.ir.program import Method, Program, Region, Value, types_of

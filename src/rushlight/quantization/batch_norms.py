@@ -14,14 +14,14 @@ from rushlight.graph.origins import origin_of
 from rushlight.ir.batch_norm import as_affine, fold_affine
 from rushlight.ir.builder import Builder
 from rushlight.ir.integer.roles import Role
-from rushlight.quantization.editing import Editor
-from rushlight.quantization.flow import Flow
+from rushlight.quantization.dataflow import Dataflow
+from rushlight.quantization.program_editor import ProgramEditor
 from rushlight.quantization.roles import role_of, weights_of
 
 
 def fold_batch_norms(program: ExportedProgram) -> dict[Node, str]:
-    """Edits the program. Returns each product that took in a norm, with the norm's layer."""
-    flow, editor, folded = Flow(program), Editor(program), {}
+    """Edits the program. Returns each layer that absorbed a norm, with the norm's name."""
+    flow, editor, folded = Dataflow(program), ProgramEditor(program), {}
     for norm in flow.nodes:
         if "batch_norm" not in name_of(norm) or role_of(norm, flow) is not Role.SCALE:
             continue
@@ -36,7 +36,7 @@ def fold_batch_norms(program: ExportedProgram) -> dict[Node, str]:
     return folded
 
 
-def _can_take(product: Node, flow: Flow) -> bool:
+def _can_take(product: Node, flow: Dataflow) -> bool:
     if len(product.users) > 1 or "bias" not in arguments_of(product):
         return False
     if role_of(product, flow) is not Role.PRODUCT:
@@ -47,7 +47,7 @@ def _can_take(product: Node, flow: Flow) -> bool:
     return axis is not None and len(shape) == result.dim() and shape[axis] == result.shape[1]
 
 
-def _fold(norm: Node, product: Node, flow: Flow, editor: Editor) -> bool:
+def _fold(norm: Node, product: Node, flow: Dataflow, editor: ProgramEditor) -> bool:
     is_tuple = not isinstance(norm.meta["val"], torch.Tensor)
     results = list(norm.users) if is_tuple else [norm]
     if is_tuple and any(user.args[1] for user in results):
@@ -71,7 +71,7 @@ def _fold(norm: Node, product: Node, flow: Flow, editor: Editor) -> bool:
     nodes = [editor.add_weight(name, torch.tensor(value.data)) for name, value in added.items()]
     product.args = (
         own["input"],
-        *(editor.bring(n, product.graph) for n in nodes),
+        *(editor.capture_into(n, product.graph) for n in nodes),
         *product.args[3:],
     )
     product.kwargs = {key: item for key, item in product.kwargs.items() if key != "bias"}

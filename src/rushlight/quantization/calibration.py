@@ -30,7 +30,7 @@ def observers() -> Any:
 def observe(
     program: ExportedProgram, calls: Iterable[list[Any]], constants: set[Node]
 ) -> dict[Node, tuple[float, float]]:
-    """For each node that ran, the least and greatest of zero and its floats. NaN counts as inf."""
+    """The range of each node that ran, widened to include zero. NaN counts as infinity."""
     ranges: dict[Node, tuple[float, float]] = {}
 
     def step(node: Node, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -57,7 +57,7 @@ def activation_scale(ranges: Iterable[tuple[float, float]]) -> Quantization:
 
 
 def weight_scales(weight: torch.Tensor, axis: int | None) -> torch.Tensor:
-    """Symmetric, with one scale for each place along the axis, or one for all."""
+    """Symmetric scales: one for each index along the axis, or one for the whole tensor."""
     observer = observers().PerChannelMinMaxObserver(
         axis or 0,
         torch.int8,

@@ -8,18 +8,19 @@ from torch.fx import Node
 
 from rushlight.graph.operators import arguments_of, name_of
 from rushlight.ir.integer.roles import Role
-from rushlight.quantization.flow import Flow, reachable
+from rushlight.quantization.dataflow import Dataflow, reachable
 
 LARGEST_GAIN = 15 / 16
 """Fed back with gain `g`, half a step of rounding grows to `0.5 / (1 - g)` steps: here, eight."""
 _ROUNDS = 4
 
 
-def needing_precision(flow: Flow, roles: Mapping[Node, Role]) -> set[Node]:
-    """The nodes on each cycle that must stay float.
+def needing_precision(flow: Dataflow, roles: Mapping[Node, Role]) -> set[Node]:
+    """The nodes on feedback cycles that must stay float.
 
-    State lives for ever, so it must be known to forget. A loop's carry may also pass through a
-    network, whose gain is unknown. One that decides when the loop ends must never saturate.
+    State lasts for ever, so it is int8 only if its gain is known to be below one. A loop's carry
+    may also have an unknown gain, as through a network. A carry that decides when its loop ends
+    stays float, since it must never saturate.
     """
     tested = reachable(flow.tests, flow.sources)
     found: set[Node] = set()
@@ -33,7 +34,7 @@ def needing_precision(flow: Flow, roles: Mapping[Node, Role]) -> set[Node]:
     return found
 
 
-def _gain(start: Node, cycle: list[Node], flow: Flow, roles: Mapping[Node, Role]) -> float:
+def _gain(start: Node, cycle: list[Node], flow: Dataflow, roles: Mapping[Node, Role]) -> float:
     """How much of an error in `start` comes back to it, along paths that round it again."""
     exact = reachable(
         [start], lambda node: (r for r in flow.readers[node] if roles[r] is Role.MOVE)
@@ -60,7 +61,7 @@ def _gain(start: Node, cycle: list[Node], flow: Flow, roles: Mapping[Node, Role]
     return inf
 
 
-def _slope(node: Node, role: Role, flow: Flow) -> float:
+def _slope(node: Node, role: Role, flow: Dataflow) -> float:
     name = name_of(node)
     if role is Role.CLAMP or name in ("aten::abs", "aten::neg", "aten::tanh"):
         return 1.0

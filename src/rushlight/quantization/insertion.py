@@ -1,4 +1,4 @@
-"""Writes a selection into the program, as PT2E's operators.
+"""Writes an annotation into the program, as PT2E's operators.
 
 y = linear(x, weight)    ->    y = linear(dequantize(quantize(x)), dequantize(codes, scales))
 """
@@ -17,11 +17,11 @@ from rushlight.graph.torch_internals import pytree
 from rushlight.graph.values import set_value
 from rushlight.ir.integer.roles import Role
 from rushlight.ir.quantization import Quantization
+from rushlight.quantization.annotation import Annotation
 from rushlight.quantization.calibration import weight_scales
-from rushlight.quantization.editing import Editor
-from rushlight.quantization.flow import Flow
+from rushlight.quantization.dataflow import Dataflow
+from rushlight.quantization.program_editor import ProgramEditor
 from rushlight.quantization.roles import weights_of
-from rushlight.quantization.selection import Selection
 
 _OPERATORS = torch.ops.quantized_decomposed
 _LARGEST_BIAS = 2**29
@@ -30,26 +30,26 @@ _LARGEST_BIAS = 2**29
 
 def insert(
     program: ExportedProgram,
-    flow: Flow,
-    selection: Selection,
+    flow: Dataflow,
+    annotation: Annotation,
     scales: Mapping[Node, Quantization],
     int8_io: bool,
 ) -> ExportedProgram:
-    editor, writes = Editor(program), destinations(program)
-    _insert_weights(editor, flow, selection, scales)
+    editor, writes = ProgramEditor(program), destinations(program)
+    _insert_weights(editor, flow, annotation, scales)
     originals = outputs_of(program.graph)
     rounded: dict[Node, Node] = {}
-    for node, readers in selection.readers.items():
+    for node, readers in annotation.readers.items():
         if isinstance(node.meta["val"], torch.Tensor):
             port = int8_io and node in flow.inputs and node not in flow.mutated_inputs
-            users = list(node.users) if port or node in selection.computed else readers
+            users = list(node.users) if port or node in annotation.computed else readers
             rounded[node] = _round(editor, node, scales[node], is_codes=port)
             for user in users:
                 user.replace_input_with(node, rounded[node])
 
     outputs = outputs_of(program.graph)
     for at, node in enumerate(originals):
-        if node in rounded and writes.get(at) in selection.computed:
+        if node in rounded and writes.get(at) in annotation.computed:
             outputs[at] = rounded[node]
         elif node in rounded and at not in writes and int8_io and node.meta["val"].numel():
             outputs[at] = _codes_of(editor, rounded[node])
@@ -63,8 +63,8 @@ def insert(
     return editor.finish()
 
 
-def _round(editor: Editor, node: Node, quantization: Quantization, is_codes: bool) -> Node:
-    """The node's value as int8 holds it. If `is_codes`, the node itself becomes the int8."""
+def _round(editor: ProgramEditor, node: Node, quantization: Quantization, is_codes: bool) -> Node:
+    """Quantises and dequantises the node. If `is_codes`, it is an input that becomes int8."""
     given = (quantization.scale, quantization.zero_point, -128, 127, torch.int8)
     like = next(iter(node.users), node) if node.op == "placeholder" else node
     codes = editor.call_after(node, like, _OPERATORS.quantize_per_tensor.default, node, *given)
@@ -73,7 +73,7 @@ def _round(editor: Editor, node: Node, quantization: Quantization, is_codes: boo
     return editor.call_after(codes, like, _OPERATORS.dequantize_per_tensor.default, source, *given)
 
 
-def _codes_of(editor: Editor, rounded: Node) -> Node:
+def _codes_of(editor: ProgramEditor, rounded: Node) -> Node:
     """An input that is returned is quantised again, so that the output shows its scale."""
     (codes,) = rounded.all_input_nodes
     if codes.op != "placeholder":
@@ -83,13 +83,16 @@ def _codes_of(editor: Editor, rounded: Node) -> Node:
 
 
 def _insert_weights(
-    editor: Editor, flow: Flow, selection: Selection, activations: Mapping[Node, Quantization]
+    editor: ProgramEditor,
+    flow: Dataflow,
+    annotation: Annotation,
+    activations: Mapping[Node, Quantization],
 ) -> None:
     made: dict[Hashable, Node] = {}
-    found = [(n, weights_of(n, selection.roles[n], flow)) for n in selection.weighted]
+    found = [(n, weights_of(n, annotation.roles[n], flow)) for n in annotation.weighted]
     for node, weights in found:
         for weight, axis in weights.items():
-            if selection.roles[node] is Role.EMBEDDING and node in selection.computed:
+            if annotation.roles[node] is Role.EMBEDDING and node in annotation.computed:
                 axis = None  # so that a row is already an activation
             data, root = flow.value_of(weight), flow.outermost(weight)
             if not data.isfinite().all():
@@ -105,11 +108,11 @@ def _insert_weights(
                 made[key_with_scales] = _add_codes(
                     editor, node, editor.name_of(root), data, scales, axis
                 )
-            node.replace_input_with(weight, editor.bring(made[key_with_scales], node.graph))
+            node.replace_input_with(weight, editor.capture_into(made[key_with_scales], node.graph))
 
 
 def _add_codes(
-    editor: Editor,
+    editor: ProgramEditor,
     user: Node,
     name: str,
     data: torch.Tensor,

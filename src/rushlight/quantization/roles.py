@@ -9,7 +9,7 @@ from torch.fx import Node
 from rushlight.graph.operators import arguments_of, name_of, nodes_in
 from rushlight.graph.torch_internals import pytree
 from rushlight.ir.integer.roles import Role, role_of_operator
-from rushlight.quantization.flow import Flow
+from rushlight.quantization.dataflow import Dataflow
 
 _NOT_MULTIPLIED = {"aten::addmm": 1}
 """How many arguments come before the two factors."""
@@ -20,7 +20,7 @@ def holds_floats(node: Node) -> bool:
     return isinstance(first, torch.Tensor) and first.dtype is torch.float32
 
 
-def role_of(node: Node, flow: Flow) -> Role:
+def role_of(node: Node, flow: Dataflow) -> Role:
     if node in flow.constants:
         return Role.FLOAT
     if node in flow.links:
@@ -58,7 +58,7 @@ def factors_of(node: Node) -> list[Node]:
     return nodes_in(node.args[_NOT_MULTIPLIED.get(name_of(node), 0) :][:2])
 
 
-def operands_of(node: Node, role: Role, flow: Flow) -> list[Node]:
+def operands_of(node: Node, role: Role, flow: Dataflow) -> list[Node]:
     """The float tensors that vary, and that the node can read as int8."""
     sources: Any = flow.sources(node)
     if role is Role.RECURRENT:
@@ -70,7 +70,7 @@ def operands_of(node: Node, role: Role, flow: Flow) -> list[Node]:
     return [each for each in nodes_in(sources) if each not in flow.constants and holds_floats(each)]
 
 
-def weights_of(node: Node, role: Role, flow: Flow) -> dict[Node, int | None]:
+def weights_of(node: Node, role: Role, flow: Dataflow) -> dict[Node, int | None]:
     """The constants that the node multiplies by, each with the axis of its output channels."""
     found: dict[Node, int | None] = {}
     if role is Role.EMBEDDING:

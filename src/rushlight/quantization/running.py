@@ -1,4 +1,4 @@
-"""Runs a functional program over successive calls, showing the value of each node to a watcher."""
+"""Runs a functional program over successive calls, showing the value of each node to a hook."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from rushlight.graph.signature import destinations, inputs_of, stored_tensor
 from rushlight.graph.torch_internals import pytree
 from rushlight.graph.values import describe_value
 
-Step = Callable[[Node, Callable[..., Any], Any, Any], Any]
+NodeHook = Callable[[Node, Callable[..., Any], Any, Any], Any]
 """Takes a node, and the function and arguments that compute it. Returns its value."""
 
 
@@ -65,8 +65,10 @@ def _fitted(number: int, node: Node, given: Any) -> Any:
     return value.detach().to(traced.dtype).contiguous()
 
 
-def run(program: ExportedProgram, calls: Iterable[list[Any]], step: Step) -> Iterator[list[Any]]:
-    """The flat results of each call, from the initial state. Nothing that it is given changes."""
+def run(
+    program: ExportedProgram, calls: Iterable[list[Any]], step: NodeHook
+) -> Iterator[list[Any]]:
+    """Yields the flat results of each call, from the initial state. It changes no argument."""
     specs, writes = inputs_of(program), destinations(program)
     held = {node: stored_tensor(program, spec) for node, spec in specs.items()}
     inputs = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
@@ -85,7 +87,7 @@ def run(program: ExportedProgram, calls: Iterable[list[Any]], step: Step) -> Ite
         yield [value for kind, value in pairs if kind is OutputKind.USER_OUTPUT]
 
 
-def _run_graph(module: GraphModule, step: Step, *arguments: Any) -> Any:
+def _run_graph(module: GraphModule, step: NodeHook, *arguments: Any) -> Any:
     values: dict[Node, Any] = {}
     given = iter(arguments)
     for node in module.graph.nodes:
@@ -98,7 +100,7 @@ def _run_graph(module: GraphModule, step: Step, *arguments: Any) -> Any:
     return map_arg(module.graph.output_node().args[0], values.get)
 
 
-def _attribute(node: Node, step: Step) -> Any:
+def _attribute(node: Node, step: NodeHook) -> Any:
     found = attribute_of(node)
     if isinstance(found, GraphModule):
         return lambda *arguments: _run_graph(found, step, *arguments)

@@ -1,5 +1,5 @@
 """Turns a network on whole sequences into one that takes a chunk at a time and keeps state."""
 
-from rushlight.streaming.pipeline import stream
+from rushlight.streaming.conversion import stream
 
 __all__ = ["stream"]

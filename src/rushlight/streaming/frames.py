@@ -11,9 +11,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from rushlight.graph.operators import arguments_of, name_of, nodes_in, overload_of
-from rushlight.streaming.editor import Editor, Timed, aten
+from rushlight.streaming.stream_editor import Chunk, StreamEditor, aten
 
-Timings = Mapping[Node, Timed]
+Chunks = Mapping[Node, Chunk]
 
 
 def _names(text: str) -> set[str]:
@@ -47,7 +47,7 @@ _SPANS_TIME = "it works across time, so it needs the whole sequence"
 
 
 def whole_shape(node: Node) -> list[int]:
-    """Of the node, or of its first result. The old nodes keep the shapes of the whole sequence."""
+    """The shape over the whole sequence, which old nodes keep. Of a tuple, its first result's."""
     value = node.meta["val"]
     return list((value[0] if isinstance(value, tuple | list) else value).shape)
 
@@ -57,8 +57,8 @@ def is_filled(node: Node) -> bool:
     return name_of(node) in _FILLED
 
 
-def steady(editor: Editor, node: Node, axis: int, frames: int) -> Node:
-    """A tensor that does not depend on the stream, for a chunk. It must not vary along the axis."""
+def constant_chunk(editor: StreamEditor, node: Node, axis: int, frames: int) -> Node:
+    """One chunk of a tensor that does not depend on the stream. It must be constant in time."""
     if not is_filled(node) and node.meta["val"].stride(axis):
         raise editor.refuse(
             f"`{node.name}` differs from frame to frame, and so fits only one length of sequence",
@@ -69,11 +69,11 @@ def steady(editor: Editor, node: Node, axis: int, frames: int) -> Node:
     return editor.call(aten.expand.default, editor.slice(node, axis, 0, 1), shape)
 
 
-def by_frame(editor: Editor, node: Node, timings: Timings) -> Timed:
+def by_frame(editor: StreamEditor, node: Node, chunks: Chunks) -> Chunk:
     name = (
         name_of(node).removesuffix("_copy") if name_of(node) != "aten::_to_copy" else name_of(node)
     )
-    x = next(timings[each] for each in node.all_input_nodes if each in timings)
+    x = next(chunks[each] for each in node.all_input_nodes if each in chunks)
     if node.target is operator.getitem:
         return replace(x, node=editor.call(operator.getitem, x.node, node.args[1]))
     if name in _RESHAPES:
@@ -88,14 +88,14 @@ def by_frame(editor: Editor, node: Node, timings: Timings) -> Timed:
     overload = overload_of(node)
     is_elementwise = overload and (torch.Tag.pointwise in overload.tags or name in _ELEMENTWISE)
     if is_elementwise or name.endswith("quantize_per_tensor"):
-        return joined(editor, node, timings, node.all_input_nodes)
-    return _along_other_axes(editor, node, name, timings)
+        return aligned_call(editor, node, chunks, node.all_input_nodes)
+    return _along_other_axes(editor, node, name, chunks)
 
 
-def _along_other_axes(editor: Editor, node: Node, name: str, timings: Timings) -> Timed:
+def _along_other_axes(editor: StreamEditor, node: Node, name: str, chunks: Chunks) -> Chunk:
     arguments, operands = arguments_of(node), node.all_input_nodes
-    first = next(each for each in operands if each in timings)
-    axis, rank = timings[first].axis, len(whole_shape(first))
+    first = next(each for each in operands if each in chunks)
+    axis, rank = chunks[first].axis, len(whole_shape(first))
     moved, touched, beside = axis, list[int](), [first]
     if name in _ALONG_DIM:
         given = arguments.get("dim", arguments.get("dims"))
@@ -117,24 +117,24 @@ def _along_other_axes(editor: Editor, node: Node, name: str, timings: Timings) -
             rank - _LAST_AXES.get(name, len(arguments.get("normalized_shape", ()))) :
         ]
     elif name in _PRODUCTS or name == "aten::scaled_dot_product_attention":
-        return _product(editor, node, timings)
+        return _product(editor, node, chunks)
     else:
         raise editor.refuse("there is no rule for this operator on a tensor that has time")
-    if axis in touched or any(each in timings and each not in beside for each in operands):
+    if axis in touched or any(each in chunks and each not in beside for each in operands):
         raise editor.refuse(_SPANS_TIME)
     if first is not operands[0] and name not in _ALONG_DIM:
         raise editor.refuse("its weights change with time")
-    return replace(joined(editor, node, timings, beside), axis=moved)
+    return replace(aligned_call(editor, node, chunks, beside), axis=moved)
 
 
-def _product(editor: Editor, node: Node, timings: Timings) -> Timed:
+def _product(editor: StreamEditor, node: Node, chunks: Chunks) -> Chunk:
     """Time may be an axis of the batch, or the rows or the columns of the result."""
     operands, attends = nodes_in((node.args, node.kwargs)), name_of(node) not in _PRODUCTS
     factors = operands if attends else operands[-2:]
-    places = {timings[x].axis - len(whole_shape(x)) for x in factors if x in timings}
+    places = {chunks[x].axis - len(whole_shape(x)) for x in factors if x in chunks}
     if places and max(places) < -2:
-        return joined(editor, node, timings, operands)
-    timed = [each for each in operands if each in timings]
+        return aligned_call(editor, node, chunks, operands)
+    timed = [each for each in operands if each in chunks]
     free = -2 if timed[0] is factors[0] else -1
     if (
         attends
@@ -144,12 +144,15 @@ def _product(editor: Editor, node: Node, timings: Timings) -> Timed:
     ):
         what = "attention over time looks at" if attends else "it multiplies across"
         raise editor.refuse(f"{what} the whole sequence")
-    return joined(editor, node, timings, timed)
+    return aligned_call(editor, node, chunks, timed)
 
 
-def joined(editor: Editor, node: Node, timings: Timings, operands: list[Node]) -> Timed:
-    """Repeats the call on chunks. These operands line up from the right, and the early wait."""
-    timed = {each: timings[each] for each in operands if each in timings}
+def aligned_call(editor: StreamEditor, node: Node, chunks: Chunks, operands: list[Node]) -> Chunk:
+    """Repeats the call on chunks, after delaying the operands to the largest of their delays.
+
+    The axes of `operands` line up from the right, as in broadcasting.
+    """
+    timed = {each: chunks[each] for each in operands if each in chunks}
     places = {(x.axis - len(x.shape), x.frames, whole_shape(n)[x.axis]) for n, x in timed.items()}
     if len(places) > 1:
         raise editor.refuse("its operands have time on different axes, or at different rates")
@@ -158,14 +161,14 @@ def joined(editor: Editor, node: Node, timings: Timings, operands: list[Node]) -
     for each in operands:
         shape = whole_shape(each) if isinstance(each.meta.get("val"), torch.Tensor) else []
         if each not in timed and len(shape) >= -axis and shape[axis] > 1:
-            new[each] = steady(editor, each, axis, frames)
+            new[each] = constant_chunk(editor, each, axis, frames)
     function: Any = node.target
     args, kwargs = map_arg((node.args, node.kwargs), lambda each: new.get(each, each))
     made, surplus = editor.call(function, *args, **kwargs), min(x.surplus for x in timed.values())
-    return Timed(made, len(whole_shape(made)) + axis, frames, delay, surplus)
+    return Chunk(made, len(whole_shape(made)) + axis, frames, delay, surplus)
 
 
-def _reshape(editor: Editor, node: Node, x: Timed) -> Timed:
+def _reshape(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
     before, shape = whole_shape(node.all_input_nodes[0]), whole_shape(node)
     place = prod(before[: x.axis]), before[x.axis]
     axis = next((n for n in range(len(shape)) if (prod(shape[:n]), shape[n]) == place), None)
@@ -176,7 +179,7 @@ def _reshape(editor: Editor, node: Node, x: Timed) -> Timed:
     return replace(x, node=editor.call(aten.reshape.default, x.node, shape), axis=axis)
 
 
-def _repeat(editor: Editor, node: Node, x: Timed) -> Timed:
+def _repeat(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
     sizes = list(cast(list[int], node.args[1]))
     axis = x.axis + len(sizes) - len(x.shape)
     if whole_shape(node)[axis] != whole_shape(node.all_input_nodes[0])[x.axis]:

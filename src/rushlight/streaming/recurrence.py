@@ -9,14 +9,14 @@ from torch.fx import Node
 
 from rushlight.graph.operators import arguments_of, name_of, nodes_in
 from rushlight.ir.state_format import ROUNDING_ERROR
-from rushlight.streaming.editor import Editor, Timed, aten
-from rushlight.streaming.frames import steady, whole_shape
-from rushlight.streaming.windows import Rule
+from rushlight.streaming.frames import constant_chunk, whole_shape
+from rushlight.streaming.stream_editor import Chunk, StreamEditor, aten
+from rushlight.streaming.windows import StreamRule
 
 _RUNNING = {"aten::cumsum": (0, aten.add.Tensor), "aten::cumprod": (1, aten.mul.Tensor)}
 
 
-def _running(editor: Editor, node: Node, x: Timed) -> Timed | None:
+def _running(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
     if arguments_of(node)["dim"] % len(x.shape) != x.axis:
         return None
     neutral, combine = _RUNNING[name_of(node)]
@@ -32,7 +32,7 @@ def _running(editor: Editor, node: Node, x: Timed) -> Timed | None:
     return replace(x, node=made, fill=0.0)
 
 
-def _compensated_sum(editor: Editor, total: Node, sums: Node, x: Timed) -> Node:
+def _compensated_sum(editor: StreamEditor, total: Node, sums: Node, x: Chunk) -> Node:
     """Kahan's method: what rounding takes from the total in one call is added back in the next."""
     like = total.meta["val"]
     error = editor.state(f"total{ROUNDING_ERROR}", torch.zeros(like.shape, dtype=like.dtype))
@@ -44,8 +44,8 @@ def _compensated_sum(editor: Editor, total: Node, sums: Node, x: Timed) -> Node:
     return made
 
 
-def _recurrent(editor: Editor, node: Node, x: Timed) -> Timed:
-    """Gives the layer's output alone. Its last state belongs to the end of the sequence."""
+def _recurrent(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
+    """Streams a recurrent layer's output. Its final state does not exist in a stream."""
     given, x = arguments_of(node), editor.delayed(x, 0)
     starts = nodes_in(given["hx"])
     if any(user.args[1] and user.users for user in node.users):
@@ -56,7 +56,9 @@ def _recurrent(editor: Editor, node: Node, x: Timed) -> Timed:
         return [editor.call(operator.getitem, made, n) for n in range(1 + len(hidden))]
 
     if x.axis == 1 - given["batch_first"]:  # each frame is a sequence of its own
-        return replace(x, node=run(x.node, [steady(editor, h, 1, x.frames) for h in starts])[0])
+        return replace(
+            x, node=run(x.node, [constant_chunk(editor, h, 1, x.frames) for h in starts])[0]
+        )
     if x.axis == 2 or given["bidirectional"]:
         reason = "time is its axis of features" if x.axis == 2 else "it is bidirectional"
         raise editor.refuse(f"{reason}, so it needs the whole sequence")
@@ -82,7 +84,7 @@ def _recurrent(editor: Editor, node: Node, x: Timed) -> Timed:
 
 
 RECURRENT = {f"aten::{name}" for name in ("gru", "lstm", "rnn_relu", "rnn_tanh")}
-RULES: dict[str, Rule] = {
+RULES: dict[str, StreamRule] = {
     **dict.fromkeys(_RUNNING, _running),
     **dict.fromkeys(RECURRENT, _recurrent),
 }

@@ -10,10 +10,10 @@ from torch.fx import Node
 from rushlight.graph.operators import arguments_of, name_of, nodes_in
 from rushlight.graph.torch_internals import schema_of
 from rushlight.ir.kinds import Window
-from rushlight.streaming.editor import Editor, Timed, aten
-from rushlight.streaming.frames import Timings, is_filled, whole_shape
+from rushlight.streaming.frames import Chunks, is_filled, whole_shape
+from rushlight.streaming.stream_editor import Chunk, StreamEditor, aten
 
-Rule = Callable[[Editor, Node, Timed], Timed | None]
+StreamRule = Callable[[StreamEditor, Node, Chunk], Chunk | None]
 _ONLY_CONSTANT = "Pad with a constant, on the left or on both sides."
 
 
@@ -21,7 +21,7 @@ def _spread(given: Any, count: int) -> list[int]:
     return [given] * count if isinstance(given, int) else list(given) * (count // len(given))
 
 
-def _again(editor: Editor, node: Node, x: Node, **changes: Any) -> Node:
+def _call_with(editor: StreamEditor, node: Node, x: Node, **changes: Any) -> Node:
     """The same call on another input, with some arguments changed."""
     function: Any = node.target
     arguments = arguments_of(node) | changes
@@ -29,17 +29,18 @@ def _again(editor: Editor, node: Node, x: Node, **changes: Any) -> Node:
     return editor.call(function, x, *(arguments[name] for name in listed))
 
 
-def _shifted(editor: Editor, x: Timed, before: int, after: int, fill: float = 0.0) -> Timed:
-    """Pads, or crops by negative amounts. A frame waits until it is sure to escape the crop."""
+def _shifted(editor: StreamEditor, x: Chunk, before: int, after: int, fill: float = 0.0) -> Chunk:
+    """Pads in time, or crops if negative. A crop at the end delays the chunk by as much."""
     x = editor.padded(x, fill) if before > 0 else x
     x = replace(x, delay=x.delay - before, surplus=x.surplus + before + after)
     return editor.delayed(x, -x.surplus)
 
 
 def _slide(
-    editor: Editor, x: Timed, window: Window, fill: float, apply: Callable[[Node], Node]
-) -> Timed:
-    """`apply` gets just the frames that this call's windows cover, and must pad none."""
+    editor: StreamEditor, x: Chunk, window: Window, fill: float, apply: Callable[[Node], Node]
+) -> Chunk:
+    """Slides a window over time. `apply` gets the frames that this call covers, and must not
+    pad."""
     frames, stride = editor.strided(x, window.stride), window.stride
     x, reach = (
         _shifted(editor, x, window.before, window.after, fill),
@@ -49,23 +50,23 @@ def _slide(
     history = delay * stride - x.delay
     seen = editor.with_history(x, max(history, 0), x.fill)
     covered = editor.slice(seen, x.axis, max(-history, 0), (frames - 1) * stride + reach + 1)
-    return Timed(apply(covered), x.axis, frames, delay, (x.surplus - reach - 1) // stride + 1)
+    return Chunk(apply(covered), x.axis, frames, delay, (x.surplus - reach - 1) // stride + 1)
 
 
-def _spatial(editor: Editor, x: Timed, count: int, mixes_channels: bool) -> int | None:
-    """Which of an operator's last so many axes is time."""
+def _spatial(editor: StreamEditor, x: Chunk, count: int, mixes_channels: bool) -> int | None:
+    """The position of time among the last `count` axes, or None if it is not one of them."""
     place = x.axis - len(x.shape) + count
     if place == -1 and mixes_channels:
         raise editor.refuse("time is its axis of channels, so it needs the whole sequence")
     return place if place >= 0 else None
 
 
-def _each_frame(editor: Editor, node: Node, x: Timed, **changes: Any) -> Timed:
+def _each_frame(editor: StreamEditor, node: Node, x: Chunk, **changes: Any) -> Chunk:
     x = editor.delayed(x, 0)
-    return replace(x, node=_again(editor, node, x.node, **changes))
+    return replace(x, node=_call_with(editor, node, x.node, **changes))
 
 
-def _convolution(editor: Editor, node: Node, x: Timed) -> Timed:
+def _convolution(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
     given = arguments_of(node)
     sizes = whole_shape(given["weight"])[2:]
     if (at := _spatial(editor, x, len(sizes), mixes_channels=True)) is None:
@@ -95,21 +96,21 @@ def _convolution(editor: Editor, node: Node, x: Timed) -> Timed:
 
 
 def _transposed(
-    editor: Editor, node: Node, x: Timed, window: Window, at: int, padding: list[int]
-) -> Timed:
-    """Recomputes what the last few inputs add to this call's frames, so that no sum is kept."""
+    editor: StreamEditor, node: Node, x: Chunk, window: Window, at: int, padding: list[int]
+) -> Chunk:
+    """A transposed convolution. It keeps past inputs as state, and not partial sums."""
     stride, reach = window.stride, (window.size - 1) * window.dilation
     history, extras = reach // stride, _spread(arguments_of(node)["output_padding"], len(padding))
     x = editor.delayed(x, 0)
     seen = editor.with_history(editor.padded(x, 0.0) if history else x, history, 0.0)
     tail, extras[at] = extras[at], max(stride - reach - 1, 0)
-    full = _again(editor, node, seen, padding=padding, output_padding=extras)
+    full = _call_with(editor, node, seen, padding=padding, output_padding=extras)
     made = editor.slice(full, x.axis, history * stride, x.frames * stride)
-    y = Timed(made, x.axis, x.frames * stride, x.delay * stride, x.surplus * stride)
+    y = Chunk(made, x.axis, x.frames * stride, x.delay * stride, x.surplus * stride)
     return _shifted(editor, y, -window.before, reach + 1 - stride + tail - window.after)
 
 
-def _pool(editor: Editor, node: Node, x: Timed) -> Timed:
+def _pool(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
     given, name = arguments_of(node), name_of(node)
     count = int(name[-2])
     if (at := _spatial(editor, x, count, mixes_channels=False)) is None:
@@ -125,7 +126,9 @@ def _pool(editor: Editor, node: Node, x: Timed) -> Timed:
     )
     window, pads[at] = Window(size, stride, dilation, pads[at], pads[at]), 0
     fill = -inf if "max" in name else 0.0
-    y = _slide(editor, x, window, fill, lambda covered: _again(editor, node, covered, padding=pads))
+    y = _slide(
+        editor, x, window, fill, lambda covered: _call_with(editor, node, covered, padding=pads)
+    )
     if given.get("count_include_pad", True) or given.get("divisor_override") or not window.before:
         return y
     # The first windows hold padding, which this mean must not count.
@@ -135,7 +138,7 @@ def _pool(editor: Editor, node: Node, x: Timed) -> Timed:
     return replace(y, node=editor.call(aten.div.Tensor, y.node, share))
 
 
-def _resize(editor: Editor, node: Node, x: Timed) -> Timed:
+def _resize(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
     """Adaptive pools and interpolation, if they leave time alone or only repeat its frames."""
     before, shape = whole_shape(node.all_input_nodes[0]), whole_shape(node)
     factor, rest = divmod(shape[x.axis], before[x.axis])
@@ -147,10 +150,10 @@ def _resize(editor: Editor, node: Node, x: Timed) -> Timed:
     if factor == 1 and arguments_of(node).get("scale_factors"):
         changes = {}
     y = _each_frame(editor, node, x, **changes)
-    return Timed(y.node, y.axis, y.frames * factor, y.delay * factor, y.surplus * factor)
+    return Chunk(y.node, y.axis, y.frames * factor, y.delay * factor, y.surplus * factor)
 
 
-def _pad(editor: Editor, node: Node, x: Timed) -> Timed:
+def _pad(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
     given = arguments_of(node)
     key = "pad" if "pad" in given else "padding"
     widths, at = list(given[key]), 2 * (len(x.shape) - 1 - x.axis)
@@ -164,7 +167,7 @@ def _pad(editor: Editor, node: Node, x: Timed) -> Timed:
     return _shifted(editor, x, before, after, fill)
 
 
-def _slice(editor: Editor, node: Node, x: Timed) -> Timed | None:
+def _slice(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
     given, length = arguments_of(node), whole_shape(node.all_input_nodes[0])[x.axis]
     if given["dim"] % len(x.shape) != x.axis:
         return None
@@ -181,29 +184,29 @@ def _slice(editor: Editor, node: Node, x: Timed) -> Timed | None:
     )
 
 
-def _unfold(editor: Editor, node: Node, x: Timed) -> Timed:
+def _unfold(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
     given = arguments_of(node)
     if given["dimension"] % len(x.shape) != x.axis:
         return _each_frame(editor, node, x)
     window = Window(given["size"], given["step"])
-    return _slide(editor, x, window, 0.0, lambda covered: _again(editor, node, covered))
+    return _slide(editor, x, window, 0.0, lambda covered: _call_with(editor, node, covered))
 
 
-def _stft(editor: Editor, node: Node, x: Timed) -> Timed:
+def _stft(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
     given = arguments_of(node)
     if x.axis != len(x.shape) - 1:
         return _each_frame(editor, node, x)
     if given.get("center"):
         raise editor.refuse("it pads by itself", "Pass center=False, and pad with a constant.")
     window = Window(given["n_fft"], given["hop_length"] or given["n_fft"] // 4)
-    y = _slide(editor, x, window, 0.0, lambda covered: _again(editor, node, covered))
+    y = _slide(editor, x, window, 0.0, lambda covered: _call_with(editor, node, covered))
     return replace(y, axis=y.axis + 1)
 
 
-def zeros_joined_on(editor: Editor, node: Node, timings: Timings) -> Timed | None:
-    """A concatenation along time that is only padding."""
+def concatenated_padding(editor: StreamEditor, node: Node, chunks: Chunks) -> Chunk | None:
+    """Streams a concatenation that only adds zeros in time. Returns None for any other."""
     parts = nodes_in(node.args[0])
-    at, x = next((n, timings[part]) for n, part in enumerate(parts) if part in timings)
+    at, x = next((n, chunks[part]) for n, part in enumerate(parts) if part in chunks)
     others = parts[:at] + parts[at + 1 :]
     if arguments_of(node)["dim"] % len(x.shape) != x.axis or not all(
         is_filled(part) and "zeros" in name_of(part) for part in others
@@ -215,7 +218,7 @@ def zeros_joined_on(editor: Editor, node: Node, timings: Timings) -> Timed | Non
     return _shifted(editor, x, before, after)
 
 
-def _rules(rule: Rule, names: str) -> dict[str, Rule]:
+def _rules(rule: StreamRule, names: str) -> dict[str, StreamRule]:
     return {f"aten::{name.format(n)}": rule for name in names.split() for n in (1, 2, 3)}
 
 

@@ -111,7 +111,7 @@ class Bounds:
         return _hull([0, *(end * count for end in self[x])]) if function == "add" else self[x]
 
     def _product(self, kind: kinds.MatMul | kinds.Convolution, weights: Value) -> Interval:
-        """Whoever made the product has proved that it fits, with its bias."""
+        """The range of an int8 product. `lower_quantized` has proved that it fits in int32."""
         is_matrix = isinstance(kind, kinds.MatMul)
         terms = weights.shape[-2] if is_matrix else weights.size // weights.shape[-1]
         largest = min(terms * 255 * 255, 2**30)

@@ -6,7 +6,7 @@ from math import prod
 
 from rushlight.errors import RushlightError
 from rushlight.ir.types import BOOL, FLOAT32, INT32
-from rushlight.tosa.graph import Block, Operator, Problems
+from rushlight.tosa.graph import BasicBlock, Operator, Problems
 
 _WIDEST_STRIDE = 3
 _NOT_ON_U55 = {
@@ -24,19 +24,19 @@ def uses_float(operator: Operator) -> bool:
     return any(tensor.dtype == FLOAT32 for tensor in (*operator.inputs, *operator.outputs))
 
 
-def _lacking_on_u85(operator: Operator) -> str | None:
+def _unsupported_on_u85(operator: Operator) -> str | None:
     return "float" if uses_float(operator) else None
 
 
-def _lacking_on_u55(operator: Operator) -> str | None:
+def _unsupported_on_u55(operator: Operator) -> str | None:
     name, attributes, x = operator.name, operator.attributes, operator.inputs[0]
     for family, names in _NOT_ON_U55.items():
         if name in names.split():
             return family
     if any(tensor.dtype == BOOL for tensor in (*operator.inputs, *operator.outputs)):
         return "bool"
-    if lacking := _lacking_on_u85(operator):
-        return lacking
+    if unsupported := _unsupported_on_u85(operator):
+        return unsupported
     if max(attributes.get("stride", [1])) > _WIDEST_STRIDE:
         return f"strides above {_WIDEST_STRIDE}"
     if name in ("CAST", "REVERSE", "REDUCE_MAX", "REDUCE_MIN") and x.dtype == INT32:
@@ -54,7 +54,7 @@ def _lacking_on_u55(operator: Operator) -> str | None:
 class Npu:
     name: str
     """Vela's name for the accelerator's configuration."""
-    lacking: Callable[[Operator], str | None]
+    unsupported: Callable[[Operator], str | None]
     system: str
     memory_mode: str
     """With `system`, a section of the `vela.ini` that comes with Vela."""
@@ -63,19 +63,19 @@ class Npu:
     def family(self) -> str:
         return self.name.rpartition("-")[0].title()
 
-    def problems(self, main: Block) -> Problems:
-        found = ((operator, self.lacking(operator)) for operator in main.walk())
+    def problems(self, main: BasicBlock) -> Problems:
+        found = ((operator, self.unsupported(operator)) for operator in main.walk())
         return [(each.origin, f"{self.family} has no {what}") for each, what in found if what]
 
 
 _FAMILIES = (
-    ("u55", (32, 64, 128, 256), _lacking_on_u55, "Ethos_U55_High_End_Embedded"),
-    ("u65", (256, 512), _lacking_on_u55, "Ethos_U65_Embedded"),
-    ("u85", (128, 256, 512, 1024, 2048), _lacking_on_u85, "Ethos_U85_SYS_Flash_High"),
+    ("u55", (32, 64, 128, 256), _unsupported_on_u55, "Ethos_U55_High_End_Embedded"),
+    ("u65", (256, 512), _unsupported_on_u55, "Ethos_U65_Embedded"),
+    ("u85", (128, 256, 512, 1024, 2048), _unsupported_on_u85, "Ethos_U85_SYS_Flash_High"),
 )
 NPUS: Mapping[str, Npu] = {
-    f"ethos-{family}-{size}": Npu(f"ethos-{family}-{size}", lacking, system, "Shared_Sram")
-    for family, sizes, lacking, system in _FAMILIES
+    f"ethos-{family}-{size}": Npu(f"ethos-{family}-{size}", unsupported, system, "Shared_Sram")
+    for family, sizes, unsupported, system in _FAMILIES
     for size in sizes
 }
 

@@ -24,7 +24,7 @@ from rushlight.ir.program import Operation, Region, Value, types_of
 from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.simplify import uniform
 from rushlight.ir.types import BOOL, FLOAT32, INDEX, INT8, INT16, INT32, UINT8, Shape, resized
-from rushlight.tosa.functions import COMPOSED, power
+from rushlight.tosa.composed_functions import COMPOSED, power
 from rushlight.tosa.patterns import per_channel
 
 _NARROW = (BOOL, UINT8, INT8, INT16)
@@ -33,7 +33,7 @@ _MOST_INDICES_COMPARED = 1024
 _TERMS_IN_A_BLOCK = 16
 
 
-class Expanding(Builder):
+class ExpandingBuilder(Builder):
     """Expands each operation as it is made, so that one expansion may build on another."""
 
     def emit_all(
@@ -49,7 +49,7 @@ def expand(region: Region) -> Region:
     def rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
         return power(b, *operands) if operation.kind == kinds.Elementwise("pow") else None
 
-    b = Expanding()
+    b = ExpandingBuilder()
     return b.region(types_of(region.parameters), lambda *p: Rewriter(rule, b).inline(region, p))
 
 
@@ -194,7 +194,7 @@ def _arg_reduce(b: Builder, kind: kinds.ArgReduce, x: Value) -> Value | None:
 
 
 def _cumulate(b: Builder, function: str, axis: int, x: Value) -> Value:
-    """Each round doubles the number of earlier elements that an element has taken in."""
+    """Hillis and Steele's scan: each round doubles how many elements a result covers."""
     length = x.shape[axis]
     for reach in (1 << n for n in range((length - 1).bit_length())):
         earlier, later = (b.slice(x, axis, start, length - reach) for start in (0, reach))

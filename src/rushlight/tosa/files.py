@@ -1,4 +1,4 @@
-"""From one region to one TOSA file. This is the pipeline that methods and partitions share."""
+"""Compiles one region to one TOSA file. Whole methods and partitions both come through here."""
 
 import re
 from collections import Counter
@@ -10,7 +10,7 @@ from rushlight.bundle.tosa import Check, CommandStream, GraphUse, Role, TosaFile
 from rushlight.ir.program import Region
 from rushlight.tosa.devices import Npu
 from rushlight.tosa.expansion import expand
-from rushlight.tosa.graph import Block, Problems, Tensor
+from rushlight.tosa.graph import BasicBlock, Problems, Tensor
 from rushlight.tosa.narrowing import narrow
 from rushlight.tosa.serialisation import serialise
 from rushlight.tosa.status import add_status
@@ -18,14 +18,14 @@ from rushlight.tosa.translation import translate
 from rushlight.tosa.vela import compile_for_npu
 
 Label = tuple[str, Role, int]
-"""What a port's name starts with, its role and its number."""
+"""For one input or output of a file: the stem of its name, its role and its number."""
 
 
 @dataclass(frozen=True)
 class Draft:
-    """A graph, which may be written if it has no problems."""
+    """A translated graph. It can be written to a file only if it has no problems."""
 
-    main: Block
+    main: BasicBlock
     checks: tuple[Check, ...]
     problems: Problems
 
@@ -49,7 +49,7 @@ class Draft:
         return file, contents
 
 
-class Written:
+class TosaFiles:
     """The TOSA files of one model, and what Vela makes of them if there is an NPU."""
 
     def __init__(self, npu: Npu | None) -> None:

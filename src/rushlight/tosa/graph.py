@@ -31,10 +31,10 @@ _LONGEST_LIST = 64
 _LARGEST_REPETITIVE_CONSTANT = 4096
 
 Problems = list[tuple[Origin, str]]
-"""Whatever keeps a program from being written, gathered so that one error can list it all."""
+"""The reasons why a graph cannot be written, gathered so that one error can list them all."""
 
 
-class Unsupported(Exception):
+class NotInTosa(Exception):
     """An operation has no form in TOSA. The message says why."""
 
 
@@ -45,7 +45,8 @@ class Tensor:
     shape: Shape
     data: Array | None = None
     is_weight: bool = False
-    """A weight lies in the main block and is passed down. Other constants lie where used."""
+    """A weight is defined in the main block and passed to regions as an input. Any other
+    constant is defined in each block that uses it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,11 +56,11 @@ class Operator:
     outputs: tuple[Tensor, ...]
     origin: Origin
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    blocks: tuple["Block", ...] = ()
+    blocks: tuple["BasicBlock", ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class BasicBlock:
     inputs: tuple[Tensor, ...]
     operators: tuple[Operator, ...]
     outputs: tuple[Tensor, ...]
@@ -75,8 +76,11 @@ class Block:
         used = (*(t for operator in self.operators for t in operator.inputs), *self.outputs)
         return [t for t in used if t not in own and (t.data is None or t.is_weight)]
 
-    def closed(self, captures: Sequence[Tensor], passed_on: Sequence[Tensor] = ()) -> "Block":
-        """With more inputs and outputs, and with an operator of its own behind each output."""
+    def closed(self, captures: Sequence[Tensor], passed_on: Sequence[Tensor] = ()) -> "BasicBlock":
+        """The block with its captures as inputs, and `passed_on` as further outputs.
+
+        TOSA needs each output to come from its own operator, so this adds IDENTITY where needed.
+        """
         operators, outputs = list(self.operators), []
         unclaimed = {tensor for operator in operators for tensor in operator.outputs}
         for tensor in (*self.outputs, *passed_on):
@@ -84,7 +88,7 @@ class Block:
             if tensor not in unclaimed:
                 operators.append(Operator("IDENTITY", (tensor,), (outputs[-1],), Origin()))
             unclaimed.discard(tensor)
-        return Block((*self.inputs, *captures), tuple(operators), tuple(outputs))
+        return BasicBlock((*self.inputs, *captures), tuple(operators), tuple(outputs))
 
 
 def fresh(like: Tensor | Value) -> Tensor:
@@ -92,7 +96,7 @@ def fresh(like: Tensor | Value) -> Tensor:
 
 
 class Graph:
-    """Builds blocks. `origin` labels whatever is made next."""
+    """Builds blocks. Each new operator gets `origin` as its source location."""
 
     def __init__(self, bounds: Bounds) -> None:
         self.origin, self.bounds = Origin(), bounds
@@ -101,7 +105,7 @@ class Graph:
         self._equal_arrays = Builder()
         self._constants: dict[tuple[Value, bool], Tensor] = {}
 
-    def block(self, inputs: Sequence[Tensor], body: Callable[[], Sequence[Tensor]]) -> Block:
+    def block(self, inputs: Sequence[Tensor], body: Callable[[], Sequence[Tensor]]) -> BasicBlock:
         """The block that `body` builds, without the operators that nothing needs."""
         origin = self.origin
         self._open.append([])
@@ -111,20 +115,24 @@ class Graph:
             if not needed.isdisjoint(operator.outputs):
                 needed.update(operator.inputs)
                 kept.append(operator)
-        return Block(tuple(inputs), tuple(reversed(kept)), outputs)
+        return BasicBlock(tuple(inputs), tuple(reversed(kept)), outputs)
 
-    def branch(self, predicate: Tensor, then: Block, otherwise: Block) -> tuple[Tensor, ...]:
+    def branch(
+        self, predicate: Tensor, then: BasicBlock, otherwise: BasicBlock
+    ) -> tuple[Tensor, ...]:
         captures = list(dict.fromkeys([*then.captures(), *otherwise.captures()])) or [predicate]
         blocks = (then.closed(captures), otherwise.closed(captures))
         return self._control("COND_IF", (predicate, *captures), blocks)
 
-    def loop(self, starts: Sequence[Tensor], test: Block, body: Block) -> tuple[Tensor, ...]:
+    def loop(
+        self, starts: Sequence[Tensor], test: BasicBlock, body: BasicBlock
+    ) -> tuple[Tensor, ...]:
         captures = list(dict.fromkeys([*test.captures(), *body.captures()]))
         blocks = (test.closed(captures), body.closed(captures, passed_on=captures))
         return self._control("WHILE_LOOP", (*starts, *captures), blocks)[: len(starts)]
 
     def _control(
-        self, name: str, inputs: tuple[Tensor, ...], blocks: tuple[Block, Block]
+        self, name: str, inputs: tuple[Tensor, ...], blocks: tuple[BasicBlock, BasicBlock]
     ) -> tuple[Tensor, ...]:
         outputs = tuple(map(fresh, blocks[1].outputs))
         self._open[-1].append(Operator(name, inputs, outputs, self.origin, blocks=blocks))
@@ -135,7 +143,7 @@ class Graph:
     ) -> Tensor:
         output = Tensor(dtype, shape or (1,))
         if max(len(tensor.shape) for tensor in (*inputs, output)) > LARGEST_RANK:
-            raise Unsupported(f"TOSA has no tensors of more than {LARGEST_RANK} axes")
+            raise NotInTosa(f"TOSA has no tensors of more than {LARGEST_RANK} axes")
         self._open[-1].append(Operator(name, tuple(inputs), (output,), self.origin, attributes))
         return output
 
@@ -169,7 +177,7 @@ class Graph:
     # ---- Constants ----
 
     def constant(self, data: Any, dtype: DType | None = None) -> Tensor:
-        """Lies in the block that uses it, as whatever a compiler must know ahead of time has to."""
+        """A constant in the block that uses it, where TOSA needs its compile-time operands."""
         return self._constant(np.atleast_1d(np.asarray(data, dtype)), False)
 
     def weight(self, data: Array) -> Tensor:
@@ -182,7 +190,7 @@ class Graph:
     def _with_data(self, x: Tensor, change: Callable[[Array], Array]) -> Tensor | None:
         return None if x.data is None else self._constant(change(x.data), x.is_weight)
 
-    # ---- Movement, which is done at once on constants ----
+    # ---- Data movement, which is folded on constants ----
 
     def _move(self, name: str, x: Tensor, shape: Shape, *arguments: Sequence[int]) -> Tensor:
         if shape == x.shape:

@@ -1,4 +1,4 @@
-"""Groups the operations of one region into as few partitions as have no cycle between them."""
+"""Groups a region's operations into the fewest partitions that do not form a cycle."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Region, Value
+from rushlight.ir.rewrite import Users
 from rushlight.ir.traits import Trait, has_trait
 
 Reasons = dict[Operation, str]
-"""The operations that stay in C."""
+"""Each operation that stays in C, with the reason."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,33 +20,38 @@ class Partition:
     outputs: tuple[Value, ...]
 
 
-def group(region: Region, left: Reasons) -> list[Operation | Partition]:
-    """In an order in which they can run. Adds to `left` what would not be worth a partition."""
-    users: dict[Value, list[Operation | None]] = defaultdict(list)
+def group(region: Region, kept_in_c: Reasons) -> list[Operation | Partition]:
+    """The partitions and the operations in C, in an order in which they can run.
+
+    Adds to `kept_in_c` the operations that are not worth a partition.
+    """
+    users: Users = defaultdict(list)
     for operation in region.operations:
         for value in operation.uses:
             users[value].append(operation)
     for value in region.results:
         users[value].append(None)
     readers = {op: [user for v in op.results for user in users[v]] for op in region.operations}
-    _leave_servants(region, left, readers)
+    _keep_checks_and_views_in_c(region, kept_in_c, readers)
 
     stages: dict[tuple[int, bool], list[Operation]] = defaultdict(list)
-    levels = _levels(region, left, readers)
+    levels = _levels(region, kept_in_c, readers)
     for operation in region.operations:
-        stages[levels[operation], operation not in left].append(operation)
+        stages[levels[operation], operation not in kept_in_c].append(operation)
     made: list[Operation | Partition] = []
     for (_, delegated), operations in sorted(stages.items()):
         if delegated and all(has_trait(each.kind, Trait.VIEW) for each in operations):
-            left.update(dict.fromkeys(operations, "it is only a view, which costs nothing in C"))
-        made += operations if operations[0] in left else [_partition(operations, users)]
+            kept_in_c.update(
+                dict.fromkeys(operations, "it is only a view, which costs nothing in C")
+            )
+        made += operations if operations[0] in kept_in_c else [_partition(operations, users)]
     return made
 
 
-def _leave_servants(
-    region: Region, left: Reasons, readers: dict[Operation, list[Operation | None]]
+def _keep_checks_and_views_in_c(
+    region: Region, kept_in_c: Reasons, readers: dict[Operation, list[Operation | None]]
 ) -> None:
-    """What only a check reads, and views that only C reads."""
+    """Adds to `kept_in_c` the operations that only feed checks, and the views that only C reads."""
     checking = {each for each in region.operations if isinstance(each.kind, kinds.Guard)}
 
     def only_checked(operation: Operation) -> Iterator[bool]:
@@ -59,37 +65,35 @@ def _leave_servants(
             continue
         if all(only_checked(operation)):
             checking.add(operation)
-            left.setdefault(operation, "only a check reads it")
+            kept_in_c.setdefault(operation, "only a check reads it")
         elif has_trait(operation.kind, Trait.VIEW) and all(
-            each in left for each in readers[operation]
+            each in kept_in_c for each in readers[operation]
         ):
-            left.setdefault(operation, "it is only a view, which costs nothing in C")
+            kept_in_c.setdefault(operation, "it is only a view, which costs nothing in C")
 
 
 def _levels(
-    region: Region, left: Reasons, readers: dict[Operation, list[Operation | None]]
+    region: Region, kept_in_c: Reasons, readers: dict[Operation, list[Operation | None]]
 ) -> dict[Operation, int]:
-    """How often control must have come back from a partition before each can run."""
+    """For each operation, how many partitions must have returned to C before it can run."""
     levels: dict[Operation, int] = {}
     predecessors = region.effect_order()
     for operation in region.operations:
         sources = [v.operation for v in operation.uses if v.operation and v.operation in levels]
         sources += predecessors.get(operation, [])
-        returns = (levels[s] + (operation in left and s not in left) for s in sources)
+        returns = (levels[s] + (operation in kept_in_c and s not in kept_in_c) for s in sources)
         levels[operation] = max(returns, default=0)
-    for operation in reversed(region.operations):  # what widens a tensor waits for its readers
+    for operation in reversed(region.operations):  # widen late, so that less crosses to C
         given = sum(value.type.nbytes for value in operation.uses if not value.is_constant)
         widens = sum(type_.nbytes for type_ in operation.types) >= given
-        later = [levels[each] for each in readers[operation] if each and each not in left]
-        movable = operation not in left and not operation.must_run
+        later = [levels[each] for each in readers[operation] if each and each not in kept_in_c]
+        movable = operation not in kept_in_c and not operation.must_run
         if widens and movable and later and len(later) == len(readers[operation]):
             levels[operation] = min(later)
     return levels
 
 
-def _partition(
-    operations: list[Operation], users: dict[Value, list[Operation | None]]
-) -> Partition:
+def _partition(operations: list[Operation], users: Users) -> Partition:
     inside = set(operations)
     made = (value for operation in operations for value in operation.results)
     outputs = [value for value in made if not inside.issuperset(users[value])]

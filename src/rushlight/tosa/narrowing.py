@@ -16,13 +16,13 @@ from rushlight.ir.program import Operation, Region, Value
 from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.types import FLOAT32, INT8, INT32, INT64, UINT8, DType, TensorType, compact
 from rushlight.tosa.bounds import Bounds, limits, within
-from rushlight.tosa.expansion import Expanding
+from rushlight.tosa.expansion import ExpandingBuilder
 from rushlight.tosa.graph import Problems
 
 TOO_LARGE = "an integer does not fit in int32, which is TOSA's widest"
 _LEAST, _MOST = limits(INT32)
 _LONGEST_SUM = 2**15
-"""So many halves of an int32 can be added up in one."""
+"""The most 16-bit halves that an int32 can sum without overflow."""
 
 
 def narrowed(dtype: DType) -> DType:
@@ -30,7 +30,7 @@ def narrowed(dtype: DType) -> DType:
 
 
 def narrow(region: Region, problems: Problems) -> Region:
-    b = Expanding()
+    b = ExpandingBuilder()
     narrower = _IntegerNarrower(b, Bounds(region, int64_as=INT32), problems)
     types = [TensorType(narrowed(value.dtype), value.shape) for value in region.parameters]
     return b.region(types, lambda *parameters: narrower.inline(region, parameters))
@@ -88,7 +88,7 @@ class _IntegerNarrower(Rewriter):
         return super().copy(operation, operands)
 
     def settled(self, operation: Operation, operands: list[Value]) -> Value | None:
-        """The result, where bounds decide it. A limit such as 2**63 - 1 so never has to fit."""
+        """The result, if value ranges decide it. So a limit such as 2**63 - 1 need not fit."""
         if not isinstance(kind := operation.kind, kinds.Elementwise):
             return None
         if any(value.dtype == FLOAT32 for value in operation.operands):
@@ -115,7 +115,7 @@ def _cast(b: Builder, x: Value, old: DType, new: DType) -> Value:
 
 
 def _checked(b: Builder, kind: kinds.Elementwise | kinds.Reduce, operands: list[Value]) -> Value:
-    """What was an operation on int64, computed so that nothing overflows on the way."""
+    """An int64 operation in int32, with a guard that fails where it would overflow."""
     x, y = operands[0], operands[-1]
     if isinstance(kind, kinds.Reduce):
         return _sum(b, x, kind.axes) if kind.function == "add" else b.emit(kind, x)
@@ -146,7 +146,7 @@ def _checked(b: Builder, kind: kinds.Elementwise | kinds.Reduce, operands: list[
 
 
 def _sum(b: Builder, x: Value, axes: tuple[int, ...]) -> Value:
-    """Adds up the upper and the lower 16 bits apart."""
+    """Sums the upper and the lower 16 bits separately, to detect overflow."""
     if prod(x.shape[axis] for axis in axes) > _LONGEST_SUM:
         axis = max(axes, key=x.shape.__getitem__)
         half = x.shape[axis] // 2

@@ -22,24 +22,25 @@ from rushlight.ir.types import INT32, INT64, TensorType
 from rushlight.ir.verifier import verify_program
 from rushlight.tosa.bounds import Bounds, limits
 from rushlight.tosa.devices import Npu
-from rushlight.tosa.files import Draft, Label, Written, draft
+from rushlight.tosa.files import Draft, Label, TosaFiles, draft
 from rushlight.tosa.grouping import Partition, Reasons, group
 from rushlight.tosa.narrowing import require_fit
 from rushlight.tosa.preparation import prepare
 from rushlight.tosa.support import better_in_c, never_delegated
+from rushlight.tosa.translation import non_empty
 
 
 def compile_with_delegate(
     program: Program, npu: Npu | None, to_c: Callable[[Program], Bundle]
 ) -> Bundle:
-    """`to_c` compiles what is left."""
+    """Writes the partitions, and has `to_c` compile the rest of the program."""
     program, b = rewrite(prepare(program, npu), _with_its_own_origin), Builder()
-    written, left_in_c, methods = Written(npu), list[LeftInC](), []
+    written, left_in_c, methods = TosaFiles(npu), list[LeftInC](), []
     for method in program.methods:
         plan = _plan(method.body, npu)
-        methods.append(_Replacer(b, method, plan, written).method(method, program.states))
-        kept = (each for each in plan.kept if each in plan.left)
-        left_in_c += [LeftInC(method.name, each.origin, plan.left[each]) for each in kept]
+        methods.append(_PartitionReplacer(b, method, plan, written).method(method, program.states))
+        kept = (each for each in plan.kept if each in plan.kept_in_c)
+        left_in_c += [LeftInC(method.name, each.origin, plan.kept_in_c[each]) for each in kept]
     program = replace(program, methods=tuple(methods))
     verify_program(program)
     bundle = to_c(program)
@@ -49,15 +50,15 @@ def compile_with_delegate(
 
 
 def _with_its_own_origin(b: Builder, operation: Operation, operands: list[Value]) -> None:
-    """A draft's problems name origins, and the identity of each now names one operation."""
+    """Copies each origin, so that the origin of a draft's problem identifies one operation."""
     b.origin = copy(operation.origin)
 
 
 @dataclass
 class _Plan:
-    left: Reasons
+    kept_in_c: Reasons
     orders: dict[Region, list[Operation | Partition]] = field(default_factory=dict)
-    """For each region that is in C."""
+    """The partitions and operations of each region that stays in C."""
     drafts: dict[Partition, Draft] = field(default_factory=dict)
 
     @property
@@ -83,11 +84,11 @@ def _plan(body: Region, npu: Npu | None) -> _Plan:
 def _partitions(region: Region, plan: _Plan, bounds: Bounds) -> Iterator[Partition]:
     for operation in region.operations:
         inner = (each for part in operation.regions for each in part.walk())
-        if blocking := next((each for each in inner if each in plan.left), None):
+        if blocking := next((each for each in inner if each in plan.kept_in_c), None):
             what = blocking.origin.operator or "an operator"
-            plan.left.setdefault(operation, f"{what}, inside it, stays in C")
-    plan.left |= dict(better_in_c(region, bounds)) | plan.left
-    plan.orders[region] = group(region, plan.left)
+            plan.kept_in_c.setdefault(operation, f"{what}, inside it, stays in C")
+    plan.kept_in_c |= dict(better_in_c(region, bounds)) | plan.kept_in_c
+    plan.orders[region] = group(region, plan.kept_in_c)
     for item in plan.orders[region]:
         if isinstance(item, Partition):
             yield item
@@ -96,20 +97,16 @@ def _partitions(region: Region, plan: _Plan, bounds: Bounds) -> Iterator[Partiti
                 yield from _partitions(part, plan, bounds)
 
 
-def _filled(values: Sequence[Value]) -> tuple[Value, ...]:
-    return tuple(value for value in values if value.size)
-
-
 def _as_region(partition: Partition) -> Region:
-    return Region(partition.inputs, partition.operations, _filled(partition.outputs))
+    return Region(partition.inputs, partition.operations, non_empty(partition.outputs))
 
 
 def _narrowed(value: Value) -> TensorType:
     return TensorType(INT32, value.shape) if value.dtype == INT64 else value.type
 
 
-class _Replacer(Rewriter):
-    def __init__(self, b: Builder, method: Method, plan: _Plan, written: Written) -> None:
+class _PartitionReplacer(Rewriter):
+    def __init__(self, b: Builder, method: Method, plan: _Plan, written: TosaFiles) -> None:
         super().__init__(b=b)
         self.name, self.plan, self.written = method.name, plan, written
         self.bounds = Bounds(method.body)
@@ -129,7 +126,7 @@ class _Replacer(Rewriter):
 
     def call(self, partition: Partition, path: tuple[str, ...]) -> None:
         b, made, number = self.b, self.plan.drafts[partition], len(self.written.files)
-        inputs, outputs = _filled(partition.inputs), _filled(partition.outputs)
+        inputs, outputs = non_empty(partition.inputs), non_empty(partition.outputs)
         taken: list[Label] = [("input", "input", n) for n in range(len(inputs))]
         given: list[Label] = [("output", "output", n) for n in range(len(outputs))]
         self.written.add(f"partition_{number}", made, taken, given, self.name, path)

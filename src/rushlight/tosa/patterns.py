@@ -6,8 +6,8 @@ from rushlight.ir.simplify import uniform
 from rushlight.ir.types import INT8, INT32, Array, compact
 
 
-def peel(value: Value, function: str, neutral: float) -> tuple[Value, float]:
-    """`x` and `n` if the value is `function(x, n)` for a number `n`, else itself and `neutral`."""
+def match_scalar(value: Value, function: str, neutral: float) -> tuple[Value, float]:
+    """Matches `function(x, n)` for a number `n`. Otherwise gives the value and `neutral`."""
     number = uniform(value.operands[1]) if value.kind == kinds.Elementwise(function) else None
     return (value, neutral) if number is None else (value.operands[0], number)
 
@@ -22,8 +22,8 @@ def per_channel(value: Value) -> Array | None:
 
 
 def centred(value: Value) -> tuple[Value, int] | None:
-    """The int8 and its zero point in `subtract (cast int32 q), zero_point`."""
-    wide, zero_point = peel(value, "subtract", 0)
+    """Matches `subtract (cast int32 q), zero_point`, and gives the int8 `q` and its zero point."""
+    wide, zero_point = match_scalar(value, "subtract", 0)
     if wide.kind != kinds.Cast(INT32) or wide.operands[0].dtype != INT8:
         return None
     return (wide.operands[0], int(zero_point)) if -128 <= zero_point <= 127 else None

@@ -12,7 +12,7 @@ from rushlight.tosa.rounding import correct_roundings
 
 
 def prepare(program: Program, npu: Npu | None) -> Program:
-    """An NPU computes no floats, so there is nothing to correct for one."""
+    """An NPU computes no floats, so it needs no correction of float rounding."""
     return run_passes(
         program, [_drop_proven_guards, _sum_by_convolution, *[correct_roundings] * (not npu)]
     )

@@ -11,7 +11,7 @@ from rushlight.ir.builder import Builder
 from rushlight.ir.program import Operation, Program, Value
 from rushlight.ir.rewrite import rewrite
 from rushlight.ir.traits import Trait, has_trait
-from rushlight.tosa.functions import is_finite, residual
+from rushlight.tosa.composed_functions import is_finite, residual
 
 _ROUNDINGS = [kinds.Elementwise(name) for name in ("floor", "ceil", "trunc", "rint", "fmod")]
 _COMPARISONS = [kinds.Elementwise(name) for name in ("equal", "less", "less_equal")]

@@ -9,10 +9,10 @@ import numpy as np
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation
 from rushlight.ir.types import BOOL, INDEX, INT8, resized
-from rushlight.tosa import pointwise, products
-from rushlight.tosa.graph import Graph, Tensor, Unsupported
+from rushlight.tosa import elementwise_rules, window_rules
+from rushlight.tosa.graph import Graph, NotInTosa, Tensor
 
-Rule = Callable[[Graph, Any, Operation], Tensor]
+TosaRule = Callable[[Graph, Any, Operation], Tensor]
 
 _REDUCTIONS = {"add": "SUM", "multiply": "PRODUCT", "maximum": "MAX", "minimum": "MIN"}
 _BOOL_REDUCTIONS = {"maximum": "ANY", "minimum": "ALL"}
@@ -76,17 +76,17 @@ def _arg_max(g: Graph, kind: kinds.ArgReduce, operation: Operation) -> Tensor:
     return g.reshape(found, operation.result.shape)
 
 
-def _refuse(reason: str) -> Rule:
+def _refuse(reason: str) -> TosaRule:
     def rule(g: Graph, kind: Any, operation: Operation) -> Tensor:
-        raise Unsupported(reason)
+        raise NotInTosa(reason)
 
     return rule
 
 
-RULES: dict[type, Rule] = {
-    kinds.Elementwise: pointwise.elementwise,
-    kinds.Cast: pointwise.cast,
-    kinds.Requantize: pointwise.requantize,
+RULES: dict[type, TosaRule] = {
+    kinds.Elementwise: elementwise_rules.elementwise,
+    kinds.Cast: elementwise_rules.cast,
+    kinds.Requantize: elementwise_rules.requantize,
     kinds.Table: _table,
     kinds.Reshape: lambda g, kind, o: g.reshape(_first(g, o), kind.shape),
     kinds.Transpose: lambda g, kind, o: g.transpose(_first(g, o), kind.permutation),
@@ -100,9 +100,9 @@ RULES: dict[type, Rule] = {
     kinds.Scatter: _scatter,
     kinds.Reduce: _reduce,
     kinds.ArgReduce: _arg_max,
-    kinds.MatMul: products.product,
-    kinds.Convolution: products.product,
-    kinds.Pool: products.maximum_pool,
+    kinds.MatMul: window_rules.contraction,
+    kinds.Convolution: window_rules.contraction,
+    kinds.Pool: window_rules.maximum_pool,
     kinds.Bitcast: _refuse("TOSA cannot read the bits of a float"),
     kinds.ArgSort: _refuse("TOSA cannot sort"),
     kinds.Call: _refuse("a custom operator's kernel is C"),

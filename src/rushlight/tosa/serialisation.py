@@ -12,7 +12,7 @@ import numpy as np
 
 from rushlight.errors import RushlightError, missing_extra
 from rushlight.ir.types import BOOL, FLOAT32, INT8, INT16, INT32, INT64
-from rushlight.tosa.graph import Block, Operator, Tensor
+from rushlight.tosa.graph import BasicBlock, Operator, Tensor
 
 _TYPES = {BOOL: "BOOL", INT8: "INT8", INT16: "INT16", INT32: "INT32", FLOAT32: "FP32"}
 _ENUMERATIONS = {"nan_mode": "NanPropagationMode", "rounding_mode": "RoundingMode"}
@@ -28,7 +28,7 @@ def serializer() -> Any:
     return tosa_serializer
 
 
-def serialise(main: Block, stems: Mapping[Tensor, str]) -> tuple[bytes, dict[Tensor, str]]:
+def serialise(main: BasicBlock, stems: Mapping[Tensor, str]) -> tuple[bytes, dict[Tensor, str]]:
     """The file, and the names in its main block. `stems` says how some of those should begin."""
     if (size := constant_bytes(main)) > _LARGEST_FILE_BYTES:
         raise RushlightError(
@@ -44,7 +44,7 @@ def serialise(main: Block, stems: Mapping[Tensor, str]) -> tuple[bytes, dict[Ten
     return file.writer.serialize(), names
 
 
-def constant_bytes(main: Block) -> int:
+def constant_bytes(main: BasicBlock) -> int:
     tensors = {tensor for operator in main.walk() for tensor in operator.inputs}
     return sum(t.data.nbytes for t in tensors if t.data is not None and t.dtype != INT64)
 
@@ -55,10 +55,12 @@ class _File:
         self.writer = self.tosa.TosaSerializer(
             targetMajor=1, targetMinor=0, targetPatch=0, targetDraft=False
         )
-        self.pending: list[tuple[str, Block]] = []
+        self.pending: list[tuple[str, BasicBlock]] = []
         self.numbers = count(1)
 
-    def region(self, region: str, block: Block, stems: Mapping[Tensor, str]) -> dict[Tensor, str]:
+    def region(
+        self, region: str, block: BasicBlock, stems: Mapping[Tensor, str]
+    ) -> dict[Tensor, str]:
         written = self.writer.currRegion.currBasicBlock
         names: dict[Tensor, str] = {}
 

@@ -19,7 +19,7 @@ from rushlight.ir.simplify import uniform
 from rushlight.ir.types import INT32
 from rushlight.tosa.bounds import Bounds, within
 from rushlight.tosa.narrowing import clamp
-from rushlight.tosa.patterns import peel
+from rushlight.tosa.patterns import match_scalar
 
 MOST_TRIPS = 10_000
 """The reference model ends a loop after so many, and reports success."""
@@ -27,9 +27,9 @@ _CUT_SHORT = f"the reference model cut this loop short, as it does after {MOST_T
 
 
 def add_status(region: Region) -> tuple[Region, tuple[Check, ...]]:
-    """A region in which nothing can fail gets no status."""
+    """The region with a status as its last result, if it can fail, and the checks behind that."""
     b = Builder()
-    threader = _Threader(b, Bounds(region))
+    threader = _StatusThreader(b, Bounds(region))
 
     def body(*parameters: Value) -> list[Value]:
         results = threader.inline(region, parameters)
@@ -38,14 +38,14 @@ def add_status(region: Region) -> tuple[Region, tuple[Check, ...]]:
     return b.region(types_of(region.parameters), body), tuple(threader.checks)
 
 
-class _Threader(Rewriter):
+class _StatusThreader(Rewriter):
     def __init__(self, b: Builder, bounds: Bounds) -> None:
         super().__init__(b=b)
         self.bounds = bounds
         self.status = b.constant(0, INT32)
         self.checks: dict[Check, int] = {}
 
-    def is_well(self) -> Value:
+    def has_not_failed(self) -> Value:
         return self.b.apply("equal", self.status, 0)
 
     def needs_check(self, operation: Operation) -> bool:
@@ -93,7 +93,7 @@ class _Threader(Rewriter):
         b, number = self.b, self.checks.setdefault(check, len(self.checks) + 1)
         all_ok = b.reshape(b.reduce("minimum", b.reshape(ok, [ok.size]), [0]), ())
         own = b.apply("select", all_ok, b.constant(0, INT32), number)
-        self.status = b.apply("select", self.is_well(), own, self.status)
+        self.status = b.apply("select", self.has_not_failed(), own, self.status)
 
     def branch(self, operation: Operation, operands: list[Value]) -> list[Value]:
         before = self.status
@@ -106,12 +106,12 @@ class _Threader(Rewriter):
         return results
 
     def loop(self, operation: Operation, starts: list[Value]) -> list[Value]:
-        """A test gives only its bool, so it runs before the loop and at the end of the body."""
+        """Carries the status. A loop's test cannot return it, so the test moves into the body."""
         b, (test, body) = self.b, operation.regions
 
         def tested(carries: Sequence[Value]) -> list[Value]:
             (more,) = self.inline(test, carries)
-            return [b.apply("and", more, self.is_well()), self.status, *carries]
+            return [b.apply("and", more, self.has_not_failed()), self.status, *carries]
 
         def trip(_: Value, status: Value, *carries: Value) -> list[Value]:
             self.status = status
@@ -128,29 +128,29 @@ class _Threader(Rewriter):
 def _counted_trips(loop: Operation) -> int | None:
     """How often a loop runs whose test is `counter < constant`, if its body adds one to that."""
     test, body = loop.regions
-    counter, stop = peel(test.results[0], "less", 0)
+    counter, stop = match_scalar(test.results[0], "less", 0)
     if counter is test.results[0] or counter not in test.parameters or counter.dtype != INT32:
         return None
     number = test.parameters.index(counter)
     start = uniform(loop.operands[number])
-    counts = peel(body.results[number], "add", 0) == (body.parameters[number], 1)
+    counts = match_scalar(body.results[number], "add", 0) == (body.parameters[number], 1)
     return int(stop - start) if counts and start is not None else None
 
 
 def _loop_of(loop: Operation) -> Callable[..., Sequence[Value]]:
-    return _in_stretches if (_counted_trips(loop) or 0) >= MOST_TRIPS else Builder.loop
+    return _nested_loop if (_counted_trips(loop) or 0) >= MOST_TRIPS else Builder.loop
 
 
-def _in_stretches(
+def _nested_loop(
     b: Builder, starts: Sequence[Value], test: Callable[..., Value], body: Body
 ) -> Sequence[Value]:
-    """Two loops, one inside the other, of which neither runs too often."""
+    """The loop as two nested ones, so that neither reaches the reference model's limit."""
 
-    def stretch(*carries: Value) -> Sequence[Value]:
+    def inner_loop(*carries: Value) -> Sequence[Value]:
         return b.loop(
             [b.constant(1, INT32), *carries],
             lambda trip, *own: b.apply("and", b.apply("less", trip, MOST_TRIPS), test(*own)),
             lambda trip, *own: [b.apply("add", trip, 1), *body(*own)],
         )[1:]
 
-    return b.loop(starts, test, stretch)
+    return b.loop(starts, test, inner_loop)

@@ -1,4 +1,4 @@
-"""The operations that stay in C whatever TOSA could make of them, each with the reason."""
+"""Finds the operations that stay in C without being tried in TOSA, each with the reason."""
 
 from collections.abc import Iterator
 
@@ -7,14 +7,17 @@ from rushlight.ir.program import Operation, Region
 from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import INT32, INT64
 from rushlight.tosa.bounds import Bounds
-from rushlight.tosa.patterns import peel
+from rushlight.tosa.patterns import match_scalar
 
 _LARGEST_COUNTING_STEP = 1024
 _TOO_WIDE = "its integers may not fit in int32, which is TOSA's widest"
 
 
 def never_delegated(body: Region) -> Iterator[tuple[Operation, str]]:
-    """At any depth. A loop's counter is not among these: it is narrowed, with a check."""
+    """Finds custom operators, and int64 arithmetic that may overflow int32, at any depth.
+
+    A loop's counter is not among these: it is narrowed, with a check.
+    """
     exact, narrow = Bounds(body), Bounds(body, int64_as=INT32)
     for operation in body.walk():
         if has_trait(operation.kind, Trait.EFFECTS):
@@ -23,13 +26,13 @@ def never_delegated(body: Region) -> Iterator[tuple[Operation, str]]:
             continue
         result = operation.results[0]
         if result.dtype == INT64 and result in narrow.overflowing and not exact.fits_int32(result):
-            counted, step = peel(result, "add", 0)
+            counted, step = match_scalar(result, "add", 0)
             if counted is result or abs(step) > _LARGEST_COUNTING_STEP:
                 yield operation, _TOO_WIDE
 
 
 def better_in_c(region: Region, bounds: Bounds) -> Iterator[tuple[Operation, str]]:
-    """Of a region that is itself in C, where a check costs nothing and int64 is exact."""
+    """Finds the checks and the wide integers of a region that is in C, where they cost nothing."""
     for operation in region.operations:
         values = (*operation.operands, *operation.results)
         if isinstance(operation.kind, kinds.Guard):

@@ -27,7 +27,7 @@ _MISCOUNTED = {
 def compile_for_npu(
     file: TosaFile, contents: bytes, operators: Sequence[str], npu: Npu
 ) -> tuple[CommandStream, dict[str, Contents]]:
-    """What Vela made of the file, and the files that hold it."""
+    """The description of the command stream, and the files that hold it."""
     with tempfile.TemporaryDirectory(prefix="rushlight-") as name:
         folder = Path(name)
         (folder / "graph.tosa").write_bytes(contents)
@@ -76,7 +76,7 @@ def _run(folder: Path, path: str, npu: Npu) -> None:
 
 
 def _weights(raw: dict[str, Any]) -> bytes:
-    """NumPy stores no bytes at all as one zero."""
+    """The encoded weights. Where there are none, Vela's archive holds a single zero."""
     data: bytes = raw["weight_data"].tobytes()
     return b"" if data == b"\0" else data
 

@@ -19,7 +19,7 @@ ALL_CODES = np.arange(-128, 128).astype(INT8)
 
 @dataclass(frozen=True)
 class Lookup:
-    """A tensor each of whose elements depends on one code alone."""
+    """A tensor that is an elementwise function of one int8 tensor, given as a table."""
 
     codes: Value
     entries: Array
@@ -53,7 +53,7 @@ def moved_operands(operation: Operation) -> list[int]:
 def move_codes(
     b: Builder, kind: kinds.Kind, operands: list[Value], quantization: Quantization
 ) -> Value:
-    """Such an operation on codes."""
+    """Applies to codes an operation for which `moved_operands` is not empty."""
     if isinstance(kind, kinds.Pad):
         code = quantization.quantize(np.array(kind.value, FLOAT32))
         return b.pad(operands[0], kind.axis, kind.before, kind.after, int(code))
@@ -69,7 +69,7 @@ def centred(b: Builder, codes: Value, quantization: Quantization) -> Value:
     return b.apply("subtract", b.cast(codes, INT32), quantization.zero_point)
 
 
-def reach_of(zero_point: int) -> int:
+def centred_bound(zero_point: int) -> int:
     """The largest magnitude of a code less this zero point."""
     return max(127 - zero_point, zero_point + 128)
 
@@ -79,8 +79,8 @@ def dequantize(b: Builder, codes: Value, quantization: Quantization) -> Value:
     return b.apply("multiply", steps, quantization.scale)
 
 
-def translate(b: Builder, codes: Value, entries: Array) -> Value:
-    """Looks codes up among 256 others, without a table if that only clamps them."""
+def look_up(b: Builder, codes: Value, entries: Array) -> Value:
+    """Maps codes through a table of 256 codes. A table that only clamps becomes a clamp."""
     low, high = int(entries.min()), int(entries.max())
     if not np.array_equal(entries, ALL_CODES.clip(low, high)):
         return b.emit(kinds.Table(entries.astype(INT8).tobytes(), INT8), codes)
@@ -88,10 +88,10 @@ def translate(b: Builder, codes: Value, entries: Array) -> Value:
     return b.apply("minimum", codes, high) if high < 127 else codes
 
 
-def decide(b: Builder, codes: Value, answers: Array) -> Value:
-    """Looks codes up among 256 bools, without a table if they change only once."""
+def look_up_bool(b: Builder, codes: Value, answers: Array) -> Value:
+    """Maps codes through a table of 256 bools. A threshold becomes a comparison."""
     changes = np.flatnonzero(np.diff(answers))
     if len(changes) != 1:
-        return b.apply("less", 0, b.cast(translate(b, codes, answers.astype(INT8)), INT32))
+        return b.apply("less", 0, b.cast(look_up(b, codes, answers.astype(INT8)), INT32))
     last, wide = int(ALL_CODES[changes[0]]), b.cast(codes, INT32)
     return b.apply("less_equal", wide, last) if answers[0] else b.apply("less", last, wide)

@@ -26,7 +26,9 @@ _FACTOR_BITS = (14, 22)
 
 
 @dataclass(frozen=True)
-class Term:
+class ScaledTerm:
+    """The real tensor `integers * scale`."""
+
     integers: Value
     scale: Array
     """Broadcasts against the integers."""
@@ -36,12 +38,14 @@ class Term:
 
 @dataclass(frozen=True)
 class Sum:
-    terms: tuple[Term, ...]
+    """The real tensor that is the sum of the terms and a constant offset."""
+
+    terms: tuple[ScaledTerm, ...]
     offset: Array
 
     @staticmethod
     def of(integers: Value, scale: Array | float, bound: float) -> "Sum":
-        return Sum((Term(integers, np.asarray(scale, np.float64), bound),), np.zeros(()))
+        return Sum((ScaledTerm(integers, np.asarray(scale, np.float64), bound),), np.zeros(()))
 
     @property
     def reach(self) -> float:
@@ -56,7 +60,7 @@ class Sum:
         return Sum(terms, self.offset * factor)
 
 
-def smallest(array: Array) -> Array:
+def minimal(array: Array) -> Array:
     """The array with each axis along which it does not vary cut to length one."""
     array = compact(array)
     for axis in range(array.ndim):
@@ -77,21 +81,23 @@ def product(b: Builder, first: Sum, second: Sum) -> Sum | None:
 
 
 def rearranged(b: Builder, x: Sum, operation: Operation) -> Sum:
-    """After a reshape, transpose, broadcast or slice."""
+    """The sum after a view: a reshape, transpose, broadcast or slice."""
 
     def constant(array: Array) -> Array:
         if array.size == 1:
             return array.reshape(())
         whole = np.broadcast_to(array, operation.operands[0].shape)
         result = TensorType(array.dtype, operation.result.shape)
-        return smallest(evaluate(operation.kind, [whole], result))
+        return minimal(evaluate(operation.kind, [whole], result))
 
-    terms = (Term(b.emit(operation.kind, t.integers), constant(t.scale), t.bound) for t in x.terms)
+    terms = (
+        ScaledTerm(b.emit(operation.kind, t.integers), constant(t.scale), t.bound) for t in x.terms
+    )
     return Sum(tuple(terms), constant(x.offset))
 
 
 def totalled(b: Builder, x: Sum, operation: Operation) -> Sum | None:
-    """After a reduction or a pool that adds."""
+    """The sum after a reduction or a pool that adds."""
     kind, shape = operation.kind, operation.operands[0].shape
     if isinstance(kind, kinds.Pool):
         axes, sizes = tuple(range(1, len(shape) - 1)), [window.size for window in kind.windows]
@@ -103,21 +109,23 @@ def totalled(b: Builder, x: Sum, operation: Operation) -> Sum | None:
     count = float(np.prod(sizes))
 
     def varies(array: Array) -> bool:
-        return any(smallest(np.broadcast_to(array, shape)).shape[axis] > 1 for axis in axes)
+        return any(minimal(np.broadcast_to(array, shape)).shape[axis] > 1 for axis in axes)
 
     if varies(x.offset) or any(varies(t.scale) or t.bound * count >= INT32_LIMIT for t in x.terms):
         return None
-    terms = (Term(b.emit(kind, t.integers), smallest(t.scale), t.bound * count) for t in x.terms)
-    return Sum(tuple(terms), smallest(x.offset) * count)
+    terms = (
+        ScaledTerm(b.emit(kind, t.integers), minimal(t.scale), t.bound * count) for t in x.terms
+    )
+    return Sum(tuple(terms), minimal(x.offset) * count)
 
 
 def requantize(b: Builder, x: Sum, quantization: Quantization) -> Value | None:
-    """The nearest codes."""
+    """The nearest int8 code of each element."""
     step = quantization.scale
     kind = kinds.Requantize(quantization.zero_point, quantization.low, quantization.high)
     if not x.terms or not 0 < x.reach < step * _RESCALED_LIMIT:
         return None
-    ways: list[Callable[[Builder, Sum, float], Term | None]] = [_with_bias]
+    ways: list[Callable[[Builder, Sum, float], ScaledTerm | None]] = [_with_bias]
     ways += [*(partial(_by_factors, bits) for bits in _FACTOR_BITS), _by_rescaling]
     for way in ways:
         if total := way(b, x, step * _TOLERANCE):
@@ -126,7 +134,7 @@ def requantize(b: Builder, x: Sum, quantization: Quantization) -> Value | None:
 
 
 def compare_with_zero(b: Builder, function: str, x: Sum) -> Value | None:
-    """`less`, `less_equal` or `equal`."""
+    """Compares each element with zero, by the function `less`, `less_equal` or `equal`."""
     if not x.terms or not 0 < x.reach < np.inf:
         return None
     term = x.terms[0]
@@ -145,10 +153,10 @@ def compare_with_zero(b: Builder, function: str, x: Sum) -> Value | None:
     return b.apply("and", at_most, b.apply("less_equal", above, integers))
 
 
-# ---- Three ways to make one term of a sum, cheapest first ----
+# ---- Three ways to collapse a sum into a single term, cheapest first ----
 
 
-def _with_bias(b: Builder, x: Sum, tolerance: float) -> Term | None:
+def _with_bias(b: Builder, x: Sum, tolerance: float) -> ScaledTerm | None:
     term = x.terms[0]
     if len(x.terms) > 1 or term.scale.min() <= 0:
         return None
@@ -156,10 +164,10 @@ def _with_bias(b: Builder, x: Sum, tolerance: float) -> Term | None:
     bound = term.bound + _largest(bias)
     if bound >= INT32_LIMIT or _largest(bias * term.scale - x.offset) > tolerance:
         return None
-    return Term(b.apply("add", term.integers, _integers(b, bias)), term.scale, bound)
+    return ScaledTerm(b.apply("add", term.integers, _integers(b, bias)), term.scale, bound)
 
 
-def _by_factors(bits: int, b: Builder, x: Sum, tolerance: float) -> Term | None:
+def _by_factors(bits: int, b: Builder, x: Sum, tolerance: float) -> ScaledTerm | None:
     unit = max(max(_largest(term.scale) for term in x.terms) / 2**bits, x.reach / 2**30)
     pairs = [(term, np.rint(term.scale / unit)) for term in x.terms]
     error = unit / 2 + sum(t.bound * _largest(t.scale - factor * unit) for t, factor in pairs)
@@ -168,23 +176,23 @@ def _by_factors(bits: int, b: Builder, x: Sum, tolerance: float) -> Term | None:
     if error > tolerance or bound >= INT32_LIMIT:
         return None
     parts = [b.apply("multiply", term.integers, _integers(b, factor)) for term, factor in pairs]
-    return Term(_total(b, [*parts, _integers(b, bias)]), np.asarray(unit), bound)
+    return ScaledTerm(_total(b, [*parts, _integers(b, bias)]), np.asarray(unit), bound)
 
 
-def _by_rescaling(b: Builder, x: Sum, tolerance: float) -> Term | None:
+def _by_rescaling(b: Builder, x: Sum, tolerance: float) -> ScaledTerm | None:
     term = _rescaled_terms(b, x)
     if term.scale * (len(x.terms) + 1) / 2 > tolerance:
         return None
     return _with_bias(b, Sum((term,), x.offset), tolerance)
 
 
-def _rescaled_terms(b: Builder, x: Sum) -> Term:
+def _rescaled_terms(b: Builder, x: Sum) -> ScaledTerm:
     """The sum without its offset, on the finest scale that is safe."""
     unit, parts = x.reach / _RESCALED_LIMIT, []
     for term in x.terms:
         magnitude = b.apply("rescale", *_rescaling(b, term.integers, np.abs(term.scale) / unit))
         parts.append(b.apply("multiply", magnitude, _integers(b, np.sign(term.scale))))
-    return Term(_total(b, parts), np.asarray(unit), _RESCALED_LIMIT + len(parts))
+    return ScaledTerm(_total(b, parts), np.asarray(unit), _RESCALED_LIMIT + len(parts))
 
 
 def _rescaling(b: Builder, x: Value, ratio: Array) -> list[Value]:
@@ -199,7 +207,7 @@ def _total(b: Builder, parts: list[Value]) -> Value:
 
 
 def _integers(b: Builder, array: Array) -> Value:
-    return b.constant(smallest(np.asarray(array)).astype(INT32))
+    return b.constant(minimal(np.asarray(array)).astype(INT32))
 
 
 def _largest(array: Array) -> float:

@@ -49,7 +49,7 @@ def _permuted(state: State, order: Shape) -> State:
 
 
 def _wanted_order(values: Sequence[Value], users: Users) -> Shape:
-    """The transpose that a state meets just before a convolution or pool, if it meets one."""
+    """The permutation that a state undergoes on its way to a convolution or pool, if any."""
     rank = values[0].rank
     for _ in range(_SEARCH_DEPTH):
         readers = dict.fromkeys(user for value in values for user in users.get(value, ()) if user)
@@ -66,6 +66,7 @@ def _wanted_order(values: Sequence[Value], users: Users) -> Shape:
 
 
 def _sink(b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
+    """Moves a transpose of the operands past the operation, to its result."""
     kind: Any = operation.kind
     deciding = operands if has_trait(kind, Trait.JOIN | Trait.POINTWISE) else operands[:1]
     found = [(v, v.kind.permutation) for v in deciding if isinstance(v.kind, kinds.Transpose)]
@@ -93,7 +94,7 @@ def _sink(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
 
 
 def _reshape(b: Builder, stored: Value, order: Shape, shape: Shape) -> Value | None:
-    """Reshapes first, which works if the axes that merge lie next to each other in memory."""
+    """Moves a transpose past a reshape, if the axes that merge are adjacent in memory."""
     if not reorders(order, stored.shape):
         return b.reshape(stored, shape)
     long = [axis for axis in range(stored.rank) if stored.shape[axis] != 1]

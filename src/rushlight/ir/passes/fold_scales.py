@@ -22,13 +22,13 @@ _ADD, _MULTIPLY = kinds.Elementwise("add"), kinds.Elementwise("multiply")
 def fold_scales(program: Program) -> Program:
     users = users_in(program)
 
-    def private(value: Value) -> bool:
-        """Whether nothing else needs the product that this value is, or adds a bias to."""
+    def has_one_reader(value: Value) -> bool:
+        """Whether the value has one reader, and so has the product that it adds a bias to."""
         inner = value.operands[:1] if value.kind == _ADD else ()
         return all(len(users.get(v, ())) == 1 for v in (value, *inner))
 
     def rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
-        if operation.kind not in (_ADD, _MULTIPLY) or not private(operation.operands[0]):
+        if operation.kind not in (_ADD, _MULTIPLY) or not has_one_reader(operation.operands[0]):
             return None
         product, factor = operands[0], _per_channel(b, operands[1])
         bias = _per_channel(b, product.operands[1]) if product.kind == _ADD else None

@@ -32,9 +32,9 @@ def fuse_attention(program: Program) -> Program:
         if operation.kind != kinds.MatMul() or operands[1].dtype != FLOAT32:
             return None
         old = operation.operands[0]
-        if any(len(users.get(value, ())) != 1 for value in (old, _same_rows(old))):
+        if any(len(users.get(value, ())) != 1 for value in (old, _before_batch_reshape(old))):
             return None  # the weights are wanted too
-        weights, values = _same_rows(operands[0]), operands[1]
+        weights, values = _before_batch_reshape(operands[0]), operands[1]
         if weights.kind != kinds.Softmax(weights.rank - 1):
             return None
         scores = _scores(weights.operands[0])
@@ -45,7 +45,7 @@ def fuse_attention(program: Program) -> Program:
     return rewrite(program, rule)
 
 
-def _same_rows(value: Value) -> Value:
+def _before_batch_reshape(value: Value) -> Value:
     """Looks through a reshape of the leading axes."""
     reshaped = isinstance(value.kind, kinds.Reshape)
     keeps_rows = reshaped and value.operands[0].shape[-2:] == value.shape[-2:]
@@ -53,8 +53,8 @@ def _same_rows(value: Value) -> Value:
 
 
 def _scores(value: Value) -> _Scores | None:
-    """Takes apart a product that is scaled and then masked."""
-    value = _same_rows(value)
+    """Matches `mask(scale * (query @ keys))`, in which the scale and the mask are optional."""
+    value = _before_batch_reshape(value)
     match value.kind, value.operands:
         case kinds.MatMul(), (query, keys) if keys.dtype == FLOAT32 and keys.rank == query.rank:
             return _Scores(value)
@@ -89,5 +89,5 @@ def _attention(b: Builder, scores: _Scores, mask: Value, values: Value) -> Value
     mixed = b.emit(kinds.Attention(scores.scale), *map(by_head, operands))
     # Where a query sees nothing, attention gives zeros and a softmax gives NaN.
     hidden = b.apply("equal", mask, -math.inf) if mask.dtype == FLOAT32 else b.apply("not", mask)
-    blind = by_head(b.broadcast(b.reduce("minimum", hidden, [-1]), (*shape[:-1], 1)))
-    return b.apply("select", blind, math.nan, mixed)
+    sees_nothing = by_head(b.broadcast(b.reduce("minimum", hidden, [-1]), (*shape[:-1], 1)))
+    return b.apply("select", sees_nothing, math.nan, mixed)

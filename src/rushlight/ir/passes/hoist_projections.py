@@ -22,7 +22,7 @@ class _Hoister(Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self.hoisted: dict[Operation, tuple[Value, Value]] = {}
-        """For a product in a loop: its results for every trip, and the old index into them."""
+        """For each product in a loop, its results for all trips and the index that picks one."""
 
     def copy(self, operation: Operation, operands: list[Value]) -> Sequence[Value]:
         b = self.b
@@ -40,7 +40,7 @@ class _Hoister(Rewriter):
 
 
 def _projections(loop: Operation) -> Iterator[tuple[Operation, Value]]:
-    """Each product by weights of one row of an outer sequence, with that row."""
+    """Finds each `row @ weights` in a loop that visits every row of an outer sequence."""
     if not isinstance(loop.kind, kinds.While):
         return
     test, body = loop.regions

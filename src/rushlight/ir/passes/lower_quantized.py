@@ -4,9 +4,9 @@
     %2 = maximum (add %1, bias), 0                     ->    %2 = add %1, bias
     %3 = quantize %2                                         %3 = requantize %2, ... low=0
 
-Each float value is rebuilt as it was, and beside it goes what is known of it in integers: that it
-is a `Lookup` of codes, a `Sum` of scaled integers, or constant `Weights`. Quantising takes the
-integer form if there is one, and the builder then drops the float operations that nobody reads.
+Each float value is rebuilt as it was, and the pass also tracks its integer form, if it has one: a
+`Lookup` of codes, a `Sum` of scaled integers, or constant `QuantizedWeights`. Quantising uses that
+form, and the builder then drops the float operations that nothing reads.
 """
 
 from dataclasses import replace
@@ -18,9 +18,9 @@ from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.decompositions import attention, matmul_by_reduction
 from rushlight.ir.evaluator import evaluate
-from rushlight.ir.integer import codes, products, sums
+from rushlight.ir.integer import codes, contractions, sums
 from rushlight.ir.integer.codes import ALL_CODES, Lookup
-from rushlight.ir.integer.products import Weights
+from rushlight.ir.integer.contractions import QuantizedWeights
 from rushlight.ir.integer.roles import Role, role_of_kind
 from rushlight.ir.integer.softmax import LONGEST_ROW, softmax
 from rushlight.ir.integer.sums import Sum
@@ -41,13 +41,13 @@ def lower_quantized(program: Program) -> Program:
 
 
 class _QuantizedLowering(Rewriter):
-    """The three tables are keyed by the old program's values, and hold the new program's."""
+    """Its three tables map values of the old program to their integer forms in the new one."""
 
     def __init__(self) -> None:
         super().__init__(self.lower)
         self.lookups: dict[Value, Lookup] = {}
         self.sums: dict[Value, Sum] = {}
-        self.weights: dict[Value, Weights] = {}
+        self.weights: dict[Value, QuantizedWeights] = {}
 
     def lower(self, b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
         kind, old = operation.kind, operation.operands
@@ -75,7 +75,7 @@ class _QuantizedLowering(Rewriter):
             return self.dequantized(result, *moved)
         if lookup := self.follow_lookup(operation, operands):
             if result.dtype == BOOL:
-                return codes.decide(b, lookup.codes, lookup.entries)
+                return codes.look_up_bool(b, lookup.codes, lookup.entries)
             self.lookups[result] = lookup
         if result.dtype == BOOL:
             return self.comparison(operation)
@@ -91,50 +91,60 @@ class _QuantizedLowering(Rewriter):
 
     def sum_of(self, old: Value) -> Sum | None:
         if found := self.codes_of(old):
-            reach = codes.reach_of(found[1].zero_point)
+            reach = codes.centred_bound(found[1].zero_point)
             return Sum.of(codes.centred(self.b, *found), found[1].scale, reach)
         if old.dtype == FLOAT32 and old.size and (data := self.value(old).data) is not None:
-            return Sum((), sums.smallest(data).astype(np.float64))
+            return Sum((), sums.minimal(data).astype(np.float64))
         return self.sums.get(old)
 
     def dequantized(self, old: Value, x: Value, quantization: Quantization) -> Value:
         if x.data is not None:
-            self.weights[old] = Weights.of(x.data, quantization.zero_point, quantization.scale)
+            self.weights[old] = QuantizedWeights.of(
+                x.data, quantization.zero_point, quantization.scale
+            )
         else:
             self.lookups[old] = Lookup(x, quantization.dequantize(ALL_CODES), quantization)
         return codes.dequantize(self.b, x, quantization)
 
     # ---- Carrying that knowledge through one operation ----
 
-    def follow_weights(self, operation: Operation, operands: list[Value]) -> Weights | None:
+    def follow_weights(
+        self, operation: Operation, operands: list[Value]
+    ) -> QuantizedWeights | None:
         kind, known = operation.kind, [self.weights.get(old) for old in operation.operands]
         if not any(known):
             return None
         if has_trait(kind, Trait.VIEW) or isinstance(kind, kinds.Concat | kinds.UpdateSlice):
             parts = [
-                Weights.of(np.zeros(x.shape, INT8), 0, np.nan) if not w and uniform(x) == 0 else w
+                QuantizedWeights.of(np.zeros(x.shape, INT8), 0, np.nan)
+                if not w and uniform(x) == 0
+                else w
                 for w, x in zip(known, operands, strict=True)
             ]
-            return products.move_weights(operation, [*filter(None, parts)]) if all(parts) else None
+            return (
+                contractions.move_weights(operation, [*filter(None, parts)]) if all(parts) else None
+            )
         weights, other = known[0], operands[-1].data
         if not weights or other is None or not isinstance(kind, kinds.Elementwise):
             return None
-        scales, other = sums.smallest(weights.scales), sums.smallest(other)
+        scales, other = sums.minimal(weights.scales), sums.minimal(other)
         if kind.function == "multiply" and np.isfinite(other).all():
-            return Weights.of(weights.codes, sums.smallest(weights.zero_points), scales * other)
-        shifted = sums.smallest(weights.zero_points) + other
+            return QuantizedWeights.of(
+                weights.codes, sums.minimal(weights.zero_points), scales * other
+            )
+        shifted = sums.minimal(weights.zero_points) + other
         if (
             kind.function == "subtract"
             and (scales == 1).all()
             and np.isin(shifted, ALL_CODES).all()
         ):
-            return Weights.of(weights.codes, shifted, scales)
+            return QuantizedWeights.of(weights.codes, shifted, scales)
         return None
 
     def follow_codes(
         self, operation: Operation, operands: list[Value]
     ) -> tuple[Value, Quantization] | None:
-        """Codes that move stay codes, if those that they join stand for the same reals."""
+        """Rearranges int8 codes in place of floats, if all operands share one quantisation."""
         places = codes.moved_operands(operation)
         known = {place: self.codes_of(operation.operands[place]) for place in places}
         distinct = {found[1] for found in known.values() if found}
@@ -145,7 +155,7 @@ class _QuantizedLowering(Rewriter):
         if isinstance(operation.kind, kinds.Pad):
             constants.append(np.array(operation.kind.value, FLOAT32))
         if not all(
-            data is not None and quantization.holds(sums.smallest(data)) for data in constants
+            data is not None and quantization.holds(sums.minimal(data)) for data in constants
         ):
             return None
         for place, found in known.items():
@@ -199,14 +209,18 @@ class _QuantizedLowering(Rewriter):
                 return sums.compare_with_zero(self.b, function, x.plus(y.times(-1)))
         return None
 
-    def embedding(self, result: Value, weights: Weights, axis: int, indices: Value) -> Value:
-        zero_points, scales = map(sums.smallest, (weights.zero_points, weights.scales))
+    def embedding(
+        self, result: Value, weights: QuantizedWeights, axis: int, indices: Value
+    ) -> Value:
+        zero_points, scales = map(sums.minimal, (weights.zero_points, weights.scales))
         if zero_points.size > 1 or scales.size > 1 or not scales.item() > 0:
-            return products.gather_weights(self.b, weights, axis, indices)
+            return contractions.gather_weights(self.b, weights, axis, indices)
         rows = self.b.gather(self.b.constant(weights.codes), axis, indices)
         return self.dequantized(result, rows, Quantization(scales.item(), zero_points.item()))
 
-    def product(self, result: Value, kind: products.Product, x: Value, y: Value) -> Value | None:
+    def product(
+        self, result: Value, kind: contractions.Contraction, x: Value, y: Value
+    ) -> Value | None:
         b, first, second = self.b, self.codes_of(x), self.codes_of(y)
         floats, weights, swap = self.value(x), self.weights.get(y), False
         if (
@@ -216,7 +230,9 @@ class _QuantizedLowering(Rewriter):
             and not weights
         ):
             swap = True  # the weights must come second, so compute the transposed product
-            weights = Weights(*(array.swapaxes(-1, -2) for array in self.weights[x].arrays))
+            weights = QuantizedWeights(
+                *(array.swapaxes(-1, -2) for array in self.weights[x].arrays)
+            )
             floats = b.move_axis(self.value(y), -1, -2)
             first = second and (b.move_axis(second[0], -1, -2), second[1])
 
@@ -224,16 +240,18 @@ class _QuantizedLowering(Rewriter):
             return b.move_axis(value, -1, -2) if swap else value
 
         if weights:
-            total = first and products.codes_by_weights(b, kind, *first, weights)
+            total = first and contractions.codes_by_weights(b, kind, *first, weights)
             if not total:
-                product = products.floats_by_weights(b, kind, floats, weights)
+                product = contractions.floats_by_weights(b, kind, floats, weights)
                 return product and restored(product)
         elif first and second and isinstance(kind, kinds.MatMul):
-            total = products.codes_by_codes(b, *first, *second)
+            total = contractions.codes_by_codes(b, *first, *second)
         else:
             return None
         terms = [
-            sums.Term(restored(t.integers), t.scale.swapaxes(-1, -2) if swap else t.scale, t.bound)
+            sums.ScaledTerm(
+                restored(t.integers), t.scale.swapaxes(-1, -2) if swap else t.scale, t.bound
+            )
             for t in total.terms
         ]
         self.sums[result] = replace(total, terms=tuple(terms))
@@ -250,7 +268,7 @@ class _QuantizedLowering(Rewriter):
         if lookup := self.lookups.get(old):
             if lookup.quantization == quantization:
                 return lookup.codes
-            return codes.translate(self.b, lookup.codes, quantization.quantize(lookup.entries))
+            return codes.look_up(self.b, lookup.codes, quantization.quantize(lookup.entries))
         operation = old.operation
         if not operation or not depth:
             return None
@@ -262,7 +280,7 @@ class _QuantizedLowering(Rewriter):
         return found
 
     def moved(self, operation: Operation, quantization: Quantization, depth: int) -> Value | None:
-        """Quantises before elements move or are clamped, and so next to their arithmetic."""
+        """Moves quantising back past a rearrangement or a clamp, towards the arithmetic."""
         old, places = operation.operands, codes.moved_operands(operation)
         operands = [self.value(value) for value in old]
         if (

@@ -63,9 +63,10 @@ class _CarryNarrower(Rewriter):
 def _only_reading(
     values: Sequence[Value], following: Sequence[Value], users: Users
 ) -> Quantization | None:
-    """The quantisation through which these values are read, if there is no other way to them.
+    """The one quantisation that every reader applies to these values, if there is one.
 
-    Their elements may move first, and may reach the values that are `following` them.
+    On the way to a reader, elements may be rearranged, and may become the next values that are in
+    `following`.
     """
     pending, seen, readers = list(values), set(values), []
     while pending:

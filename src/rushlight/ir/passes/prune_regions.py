@@ -48,7 +48,7 @@ class _Pruner(Rewriter):
 
 
 def _parameters_behind(region: Region, values: Sequence[Value]) -> set[int]:
-    """The numbers of the parameters on which these values, or the region's effects, depend."""
+    """The numbers of the parameters that these values, or the region's checks and effects, need."""
     needed = set(values)
     for operation in reversed(region.operations):
         if operation.must_run or not needed.isdisjoint(operation.results):

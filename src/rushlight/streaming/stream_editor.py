@@ -1,4 +1,4 @@
-"""What the rules share: the timing of each tensor, and the state that holds its past."""
+"""What the streaming rules share: each tensor's rate and delay, and the state for its history."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,15 +20,15 @@ aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Timed:
-    """A chunk of a tensor. Counted over all calls, its frame `p` is the whole's `p - delay`."""
+class Chunk:
+    """One call's part of a tensor. Over all calls, its frame `p` is the whole's `p - delay`."""
 
     node: Node
     axis: int
     frames: int
-    """In each call."""
+    """How many frames each call gives."""
     delay: int = 0
-    """The first so many frames mean nothing. If negative, so many frames of `fill` are owed."""
+    """How many leading frames are invalid. If negative, how many frames of `fill` are missing."""
     surplus: int = 0
     """The whole tensor's length, less the frames of all calls together."""
     fill: float = 0.0
@@ -38,15 +38,15 @@ class Timed:
         return list(self.node.meta["val"].shape)
 
 
-class Indivisible(Exception):
+class IndivisibleChunk(Exception):
     """The chunk would have to be `factor` times as long to suit the stride of a node."""
 
     def __init__(self, node: Node, factor: int) -> None:
         self.node, self.factor = node, factor
 
 
-class Editor:
-    """New nodes go before `node`, the one that is being streamed, which is itself left alone."""
+class StreamEditor:
+    """Inserts the streamed form of `node` before it. The node itself is left unchanged."""
 
     def __init__(self, program: ExportedProgram) -> None:
         self.program, self.node = program, program.graph.output_node()
@@ -81,10 +81,10 @@ class Editor:
         whole = size == x.meta["val"].shape[axis]
         return x if whole else self.call(aten.slice.Tensor, x, axis, start, start + size)
 
-    def strided(self, x: Timed, stride: int) -> int:
+    def strided(self, x: Chunk, stride: int) -> int:
         """The frames of a call that are left after a stride."""
         if x.frames % stride:
-            raise Indivisible(self.node, stride // gcd(stride, x.frames))
+            raise IndivisibleChunk(self.node, stride // gcd(stride, x.frames))
         return x.frames // stride
 
     # ---- State ----
@@ -98,7 +98,7 @@ class Editor:
     def write(self, state: Node, value: Node) -> None:
         self._writes[state] = value
 
-    def with_history(self, x: Timed, length: int, fill: float) -> Node:
+    def with_history(self, x: Chunk, length: int, fill: float) -> Node:
         """The chunk, after the `length` frames that came before it."""
         if not length:
             return x.node
@@ -108,15 +108,15 @@ class Editor:
         self.write(history, self.slice(joined, x.axis, x.frames, length))
         return joined
 
-    def delayed(self, x: Timed, delay: int) -> Timed:
-        """With at least this delay."""
+    def delayed(self, x: Chunk, delay: int) -> Chunk:
+        """The chunk, delayed further if its delay is less than this."""
         if x.delay >= delay:
             return x
         joined = self.with_history(x, delay - x.delay, x.fill)
         return replace(x, node=self.slice(joined, x.axis, 0, x.frames), delay=delay, fill=0.0)
 
-    def padded(self, x: Timed, fill: float) -> Timed:
-        """With `fill` in every frame before the first of the whole tensor."""
+    def padded(self, x: Chunk, fill: float) -> Chunk:
+        """The chunk, with `fill` in every frame that comes before the sequence starts."""
         if x.delay < 0 and x.fill != fill:
             x = self.delayed(x, 0)
         if x.delay <= 0:
@@ -124,15 +124,15 @@ class Editor:
         early = self.call(aten.lt.Scalar, self.positions(x, x.delay), x.delay)
         return replace(x, node=self.call(aten.masked_fill.Scalar, x.node, early, fill), fill=fill)
 
-    # ---- Knowing that the stream has only just begun ----
+    # ---- Counting frames at the start of the stream ----
 
     def calls(self, most: int) -> Node:
-        """How many calls came before this one. It stops counting, but not before `most`."""
+        """A counter of earlier calls. It saturates at `most` or above, so it never overflows."""
         self._calls = self._calls or self.state("calls", torch.zeros(1, dtype=torch.int32))
         self._calls_counted = max(self._calls_counted, most)
         return self._calls
 
-    def positions(self, x: Timed, most: int) -> Node:
+    def positions(self, x: Chunk, most: int) -> Node:
         """The number of each frame, along the axis of time. It is exact up to `most`."""
         first = self.call(aten.mul.Tensor, self.calls(-(-most // x.frames)), x.frames)
         steps = self.call(aten.arange.default, x.frames, dtype=torch.int32)

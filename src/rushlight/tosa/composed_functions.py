@@ -8,7 +8,7 @@ from rushlight.ir.program import Value
 from rushlight.ir.types import Scalar
 
 _ALL_WHOLE = 2.0**23
-"""No float from here on has a fraction."""
+"""Every float32 of this size or more is a whole number."""
 _LARGEST_QUOTIENT = 2.0**22
 
 
@@ -76,8 +76,8 @@ def power(b: Builder, x: Value, y: Value) -> Value:
     usual = b.apply("pow", b.apply("select", plain, size, 1), b.apply("select", plain, y, 1))
     unusual = b.apply("exp", b.apply("multiply", y, b.apply("log", size)))
     is_one = b.apply("or", b.apply("equal", y, 0), b.apply("equal", x, 1))
-    endless = b.apply("equal", b.apply("abs", y), math.inf)
-    is_one = b.apply("or", is_one, b.apply("and", b.apply("equal", x, -1), endless))
+    infinite = b.apply("equal", b.apply("abs", y), math.inf)
+    is_one = b.apply("or", is_one, b.apply("and", b.apply("equal", x, -1), infinite))
     result = b.apply("select", is_one, 1, b.apply("select", plain, usual, unusual))
     whole = _is_whole(b, y)
     odd = b.apply("and", whole, b.apply("not", _is_whole(b, b.apply("multiply", y, 0.5))))
@@ -134,27 +134,28 @@ def _hypot(b: Builder, x: Value, y: Value) -> Value:
     ratio = b.apply("divide", b.apply("minimum", x, y), larger)
     factor = b.apply("sqrt", b.apply("add", b.apply("multiply", ratio, ratio), 1))
     result = b.apply("multiply", larger, b.apply("select", is_finite(b, ratio), factor, 1))
-    endless = b.apply("or", b.apply("equal", x, math.inf), b.apply("equal", y, math.inf))
-    return b.apply("select", endless, math.inf, result)
+    infinite = b.apply("or", b.apply("equal", x, math.inf), b.apply("equal", y, math.inf))
+    return b.apply("select", infinite, math.inf, result)
 
 
 def _atan2(b: Builder, y: Value, x: Value) -> Value:
-    across, up = b.apply("abs", x), b.apply("abs", y)
-    ratio = b.apply("divide", b.apply("minimum", across, up), b.apply("maximum", across, up))
-    on_diagonal = b.cast(b.apply("less", 0, up), x.dtype)
-    ratio = b.apply("select", b.apply("equal", across, up), on_diagonal, ratio)
+    abs_x, abs_y = b.apply("abs", x), b.apply("abs", y)
+    ratio = b.apply("divide", b.apply("minimum", abs_x, abs_y), b.apply("maximum", abs_x, abs_y))
+    on_diagonal = b.cast(b.apply("less", 0, abs_y), x.dtype)
+    ratio = b.apply("select", b.apply("equal", abs_x, abs_y), on_diagonal, ratio)
     hypotenuse = b.apply("sqrt", b.apply("add", b.apply("multiply", ratio, ratio), 1))
     half = b.apply("divide", ratio, b.apply("add", hypotenuse, 1))  # the tangent of half the angle
     square, series = b.apply("multiply", half, half), b.constant(0, x.dtype)
     for odd in range(17, 0, -2):
         series = b.apply("subtract", 2 / odd, b.apply("multiply", series, square))
     angle = b.apply("multiply", series, half)
-    angle = _where_less(b, across, up, b.apply("subtract", math.pi / 2, angle), angle)
+    angle = _where_less(b, abs_x, abs_y, b.apply("subtract", math.pi / 2, angle), angle)
     angle = b.apply("select", _is_negative(b, x), b.apply("subtract", math.pi, angle), angle)
     return _copysign(b, angle, y)
 
 
-def _other_leg(b: Builder, x: Value) -> Value:
+def _complement(b: Builder, x: Value) -> Value:
+    """`sqrt(1 - x * x)`, without cancellation near one."""
     return b.apply("sqrt", b.apply("multiply", b.apply("subtract", 1, x), b.apply("add", x, 1)))
 
 
@@ -172,8 +173,8 @@ COMPOSED: dict[str, Callable[..., Value]] = {
     "tan": lambda b, x: b.apply("divide", b.apply("sin", x), b.apply("cos", x)),
     "atan2": _atan2,
     "atan": lambda b, x: _atan2(b, x, b.full(x.shape, 1, x.dtype)),
-    "asin": lambda b, x: _atan2(b, x, _other_leg(b, x)),
-    "acos": lambda b, x: _atan2(b, _other_leg(b, x), x),
+    "asin": lambda b, x: _atan2(b, x, _complement(b, x)),
+    "acos": lambda b, x: _atan2(b, _complement(b, x), x),
     "cosh": _cosh,
     "sinh": lambda b, x: b.apply("multiply", b.apply("tanh", x), _cosh(b, x)),
     "atanh": _atanh,

@@ -9,10 +9,10 @@ from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Value
 from rushlight.ir.simplify import uniform
 from rushlight.ir.types import BOOL, INT8, INT32, Array, DType
-from rushlight.tosa import products
 from rushlight.tosa.bounds import limits, within
-from rushlight.tosa.graph import Graph, Tensor, Unsupported
-from rushlight.tosa.patterns import centred, peel, per_channel
+from rushlight.tosa.graph import Graph, NotInTosa, Tensor
+from rushlight.tosa.patterns import centred, match_scalar, per_channel
+from rushlight.tosa.window_rules import with_bias
 
 DIRECT = {
     **{name: name.upper() for name in ("abs", "add", "ceil", "cos", "erf", "exp", "floor", "log")},
@@ -40,13 +40,13 @@ _LARGEST_SHIFT = 62
 
 def elementwise(g: Graph, kind: kinds.Elementwise, operation: Operation) -> Tensor:
     result, function = operation.result, kind.function
-    if fused := products.with_bias(g, result) or _scaled_int8(g, result):
+    if fused := with_bias(g, result) or _scaled_int8(g, result):
         return fused
     if function == "rescale":
         return _rescale(g, result, INT32, 0)
     if function in ("maximum", "minimum") and result.dtype == INT8:
-        inner, high = peel(result, "minimum", 127)
-        inner, low = peel(inner, "maximum", -128)
+        inner, high = match_scalar(result, "minimum", 127)
+        inner, low = match_scalar(inner, "maximum", -128)
         return _clamp(g, g.tensor(inner), min(int(low), int(high)), int(high))
     operands = [_unrepeated(g, value) for value in operation.operands]
     x, y = operands[0], operands[-1]
@@ -70,7 +70,7 @@ def elementwise(g: Graph, kind: kinds.Elementwise, operation: Operation) -> Tens
                 g, name.replace("BITWISE", "LOGICAL") if y.dtype == BOOL else name, operands
             )
         case _:
-            raise Unsupported(f"TOSA has no {function}")
+            raise NotInTosa(f"TOSA has no {function}")
     return g.tile(made, result.shape)
 
 
@@ -116,7 +116,7 @@ def cast(g: Graph, kind: kinds.Cast, operation: Operation) -> Tensor:
 
 def _scaled_int8(g: Graph, value: Value) -> Tensor | None:
     """A centred int8 times a whole number. NPU compilers fuse this form into the sum after it."""
-    x, factor = peel(value, "multiply", 1)
+    x, factor = match_scalar(value, "multiply", 1)
     if value.dtype != INT32 or not 0 < factor <= _LARGEST_FACTOR or not (found := centred(x)):
         return None
     return _emit_rescale(g, g.tensor(found[0]), [int(factor)], [0], INT32, (found[1], 0))
@@ -133,7 +133,7 @@ def _rescale(g: Graph, rescaled: Value, dtype: DType, zero_point: int) -> Tensor
         source, centre = centred(x) or (x, 0)
         return _emit_rescale(g, g.tensor(source), multipliers, shifts, dtype, (centre, zero_point))
     if (count := uniform(shift)) is None:
-        raise Unsupported("TOSA rescales only by constants that vary along the last axis")
+        raise NotInTosa("TOSA rescales only by constants that vary along the last axis")
     operands = [_unrepeated(g, x), _unrepeated(g, multiplier)]
     return g.tile(_apply(g, "MUL", operands, int(count)), x.shape)
 

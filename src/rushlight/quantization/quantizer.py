@@ -1,4 +1,4 @@
-"""`rushlight.quantize`, step by step."""
+"""`rushlight.quantize`: fold batch norms, calibrate, annotate, and insert PT2E's operators."""
 
 import warnings
 from collections.abc import Collection, Iterable
@@ -13,14 +13,14 @@ from rushlight.graph.operators import name_of, regions_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import register_quantized_operators
 from rushlight.ir.quantization import Quantization
+from rushlight.quantization.annotation import Ranges, annotate
 from rushlight.quantization.batch_norms import fold_batch_norms
 from rushlight.quantization.calibration import activation_scale, observe, observers
-from rushlight.quantization.flow import Flow
+from rushlight.quantization.dataflow import Dataflow
 from rushlight.quantization.insertion import insert
-from rushlight.quantization.layers import check_layers, layer_names, lineage
+from rushlight.quantization.layers import check_layers, layer_names, prefixes_of
 from rushlight.quantization.roles import holds_floats
 from rushlight.quantization.running import as_calls, flat_inputs
-from rushlight.quantization.selection import Ranges, select
 
 
 def quantize(
@@ -38,33 +38,33 @@ def quantize(
     program = capture(source, given[0])
     inputs = flat_inputs(program, given)
     folded = fold_batch_norms(program)
-    flow = Flow(program)
+    flow = Dataflow(program)
     if any(name_of(node).startswith("quantized_decomposed") for node in flow.nodes):
         raise RushlightError("This model is quantised already. Compile it as it is.")
     kept = _kept(flow, folded, [keep_float] if isinstance(keep_float, str) else list(keep_float))
 
     ranges = observe(program, inputs, flow.constants)
     _check_calibration(flow, ranges)
-    selection = select(flow, ranges, kept, int8_io)
-    if not selection.readers and not selection.weighted:
+    annotation = annotate(flow, ranges, kept, int8_io)
+    if not annotation.readers and not annotation.weighted:
         warnings.warn(
             "Nothing was quantised: the model has no float32 layer with weights that can be.",
             stacklevel=2,
         )
     scales: dict[Node, Quantization] = {}
-    for group in selection.groups:
+    for group in annotation.groups:
         scales |= dict.fromkeys(group, activation_scale(ranges[node] for node in group))
-    return insert(program, flow, selection, scales, int8_io)
+    return insert(program, flow, annotation, scales, int8_io)
 
 
-def _kept(flow: Flow, folded: dict[Node, str], keep_float: list[str]) -> set[Node]:
-    """A product and the batch norm folded into it are one layer with two names."""
+def _kept(flow: Dataflow, folded: dict[Node, str], keep_float: list[str]) -> set[Node]:
+    """The nodes that `keep_float` names. A folded batch norm's name stands for its layer."""
     names = [*layer_names(flow.nodes).items(), *folded.items()]
     check_layers(keep_float, (name for _, name in names))
-    return {node for node, name in names if not set(keep_float).isdisjoint(lineage(name))}
+    return {node for node, name in names if not set(keep_float).isdisjoint(prefixes_of(name))}
 
 
-def _check_calibration(flow: Flow, ranges: Ranges) -> None:
+def _check_calibration(flow: Dataflow, ranges: Ranges) -> None:
     for node in filter(holds_floats, flow.inputs):
         if not all(abs(end) < float("inf") for end in ranges[node]):
             raise RushlightError(f"The input `{node.name}` has a NaN or infinity in `calls`.")

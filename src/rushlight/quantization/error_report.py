@@ -18,7 +18,7 @@ from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import pytree, register_quantized_operators
 from rushlight.ir.integer.roles import Role
 from rushlight.quantization.batch_norms import fold_batch_norms
-from rushlight.quantization.flow import Flow
+from rushlight.quantization.dataflow import Dataflow
 from rushlight.quantization.layers import layer_names
 from rushlight.quantization.roles import holds_floats, role_of
 from rushlight.quantization.running import as_calls, flat_inputs, run
@@ -30,9 +30,9 @@ _DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor"
 @dataclass(frozen=True)
 class LayerError:
     own: float
-    """What rounding its inputs, weights and result costs, when the inputs are the float model's."""
+    """The error from rounding this layer alone: its inputs, weights and result."""
     accumulated: float
-    """Of its result when the whole program runs."""
+    """The error of its result when the whole int8 program runs."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class QuantizationError:
         return table(("layer", "own error", "accumulated", ""), rows, right=[1, 2])
 
 
-class _Distance:
+class _RelativeError:
     def __init__(self) -> None:
         self.gap = self.size = 0.0
 
@@ -79,19 +79,19 @@ def quantization_error(program: Source, source: Source, calls: Iterable[Any]) ->
     given = as_calls(calls)
     reference, rounded = capture(source, given[0]), capture(program, given[0])
     fold_batch_norms(reference)
-    exact, flow = Flow(reference), Flow(rounded)
+    exact, flow = Dataflow(reference), Dataflow(rounded)
     if (len(exact.inputs), len(exact.outputs)) != (len(flow.inputs), len(flow.outputs)):
         raise RushlightError("The program and the source take or give different tensors.")
     inputs = flat_inputs(reference, given)
     codes = [[*map(_as_taken, flow.inputs, call)] for call in inputs]
-    watcher = _Watcher(exact, flow)
-    overall, outputs = _Distance(), defaultdict[int, _Distance](_Distance)
+    comparer = _LayerComparer(exact, flow)
+    overall, outputs = _RelativeError(), defaultdict[int, _RelativeError](_RelativeError)
     both = (
-        run(reference, inputs, watcher.in_float),
-        run(rounded, flat_inputs(rounded, codes), watcher.in_int8),
+        run(reference, inputs, comparer.in_float),
+        run(rounded, flat_inputs(rounded, codes), comparer.in_int8),
     )
     for expected, actual in zip(*both, strict=True):
-        watcher.pending.clear()
+        comparer.pending.clear()
         tensors = ([x for x in each if isinstance(x, torch.Tensor)] for each in (actual, expected))
         for number, (node, mine, theirs) in enumerate(zip(flow.outputs, *tensors, strict=False)):
             if name_of(node) == _QUANTIZE:
@@ -99,8 +99,8 @@ def quantization_error(program: Source, source: Source, calls: Iterable[Any]) ->
             for distance in (outputs[number], *[overall] * theirs.is_floating_point()):
                 distance.add(mine, theirs)
     layers = {
-        name: LayerError(own.relative, watcher.accumulated[name].relative)
-        for name, own in watcher.own.items()
+        name: LayerError(own.relative, comparer.accumulated[name].relative)
+        for name, own in comparer.own.items()
     }
     return QuantizationError(overall.relative, tuple(d.relative for d in outputs.values()), layers)
 
@@ -120,8 +120,8 @@ def _rounded(value: torch.Tensor, marker: Node) -> Any:
     )
 
 
-def _by_place(flow: Flow) -> dict[Hashable, Node]:
-    """A call is known in both programs by its layer, its operator and how many such came before."""
+def _by_place(flow: Dataflow) -> dict[Hashable, Node]:
+    """Keys each call by its layer, operator and occurrence, which both programs share."""
     seen, found = Counter[Hashable](), dict[Hashable, Node]()
     for node in flow.nodes:
         if node.op == "call_function" and node not in flow.constants:
@@ -131,24 +131,20 @@ def _by_place(flow: Flow) -> dict[Hashable, Node]:
     return found
 
 
-class _Watcher:
-    def __init__(self, exact: Flow, flow: Flow) -> None:
+class _LayerComparer:
+    def __init__(self, exact: Dataflow, flow: Dataflow) -> None:
         self.flow, self.twins, names = flow, dict[Node, Node](), layer_names(exact.nodes)
         places = _by_place(flow)
         for place, node in _by_place(exact).items():
             twin, role = places.get(place), role_of(node, exact)
-            rounds = twin and any(
-                "dequantize" in name_of(flow.outermost(x)) for x in twin.all_input_nodes
-            )
-            if (
-                twin
-                and rounds
-                and role not in (Role.FLOAT, Role.MOVE, Role.CLAMP)
-                and holds_floats(node)
-            ):
-                self.twins[node] = twin
+            if twin and role not in (Role.FLOAT, Role.MOVE, Role.CLAMP) and holds_floats(node):
+                sources = map(flow.outermost, twin.all_input_nodes)
+                if any("dequantize" in name_of(source) for source in sources):
+                    self.twins[node] = twin
         self.names = {twin: names[node] for node, twin in self.twins.items()}
-        self.own, self.accumulated = (defaultdict[str, _Distance](_Distance) for _ in range(2))
+        self.own, self.accumulated = (
+            defaultdict[str, _RelativeError](_RelativeError) for _ in range(2)
+        )
         self.pending = defaultdict[Node, list[Any]](list)
         """The float results of the present call, which the int8 program has yet to reach."""
 
@@ -166,7 +162,7 @@ class _Watcher:
         return value
 
     def read(self, operand: Any, value: Any) -> Any:
-        """What the int8 program would make of a float operand."""
+        """A float operand as the int8 program would read it."""
         if isinstance(operand, Node) and operand in self.flow.constants:
             return self.flow.value_of(operand)
         rounds = isinstance(operand, Node) and name_of(operand) == _DEQUANTIZE

@@ -1,7 +1,8 @@
-"""Decides which tensors are int8, which operators read them so, and which share a scale.
+"""Decides which tensors are int8, which operators read them as int8, and which share a scale.
 
-Products lead: their operands are int8. Any other operator follows only where int8 both reaches it
-and is wanted of it, so that arithmetic beside a float layer, or on an angle, stays float.
+Products are the anchors: their operands are always int8. Any other operator joins them only if its
+operands are int8 and its result is wanted as int8. So arithmetic beside a float layer, or on an
+angle, stays float.
 """
 
 from collections import defaultdict
@@ -12,13 +13,13 @@ from math import isfinite
 from torch.fx import Node
 
 from rushlight.ir.integer.roles import Role
+from rushlight.quantization.dataflow import Dataflow, reachable
 from rushlight.quantization.feedback import needing_precision
-from rushlight.quantization.flow import Flow, reachable
 from rushlight.quantization.roles import holds_floats, operands_of, role_of
 
 Ranges = Mapping[Node, tuple[float, float]]
 
-_LEADING = (Role.PRODUCT, Role.RECURRENT, Role.EMBEDDING, Role.ATTENTION)
+_ANCHORS = (Role.PRODUCT, Role.RECURRENT, Role.EMBEDDING, Role.ATTENTION)
 _GIVING_CODES = (Role.PRODUCT, Role.EMBEDDING)
 _FUSED_INTO = {
     Role.PRODUCT: (Role.CLAMP, Role.SCALE),
@@ -28,73 +29,70 @@ _FUSED_INTO = {
     Role.TOTAL: (Role.CLAMP, Role.DECISION, Role.SCALE),
     Role.CLAMP: (Role.CLAMP,),
 }
-"""The only readers that take an operator's result as int32, before it is rounded."""
+"""For each role, the readers that take its int32 result with no requantising between."""
 _WIDEST_SCORES = 128
 """A wider range into a softmax comes from a mask, and would leave no steps for the scores."""
 
 
 @dataclass(frozen=True)
-class Selection:
+class Annotation:
     roles: dict[Node, Role]
     weighted: list[Node]
     """The operators whose weights are int8."""
     readers: dict[Node, list[Node]]
     """Each tensor that is rounded to int8, with the operators that read it so."""
     computed: set[Node]
-    """Those that exist only as int8, so that every reader gets that."""
+    """The tensors that exist only as int8, so that every reader gets the rounded value."""
     groups: list[list[Node]]
     """The tensors that share a scale."""
 
 
-def select(flow: Flow, ranges: Ranges, kept: Collection[Node], int8_io: bool) -> Selection:
+def annotate(flow: Dataflow, ranges: Ranges, kept: Collection[Node], int8_io: bool) -> Annotation:
     """`ranges` has the nodes that calibration reached, and `kept` those that must stay float."""
     roles = {node: role_of(node, flow) for node in flow.nodes}
     operands = {node: operands_of(node, role, flow) for node, role in roles.items()}
     precise = needing_precision(flow, roles) | set(flow.mutated_inputs)
-    unfit = _unfit(flow, roles, ranges)
+    without_scale = _without_scale(flow, roles, ranges)
 
     def runs(node: Node) -> bool:
-        seen = node in ranges and node not in kept and unfit.isdisjoint(operands[node])
+        seen = node in ranges and node not in kept and without_scale.isdisjoint(operands[node])
         return seen and roles[node] is not Role.FLOAT
 
     def follows(node: Node) -> bool:
-        free = node not in precise and node not in unfit
-        return runs(node) and free and roles[node] not in _LEADING and bool(operands[node])
+        free = node not in precise and node not in without_scale
+        return runs(node) and free and roles[node] not in _ANCHORS and bool(operands[node])
 
     def behind_moves(starts: list[Node]) -> set[Node]:
         return reachable(
             starts, lambda n: operands[n] if roles[n] is Role.MOVE and follows(n) else ()
         )
 
-    leaders = [node for node in flow.nodes if roles[node] in _LEADING and runs(node)]
-    for node in leaders:
+    anchors = [node for node in flow.nodes if roles[node] in _ANCHORS and runs(node)]
+    for node in anchors:
         if roles[node] is Role.ATTENTION:  # which gains nothing from int8 but a smaller cache
             caches = set(flow.states) - precise
             operands[node] = [each for each in operands[node] if behind_moves([each]) & caches]
-    givers = {n for n in leaders if roles[n] in _GIVING_CODES} - precise - unfit
+    producers = {n for n in anchors if roles[n] in _GIVING_CODES} - precise - without_scale
     ports = [n for n in (*flow.inputs, *flow.outputs) if int8_io and holds_floats(n)]
     ports = [node for node in ports if node not in flow.mutated_inputs]
-    needed = behind_moves([*ports, *(each for node in leaders for each in operands[node])])
+    needed = behind_moves([*ports, *(each for node in anchors for each in operands[node])])
 
-    # Whatever lacks an int8 operand has no int8 result, and nor has what reads it in turn.
-    given = needed | givers
-    lacking = [node for node in flow.nodes if node not in given and not follows(node)]
-    lacking = [
-        *reachable(
-            lacking, lambda n: (r for r in flow.readers[n] if n in operands[r] and r not in given)
-        )
-    ]
-    absent = set(lacking)
+    # A node with a float operand has a float result, and so on through its readers.
+    given = needed | producers
+    floats = reachable(
+        (node for node in flow.nodes if node not in given and not follows(node)),
+        lambda n: (r for r in flow.readers[n] if n in operands[r] and r not in given),
+    )
 
     def is_integer(node: Node) -> bool:
         moves = roles[node] is Role.MOVE and node in needed
-        return follows(node) and (moves or absent.isdisjoint(operands[node]))
+        return follows(node) and (moves or floats.isdisjoint(operands[node]))
 
     ends = [*needed, *flow.outputs, *flow.states]
     ends += [node for node in flow.nodes if roles[node] is Role.DECISION]
     wanted = reachable(ends, lambda node: operands[node] if is_integer(node) else ())
     integer = {node for node in wanted if is_integer(node)}
-    computed = {node for node in integer | (givers & wanted) if holds_floats(node)}
+    computed = {node for node in integer | (producers & wanted) if holds_floats(node)}
 
     def is_fused(node: Node) -> bool:
         readers, into = flow.readers[node], _FUSED_INTO.get(roles[node], ())
@@ -102,23 +100,23 @@ def select(flow: Flow, ranges: Ranges, kept: Collection[Node], int8_io: bool) ->
         return private and node in computed and roles[readers[0]] in into
 
     readers: dict[Node, list[Node]] = {node: [] for node in (*ports, *computed)}
-    for node in (*leaders, *integer):
+    for node in (*anchors, *integer):
         for operand in operands[node]:
             readers.setdefault(operand, []).append(node)
     readers = {node: readers[node] for node in flow.nodes if node in readers and not is_fused(node)}
     moves = {node: operands[node] for node in integer if roles[node] is Role.MOVE}
-    return Selection(roles, leaders, readers, computed, _groups(list(readers), moves))
+    return Annotation(roles, anchors, readers, computed, _groups(list(readers), moves))
 
 
-def _unfit(flow: Flow, roles: Mapping[Node, Role], ranges: Ranges) -> set[Node]:
+def _without_scale(flow: Dataflow, roles: Mapping[Node, Role], ranges: Ranges) -> set[Node]:
     """The tensors for which calibration gives no usable scale."""
-    unfit = {node for node in flow.nodes if node not in ranges}
+    without_scale = {node for node in flow.nodes if node not in ranges}
     for node, (low, high) in ranges.items():
         scores = any(roles[reader] is Role.SOFTMAX for reader in flow.readers[node])
         masked = scores and roles[node] is not Role.PRODUCT and high - low > _WIDEST_SCORES
         if masked or not isfinite(high - low):
-            unfit.add(node)
-    return unfit
+            without_scale.add(node)
+    return without_scale
 
 
 def _groups(nodes: list[Node], moves: Mapping[Node, list[Node]]) -> list[list[Node]]:

@@ -21,7 +21,7 @@ CAPTURED_AT: dict[Any, int] = {
     higher_order.scan: 3,
     higher_order.map_impl: 2,
 }
-"""Which argument of a branch or loop lists what its regions take last, and as it is."""
+"""For each kind of branch or loop, the position of the argument that lists its captures."""
 
 
 def nodes_in_order(module: GraphModule) -> Iterator[Node]:
@@ -47,8 +47,8 @@ def reachable(starts: Iterable[Node], following: Callable[[Node], Iterable[Node]
     return found
 
 
-class Flow:
-    """Describes the program as it was when this was made."""
+class Dataflow:
+    """A snapshot of the program's dataflow. Later edits do not change it."""
 
     def __init__(self, program: ExportedProgram) -> None:
         self.nodes = list(nodes_in_order(program.graph_module))
@@ -62,7 +62,7 @@ class Flow:
         self.tests: list[Node] = []
         """The result of each loop's test."""
         self.links = {node: _nodes([outputs[at]]) for at, node in writes.items()}
-        """For a node that computes nothing, those whose values it may take."""
+        """For each state, and each parameter or result of a region, where its value comes from."""
         self._captured: dict[Node, Node] = {}
         for node in self.nodes:
             if node.target in CAPTURED_AT:
@@ -84,7 +84,7 @@ class Flow:
         return self.links.get(node, node.all_input_nodes)
 
     def outermost(self, node: Node) -> Node:
-        """The node itself, or the one outside the region that it stands for."""
+        """The outer node that a region's parameter captures, or else the node itself."""
         return self.outermost(self._captured[node]) if node in self._captured else node
 
     def value_of(self, constant: Node) -> Any:
@@ -97,7 +97,7 @@ class Flow:
             return function(*args, **kwargs)
 
     def cycle_through(self, node: Node) -> list[Node]:
-        """In order, the nodes by way of which a state or carry affects its own next value."""
+        """The nodes through which a state or carry affects its own next value, in order."""
         later = reachable(self.readers[node], self.readers.__getitem__)
         cycle = later & reachable([node], self.sources)
         return [each for each in self.nodes if each in cycle]
@@ -114,8 +114,8 @@ class Flow:
         operands, captured = pytree.tree_leaves(lists), len(args[CAPTURED_AT[call.target]])
         loops = call.target in (higher_order.while_loop, higher_order.scan)
         starts = lists[0] if loops else []
-        givers = regions[-1:] if loops else regions
-        results = [outputs_of(region.graph) for region in givers]
+        producers = regions[-1:] if loops else regions
+        results = [outputs_of(region.graph) for region in producers]
         for region in regions:
             for at, node in enumerate(placeholders_of(region)):
                 self.links[node] = _nodes([operands[at], *results[0][: len(starts)][at : at + 1]])

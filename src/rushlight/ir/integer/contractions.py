@@ -1,4 +1,4 @@
-"""Matrix products and convolutions whose operands are codes, in part or both."""
+"""Matrix products and convolutions in which one operand is int8, or both are."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,17 +10,17 @@ import numpy as np
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.evaluator import evaluate
-from rushlight.ir.integer.codes import reach_of
-from rushlight.ir.integer.sums import INT32_LIMIT, Sum, smallest
+from rushlight.ir.integer.codes import centred_bound
+from rushlight.ir.integer.sums import INT32_LIMIT, Sum, minimal
 from rushlight.ir.program import Operation, Value
 from rushlight.ir.quantization import Quantization
 from rushlight.ir.types import FLOAT32, INT8, INT32, Array, TensorType, compact
 
-Product = kinds.MatMul | kinds.Convolution
+Contraction = kinds.MatMul | kinds.Convolution
 
 
 @dataclass(frozen=True)
-class Weights:
+class QuantizedWeights:
     """The constant `(codes - zero_points) * scales`. The three have one shape."""
 
     codes: Array
@@ -29,17 +29,17 @@ class Weights:
     """NaN where the weight is a zero that was never quantised, so that any scale will do."""
 
     @staticmethod
-    def of(codes: Array, zero_points: Array | int, scales: Array | float) -> "Weights":
+    def of(codes: Array, zero_points: Array | int, scales: Array | float) -> "QuantizedWeights":
         spread = (np.asarray(zero_points, INT8), np.asarray(scales, FLOAT32))
-        return Weights(codes, *(np.broadcast_to(each, codes.shape) for each in spread))
+        return QuantizedWeights(codes, *(np.broadcast_to(each, codes.shape) for each in spread))
 
     @property
     def arrays(self) -> tuple[Array, Array, Array]:
         return self.codes, self.zero_points, self.scales
 
 
-def move_weights(operation: Operation, parts: Sequence[Weights]) -> Weights:
-    """After an operation that only rearranges its operands."""
+def move_weights(operation: Operation, parts: Sequence[QuantizedWeights]) -> QuantizedWeights:
+    """The weights after an operation that only rearranges its operands."""
 
     def move(*arrays: Array) -> Array:
         result = TensorType(arrays[0].dtype, operation.result.shape)
@@ -47,14 +47,14 @@ def move_weights(operation: Operation, parts: Sequence[Weights]) -> Weights:
             return np.broadcast_to(small.reshape(()), result.shape)
         return evaluate(operation.kind, arrays, result)
 
-    return Weights(*map(move, *(part.arrays for part in parts)))
+    return QuantizedWeights(*map(move, *(part.arrays for part in parts)))
 
 
-def gather_weights(b: Builder, weights: Weights, axis: int, indices: Value) -> Value:
+def gather_weights(b: Builder, weights: QuantizedWeights, axis: int, indices: Value) -> Value:
     """Dequantises only the rows that are read."""
 
     def rows(array: Array) -> Value:
-        small = smallest(array)
+        small = minimal(array)
         if small.size == 1:
             return b.constant(small.reshape(()), FLOAT32)
         shape = (*small.shape[:axis], array.shape[axis], *small.shape[axis + 1 :])
@@ -62,7 +62,7 @@ def gather_weights(b: Builder, weights: Weights, axis: int, indices: Value) -> V
 
     codes = b.cast(b.gather(b.constant(weights.codes), axis, indices), FLOAT32)
     steps = b.apply("subtract", codes, rows(weights.zero_points))
-    return b.apply("multiply", steps, rows(np.nan_to_num(smallest(weights.scales))))
+    return b.apply("multiply", steps, rows(np.nan_to_num(minimal(weights.scales))))
 
 
 def codes_by_codes(
@@ -70,7 +70,7 @@ def codes_by_codes(
 ) -> Sum:
     """A matrix product of two tensors that both vary."""
     kind = kinds.MatMul((first.zero_point, second.zero_point))
-    largest = reach_of(first.zero_point) * reach_of(second.zero_point)
+    largest = centred_bound(first.zero_point) * centred_bound(second.zero_point)
     sums = (
         Sum.of(b.emit(kind, *pair), first.scale * second.scale, largest * pair[0].shape[-1])
         for pair in _chunks(b, x, y, (INT32_LIMIT - 1) // largest)
@@ -79,13 +79,13 @@ def codes_by_codes(
 
 
 def codes_by_weights(
-    b: Builder, kind: Product, x: Value, quantization: Quantization, weights: Weights
+    b: Builder, kind: Contraction, x: Value, quantization: Quantization, weights: QuantizedWeights
 ) -> Sum | None:
-    """Where one sum could overflow, the input channels are split among several."""
+    """Int8 activations by int8 weights. A sum that could overflow is split by input channel."""
     if not (channels := _per_channel(kind, weights)):
         return None
     zero_points, scales = channels
-    summed, reach = _summed_axes(kind, weights), reach_of(quantization.zero_point)
+    summed, reach = _summed_axes(kind, weights), centred_bound(quantization.zero_point)
     if isinstance(kind, kinds.Convolution):
         kind = replace(kind, zero_point=quantization.zero_point)
     else:
@@ -109,7 +109,9 @@ def codes_by_weights(
     return reduce(Sum.plus, sums)
 
 
-def floats_by_weights(b: Builder, kind: Product, x: Value, weights: Weights) -> Value | None:
+def floats_by_weights(
+    b: Builder, kind: Contraction, x: Value, weights: QuantizedWeights
+) -> Value | None:
     if not (channels := _per_channel(kind, weights)):
         return None
     zero_points, scales = channels
@@ -122,8 +124,8 @@ def floats_by_weights(b: Builder, kind: Product, x: Value, weights: Weights) -> 
     return b.apply("subtract", by(weights.codes), by(weights.zero_points))
 
 
-def _centred(b: Builder, kind: Product, x: Value, columns: Value, zero_points: Array) -> Value:
-    """Weights have no zero point in a product, so one that is not zero costs a second."""
+def _centred(b: Builder, kind: Contraction, x: Value, columns: Value, zero_points: Array) -> Value:
+    """Kernels take symmetric weights, so a zero point costs a second product to subtract."""
     sums = b.emit(kind, x, columns)
     if not zero_points.any():
         return sums
@@ -131,15 +133,15 @@ def _centred(b: Builder, kind: Product, x: Value, columns: Value, zero_points: A
     return b.apply("subtract", sums, excess)
 
 
-def _summed_axes(kind: Product, weights: Weights) -> tuple[int, ...]:
+def _summed_axes(kind: Contraction, weights: QuantizedWeights) -> tuple[int, ...]:
     rank = weights.codes.ndim
     return tuple(range(0 if isinstance(kind, kinds.Convolution) else rank - 2, rank - 1))
 
 
-def _per_channel(kind: Product, weights: Weights) -> tuple[Array, Array] | None:
-    """The zero points and scales, if they are the same throughout each sum."""
+def _per_channel(kind: Contraction, weights: QuantizedWeights) -> tuple[Array, Array] | None:
+    """The zero point and scale of each output channel, or None if they vary within a channel."""
     summed = _summed_axes(kind, weights)
-    zero_points, scales = smallest(weights.zero_points), compact(weights.scales)
+    zero_points, scales = minimal(weights.zero_points), compact(weights.scales)
     least, most = (f.reduce(scales, summed, keepdims=True) for f in (np.fmin, np.fmax))
     if (least < most).any() or any(zero_points.shape[axis] > 1 for axis in summed):
         return None

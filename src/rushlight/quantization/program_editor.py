@@ -15,12 +15,12 @@ from rushlight.graph.origins import copy_origin
 from rushlight.graph.signature import destinations, inputs_of, rebuild_signature
 from rushlight.graph.torch_internals import reserve_names, update_program
 from rushlight.graph.values import fake_mode_of, set_value
-from rushlight.quantization.flow import CAPTURED_AT, nodes_in_order, placeholders_of
+from rushlight.quantization.dataflow import CAPTURED_AT, nodes_in_order, placeholders_of
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
-class Editor:
+class ProgramEditor:
     """The program is valid again once `finish` has run."""
 
     def __init__(self, program: ExportedProgram) -> None:
@@ -55,7 +55,7 @@ class Editor:
         return node
 
     def call_after(self, place: Node, like: Node, target: Any, *args: Any) -> Node:
-        """A new call that seems to come from the same line of the model as `like`."""
+        """Inserts a call after `place`, with the source location of `like`."""
         while place.op == "placeholder" and place.next.op == "placeholder":
             place = place.next
         with place.graph.inserting_after(place):
@@ -66,13 +66,13 @@ class Editor:
             set_value(node, target(*values))
         return node
 
-    def bring(self, node: Node, graph: Graph) -> Node:
-        """A node of the top-level graph, as a region at any depth sees it."""
+    def capture_into(self, node: Node, graph: Graph) -> Node:
+        """Passes a node of the top-level graph into a region, and returns its placeholder there."""
         if node.graph is graph:
             return node
         call = self._callers[graph]
         at = CAPTURED_AT[call.target]
-        call.update_arg(at, (*list[Any](call.args)[at], self.bring(node, call.graph)))
+        call.update_arg(at, (*list[Any](call.args)[at], self.capture_into(node, call.graph)))
         for region in regions_of(call):
             first = next(each for each in region.graph.nodes if each.op != "placeholder")
             with region.graph.inserting_before(first):

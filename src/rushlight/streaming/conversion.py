@@ -24,8 +24,8 @@ from rushlight.graph.signature import destinations, inputs_of, set_outputs
 from rushlight.graph.torch_internals import pytree
 from rushlight.graph.values import set_value
 from rushlight.streaming import recurrence, windows
-from rushlight.streaming.editor import Editor, Indivisible, Timed, aten
-from rushlight.streaming.frames import Timings, by_frame, is_filled
+from rushlight.streaming.frames import Chunks, by_frame, is_filled
+from rushlight.streaming.stream_editor import Chunk, IndivisibleChunk, StreamEditor, aten
 
 Axes = int | Sequence[int | None]
 _RULES = {**windows.RULES, **recurrence.RULES}
@@ -52,7 +52,7 @@ def stream(
     with quiet():
         try:
             return _stream(functionalize(whole), axis, chunk)
-        except Indivisible as error:
+        except IndivisibleChunk as error:
             stride = _total_stride(whole, axis)
             problem = f"a chunk of {chunk} is no multiple of the network's total stride, {stride}."
             raise refusal(origin_of(error.node), problem, f"Use chunk={stride}.") from None
@@ -64,56 +64,56 @@ def _total_stride(whole: ExportedProgram, axis: Axes) -> int:
         try:
             _stream(functionalize(whole), axis, stride)
             return stride
-        except Indivisible as error:
+        except IndivisibleChunk as error:
             stride *= error.factor
 
 
 def _stream(program: ExportedProgram, axis: Axes, chunk: int) -> tuple[ExportedProgram, Any]:
     specs = inputs_of(program)
     inputs = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
-    axes, editor = _axes_of_time(inputs, axis), Editor(program)
-    timings: dict[Node, Timed] = {}
+    axes, editor = _axes_of_time(inputs, axis), StreamEditor(program)
+    chunks: dict[Node, Chunk] = {}
     calls = [node for node in program.graph.nodes if node.op == "call_function"]
     # Rules read the whole sequence's shapes from the old nodes, so inputs get stand-ins for now.
     for node, along in axes.items():
         editor.node = next(iter(calls), editor.node)
         shape = [chunk if n == along else size for n, size in enumerate(node.meta["val"].shape)]
-        timings[node] = Timed(editor.call(aten.new_empty.default, node, shape), along, chunk)
+        chunks[node] = Chunk(editor.call(aten.new_empty.default, node, shape), along, chunk)
     for node in calls:
         editor.node = node
-        if name_of(node).startswith("aten::_assert") and node.args[0] in timings:
+        if name_of(node).startswith("aten::_assert") and node.args[0] in chunks:
             program.graph.erase_node(node)
-        elif not is_filled(node) and any(each in timings for each in node.all_input_nodes):
-            timings[node] = _streamed(editor, node, timings)
+        elif not is_filled(node) and any(each in chunks for each in node.all_input_nodes):
+            chunks[node] = _streamed(editor, node, chunks)
 
     editor.node = program.graph.output_node()
-    given = (node for node in editor.node.all_input_nodes if node in timings)
-    ends = {node: editor.delayed(timings[node], 0) for node in list(given)}
+    given = (node for node in editor.node.all_input_nodes if node in chunks)
+    ends = {node: editor.delayed(chunks[node], 0) for node in list(given)}
     outputs, writes = outputs_of(program.graph), destinations(program)
     delays = [ends[n].delay if n in ends else 0 for at, n in enumerate(outputs) if at not in writes]
     set_outputs(program.graph, [ends[each].node if each in ends else each for each in outputs])
-    for old, timed in timings.items():  # what is left of them only gives a type to new tensors
-        old.replace_all_uses_with(timed.node, is_filled)
+    for old, new in chunks.items():  # `new_zeros` and its like still read a type from them
+        old.replace_all_uses_with(new.node, is_filled)
     editor.finish()
     for node in axes:
-        timings[node].node.replace_all_uses_with(node)
-        set_value(node, timings[node].node.meta["val"])
+        chunks[node].node.replace_all_uses_with(node)
+        set_value(node, chunks[node].node.meta["val"])
     remove_dead_code(program.graph_module)
     _give_examples(program, inputs, axes)
     return rebuild_signature(program), pytree.tree_unflatten(delays, program.call_spec.out_spec)
 
 
-def _streamed(editor: Editor, node: Node, timings: Timings) -> Timed:
+def _streamed(editor: StreamEditor, node: Node, chunks: Chunks) -> Chunk:
     name, first, made = name_of(node), node.all_input_nodes[0], None
     if node.target is operator.getitem and name_of(first) in recurrence.RECURRENT:
-        return timings[first]
+        return chunks[first]
     if name == "aten::cat":
-        made = windows.zeros_joined_on(editor, node, timings)
+        made = windows.concatenated_padding(editor, node, chunks)
     elif rule := _RULES.get(name.removesuffix("_copy")):
-        if [each for each in node.all_input_nodes if each in timings] != [first]:
+        if [each for each in node.all_input_nodes if each in chunks] != [first]:
             raise editor.refuse("its weights or its first state change with time")
-        made = rule(editor, node, timings[first])
-    return made or by_frame(editor, node, timings)
+        made = rule(editor, node, chunks[first])
+    return made or by_frame(editor, node, chunks)
 
 
 def _axes_of_time(inputs: list[Node], axis: Axes) -> dict[Node, int]:

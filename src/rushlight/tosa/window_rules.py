@@ -10,12 +10,12 @@ from rushlight.ir import kinds
 from rushlight.ir.kinds import Window
 from rushlight.ir.program import Operation, Value
 from rushlight.ir.types import FLOAT32, INT8, INT32, Array, Shape
-from rushlight.tosa.graph import Graph, Tensor, Unsupported
+from rushlight.tosa.graph import Graph, NotInTosa, Tensor
 from rushlight.tosa.patterns import per_channel
 
 
 def with_bias(g: Graph, value: Value) -> Tensor | None:
-    """A convolution and the sum after it, as the one operator that they are in TOSA."""
+    """Matches a convolution plus a bias, which is one operator in TOSA."""
     if value.kind != kinds.Elementwise("add"):
         return None
     operation = value.operands[0].operation
@@ -34,7 +34,7 @@ def _is_convolution(operation: Operation) -> bool:
     return isinstance(operation.kind, kinds.Convolution)
 
 
-def product(g: Graph, kind: kinds.MatMul | kinds.Convolution, operation: Operation) -> Tensor:
+def contraction(g: Graph, kind: kinds.MatMul | kinds.Convolution, operation: Operation) -> Tensor:
     result = operation.result
     if isinstance(kind, kinds.Convolution) or _is_convolution(operation):
         return _convolve(g, operation, np.zeros(1, result.dtype))
@@ -49,12 +49,12 @@ def product(g: Graph, kind: kinds.MatMul | kinds.Convolution, operation: Operati
 def _convolve(g: Graph, operation: Operation, bias: Array) -> Tensor:
     kind, (x, weights), result = operation.kind, operation.operands, operation.result
     if isinstance(kind, kinds.MatMul):
-        image = g.reshape(g.tensor(x), (1, x.size // x.shape[-1], x.shape[-1]))
+        source = g.reshape(g.tensor(x), (1, x.size // x.shape[-1], x.shape[-1]))
         kind = kinds.Convolution((Window(1),), zero_point=kind.zero_points[0])
     else:
-        image = g.tensor(x)
+        source = g.tensor(x)
     assert isinstance(kind, kinds.Convolution)
-    image, windows, positions = _fitted(g, image, kind.windows)
+    source, windows, positions = _fitted(g, source, kind.windows)
     sizes, (depth, width) = tuple(window.size for window in windows), weights.shape[-2:]
     keep = g.constant if x.dtype == INT8 else g.weight
     taps = (
@@ -62,11 +62,11 @@ def _convolve(g: Graph, operation: Operation, bias: Array) -> Tensor:
     )
     bias = np.broadcast_to(bias, width)
 
-    def emit(name: str, image: Tensor, taps: Tensor, bias: Array) -> Tensor:
+    def emit(name: str, source: Tensor, taps: Tensor, bias: Array) -> Tensor:
         zero_points = g.constant(kind.zero_point, x.dtype), g.constant(0, x.dtype)
         return g.emit(
             name,
-            [image, taps, keep(bias), *zero_points],
+            [source, taps, keep(bias), *zero_points],
             result.dtype,
             (*positions, len(bias)),
             pad=_padding(windows),
@@ -79,12 +79,12 @@ def _convolve(g: Graph, operation: Operation, bias: Array) -> Tensor:
     share = width // kind.groups
     if depth == 1 and kind.groups > 1:
         taps = g.reshape(taps, (*sizes, kind.groups, share))
-        return g.reshape(emit("DEPTHWISE_CONV2D", image, taps, bias), result.shape)
+        return g.reshape(emit("DEPTHWISE_CONV2D", source, taps, bias), result.shape)
     taps = g.transpose(g.reshape(taps, (*sizes, depth, width)), (3, 0, 1, 2))
     parts = [
         emit(
             "CONV2D",
-            g.slice(image, 3, group * depth, depth),
+            g.slice(source, 3, group * depth, depth),
             g.slice(taps, 0, group * share, share),
             bias[group * share :][:share],
         )
@@ -94,12 +94,12 @@ def _convolve(g: Graph, operation: Operation, bias: Array) -> Tensor:
 
 
 def maximum_pool(g: Graph, kind: kinds.Pool, operation: Operation) -> Tensor:
-    image, windows, positions = _fitted(g, g.tensor(operation.operands[0]), kind.windows)
+    source, windows, positions = _fitted(g, g.tensor(operation.operands[0]), kind.windows)
     pooled = g.emit(
         "MAX_POOL2D",
-        [image],
-        image.dtype,
-        (*positions, image.shape[3]),
+        [source],
+        source.dtype,
+        (*positions, source.shape[3]),
         kernel=[window.size for window in windows],
         stride=[window.stride for window in windows],
         pad=_padding(windows),
@@ -113,20 +113,23 @@ def _padding(windows: Sequence[Window]) -> list[int]:
 
 
 def _fitted(
-    g: Graph, image: Tensor, windows: Sequence[Window]
+    g: Graph, source: Tensor, windows: Sequence[Window]
 ) -> tuple[Tensor, list[Window], Shape]:
-    """TOSA wants two spatial axes, on which the last window ends just where the padding does."""
+    """Gives the input two spatial axes, and trims it so that the last window ends at its edge.
+
+    TOSA requires both. Also returns the windows to use, and the result's leading shape.
+    """
     if len(windows) == 1:
-        image = g.reshape(image, (image.shape[0], 1, *image.shape[1:]))
+        source = g.reshape(source, (source.shape[0], 1, *source.shape[1:]))
         windows = (Window(1), *windows)
-    fitted, positions = [], [image.shape[0]]
+    fitted, positions = [], [source.shape[0]]
     for axis, window in enumerate(windows, 1):
-        length, count = image.shape[axis], window.positions(image.shape[axis])
+        length, count = source.shape[axis], window.positions(source.shape[axis])
         span = (count - 1) * window.stride + (window.size - 1) * window.dilation + 1
         if span <= window.before:
-            raise Unsupported("every window lies wholly in the padding")
-        image = g.slice(image, axis, 0, min(span - window.before, length))
+            raise NotInTosa("every window lies wholly in the padding")
+        source = g.slice(source, axis, 0, min(span - window.before, length))
         after = max(span - window.before - length, 0)
         fitted.append(replace(window, after=after, stride=window.stride if count > 1 else 1))
         positions.append(count)
-    return image, fitted, tuple(positions)
+    return source, fitted, tuple(positions)

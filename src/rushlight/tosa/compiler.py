@@ -1,4 +1,4 @@
-"""From a whole program to one TOSA file for each method."""
+"""Compiles a whole program to TOSA, with one file for each method."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from rushlight.ir.state_format import lay_out_state
 from rushlight.ir.types import INT32, INT64
 from rushlight.tosa.bounds import limits, within
 from rushlight.tosa.devices import Npu, uses_float
-from rushlight.tosa.files import Label, Written, draft
+from rushlight.tosa.files import Label, TosaFiles, draft
 from rushlight.tosa.graph import Problems
 from rushlight.tosa.preparation import prepare
 from rushlight.tosa.serialisation import constant_bytes
@@ -29,7 +29,7 @@ def compile_to_tosa(program: Program, name: str, npu: Npu | None = None) -> Bund
         raise refusals(problems, _QUANTISE * needs_int8 + _DELEGATE)
 
     states, initial = _initial_state(program)
-    written = Written(npu)
+    written = TosaFiles(npu)
     for method, each, (_, inputs, outputs) in zip(program.methods, drafts, bodies, strict=True):
         written.add(method.name, each, inputs, outputs, method.name)
     report = Report(len(initial), 0, 0, sum(constant_bytes(each.main) for each in drafts))
@@ -39,7 +39,10 @@ def compile_to_tosa(program: Program, name: str, npu: Npu | None = None) -> Bund
 
 
 def _body(program: Program, method: Method) -> tuple[Region, list[Label], list[Label]]:
-    """Without what is empty, the state that the method ignores, and next values that are old."""
+    """The method's body, with a label for each parameter and result.
+
+    Drops empty tensors, unused state, and outputs for state that does not change.
+    """
     signature, following = method.signature, method.next_values
     labels: dict[Value, Label] = {
         value: (port.name, "input", number)
