@@ -26,31 +26,31 @@ def check_together(target, cases, atol=1e-4):
     agrees_with_evaluator(program, [arrays], target, atol=atol)
 
 
-def random_window(chance, length):
+def random_window(rng, length):
     size, stride, dilation = (
-        int(chance.choice(c)) for c in ([1, 2, 3, 3, 5, 9], [1, 1, 2, 3], [1, 1, 2])
+        int(rng.choice(c)) for c in ([1, 2, 3, 3, 5, 9], [1, 1, 2, 3], [1, 1, 2])
     )
-    before, after = map(int, chance.integers(0, size + 1, 2))
+    before, after = map(int, rng.integers(0, size + 1, 2))
     missing = max((size - 1) * dilation + 1 - length - before - after, 0)
     return Window(size, stride, dilation, before, after + missing)
 
 
-def convolution(chance):
-    space = [int(n) for n in chance.integers(1, 20, chance.integers(1, 3))]
-    windows = tuple(random_window(chance, length) for length in space)
+def convolution(rng):
+    space = [int(n) for n in rng.integers(1, 20, rng.integers(1, 3))]
+    windows = tuple(random_window(rng, length) for length in space)
     groups, inputs, outputs = [
-        (1, *chance.integers(1, 40, 2)),
-        (chance.integers(2, 40), 1, 1),
-        (chance.integers(2, 4), *chance.integers(1, 12, 2)),
-    ][chance.integers(3)]
-    x = chance.standard_normal((chance.integers(1, 3), *space, groups * inputs), np.float32)
-    w = chance.standard_normal(
+        (1, *rng.integers(1, 40, 2)),
+        (rng.integers(2, 40), 1, 1),
+        (rng.integers(2, 4), *rng.integers(1, 12, 2)),
+    ][rng.integers(3)]
+    x = rng.standard_normal((rng.integers(1, 3), *space, groups * inputs), np.float32)
+    w = rng.standard_normal(
         (*(each.size for each in windows), inputs, groups * outputs), np.float32
     )
     kind, bias, fixed = (
         kinds.Convolution(windows, int(groups)),
         w[(0,) * (w.ndim - 1)],
-        chance.random() < 0.8,
+        rng.random() < 0.8,
     )
 
     def make(b, x, weights):
@@ -60,12 +60,12 @@ def convolution(chance):
     return (x, w), make
 
 
-def product(chance):
-    rows, depth, columns = (int(chance.choice([1, 2, 3, 7, 16, 33, 100])) for _ in range(3))
-    batch = [(), (2,), (2, 3)][chance.integers(3)]
-    x = chance.standard_normal((*batch, rows, depth), np.float32)
-    w = chance.standard_normal((*batch[: 2 * chance.integers(2)], columns, depth), np.float32)
-    fixed = chance.integers(3)
+def product(rng):
+    rows, depth, columns = (int(rng.choice([1, 2, 3, 7, 16, 33, 100])) for _ in range(3))
+    batch = [(), (2,), (2, 3)][rng.integers(3)]
+    x = rng.standard_normal((*batch, rows, depth), np.float32)
+    w = rng.standard_normal((*batch[: 2 * rng.integers(2)], columns, depth), np.float32)
+    fixed = rng.integers(3)
 
     def make(b, rows, weights):
         rows, weights = (
@@ -77,51 +77,49 @@ def product(chance):
     return (x, w), make
 
 
-def attention(chance, one_mask=False):
-    groups, share, queries = map(int, chance.integers(1, 4, 3))
-    queries = int(chance.integers(13, 40)) if one_mask else queries
-    slots, depth, width = (int(chance.choice([1, 5, 8, 20, 64, 70, 150])) for _ in range(3))
-    query = chance.standard_normal((2, groups * share, queries, depth), np.float32)
-    keys, values = (
-        chance.standard_normal((2, groups, slots, n), np.float32) for n in (depth, width)
-    )
-    first, stop = sorted(chance.integers(0, slots + 1, 2))
-    seen = chance.random((2, 1, 1 if one_mask else queries, slots)) < chance.choice([0.5, 1])
+def attention(rng, one_mask=False):
+    groups, share, queries = map(int, rng.integers(1, 4, 3))
+    queries = int(rng.integers(13, 40)) if one_mask else queries
+    slots, depth, width = (int(rng.choice([1, 5, 8, 20, 64, 70, 150])) for _ in range(3))
+    query = rng.standard_normal((2, groups * share, queries, depth), np.float32)
+    keys, values = (rng.standard_normal((2, groups, slots, n), np.float32) for n in (depth, width))
+    first, stop = sorted(rng.integers(0, slots + 1, 2))
+    seen = rng.random((2, 1, 1 if one_mask else queries, slots)) < rng.choice([0.5, 1])
     seen[..., :first] = seen[..., stop:] = False
     unread = ~seen.any((0, 1, 2))
     keys[:, :, unread] = values[:, :, unread] = np.nan
-    bias = np.where(seen, chance.standard_normal(seen.shape), -np.inf).astype(np.float32)
+    bias = np.where(seen, rng.standard_normal(seen.shape), -np.inf).astype(np.float32)
 
     def make(b, query, keys, values, mask):
         mask = b.broadcast(mask, (*query.shape[:3], slots))
         return b.emit(kinds.Attention(depth**-0.5), query, keys, values, mask)
 
-    return (query, keys, values, seen if chance.random() < 0.5 else bias), make
+    return (query, keys, values, seen if rng.random() < 0.5 else bias), make
 
 
-def encoder_attention(chance):
-    return attention(chance, one_mask=True)
+def encoder_attention(rng):
+    return attention(rng, one_mask=True)
 
 
-def along_axes(chance):
-    shape = tuple(int(chance.choice([1, 3, 8, 21])) for _ in range(3))
-    x, axis = chance.integers(-3, 4, shape).astype(np.float32) / 2, int(chance.integers(3))
-    x[chance.random(shape) < 0.01] = np.nan
-    function = str(chance.choice(["add", "maximum", "minimum", "multiply"]))
+def along_axes(rng):
+    shape = tuple(int(rng.choice([1, 3, 8, 21])) for _ in range(3))
+    x, axis = rng.integers(-3, 4, shape).astype(np.float32) / 2, int(rng.integers(3))
+    x[rng.random(shape) < 0.01] = np.nan
+    function = str(rng.choice(["add", "maximum", "minimum", "multiply"]))
     kind = [
-        kinds.Reduce(function, tuple(sorted({axis, int(chance.integers(3))}))),
-        kinds.ArgReduce(str(chance.choice(["maximum", "minimum"])), axis),
+        kinds.Reduce(function, tuple(sorted({axis, int(rng.integers(3))}))),
+        kinds.ArgReduce(str(rng.choice(["maximum", "minimum"])), axis),
         kinds.Cumulate(function, axis),
-        kinds.ArgSort(axis, bool(chance.integers(2))),
+        kinds.ArgSort(axis, bool(rng.integers(2))),
         kinds.Softmax(axis),
-        kinds.Pool(str(chance.choice(["add", "maximum"])), (random_window(chance, shape[1]),)),
-    ][chance.integers(6)]
+        kinds.Pool(str(rng.choice(["add", "maximum"])), (random_window(rng, shape[1]),)),
+    ][rng.integers(6)]
     return (x,), lambda b, x: b.emit(kind, x)
 
 
-def views(chance):
-    x = chance.standard_normal((4, 6, 10), np.float32)
-    seed = chance.integers(1 << 30)
+def views(rng):
+    x = rng.standard_normal((4, 6, 10), np.float32)
+    seed = rng.integers(1 << 30)
 
     def make(b, x):
         own = np.random.default_rng(seed)
@@ -153,15 +151,13 @@ def views(chance):
     "family", [convolution, product, attention, encoder_attention, along_axes, views]
 )
 def test_random_shapes_match_the_evaluator(family, seed, target):
-    chance = np.random.default_rng(seed)
-    check_together(target, [family(chance) for _ in range(PER_PROGRAM)])
+    rng = np.random.default_rng(seed)
+    check_together(target, [family(rng) for _ in range(PER_PROGRAM)])
 
 
 def test_products_larger_than_the_cache_are_blocked(target):
-    chance = np.random.default_rng(0)
-    x, w = (
-        chance.standard_normal(shape, np.float32) for shape in ((1, 41, 37, 64), (3, 3, 64, 40))
-    )
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(shape, np.float32) for shape in ((1, 41, 37, 64), (3, 3, 64, 40)))
     kind = kinds.Convolution((Window(3, before=1, after=1),) * 2)
     cases = [
         ((x,), lambda b, x: b.emit(kind, x, b.constant(w))),

@@ -15,13 +15,15 @@ from rushlight.c.emit.names import model_prefix
 from rushlight.c.emit.public_functions import PublicFunction, public_functions
 from rushlight.c.emit.renderer import KernelSet
 from rushlight.c.emit.weight_storage import LARGEST_LITERAL_BYTES, EmbeddedWeights, ExternalWeights
+from rushlight.c.listings import format_plan, format_steps
 from rushlight.c.memory.bufferization import bufferize
 from rushlight.c.memory.checker import check
 from rushlight.c.memory.planning import Plan, plan
-from rushlight.c.passes.legalize import prepare
-from rushlight.c.passes.legalize_int8 import prepare_codes
+from rushlight.c.passes.legalize import legalize
+from rushlight.c.passes.legalize_int8 import legalize_int8
 from rushlight.c.schedule.lower_to_steps import lower_to_steps
 from rushlight.c.weights.constant_pool import ConstantPool
+from rushlight.dump import NO_DUMP, Dump
 from rushlight.ir.passes.encode_weights import WeightType, encode_weights
 from rushlight.ir.passes.fuse_attention import fuse_attention
 from rushlight.ir.passes.hoist_projections import hoist_projections
@@ -31,7 +33,7 @@ from rushlight.ir.rewrite import run_passes
 from rushlight.ir.state_format import lay_out_state
 from rushlight.targets import Target
 
-PASSES = (fuse_attention, hoist_projections, make_rings, prepare_codes, prepare)
+PASSES = (fuse_attention, hoist_projections, make_rings, legalize_int8, legalize)
 
 
 @dataclass(frozen=True)
@@ -54,15 +56,15 @@ class Options:
     """How large float weights are stored. The arithmetic is float32 in any case."""
 
 
-def compile_to_c(program: Program, options: Options) -> Bundle:
-    program = run_passes(program, [*PASSES, partial(encode_weights, dtype=options.weight_dtype)])
-    target = options.target
+def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bundle:
+    encode = partial(encode_weights, dtype=options.weight_dtype)
+    program, target = run_passes(program, [*PASSES, encode], dump), options.target
     offsets, state_bytes = lay_out_state([state.type for state in program.states])
     pool = ConstantPool(target)
     pool.share_tables(program)
     functions = public_functions(program, offsets)
-    plans = [_plan(function, pool) for function in functions]
-    methods = list(zip(functions[: len(program.methods)], plans, strict=False))
+    plans = [_plan(f, pool, dump if f.role == "method" else NO_DUMP) for f in functions]
+    methods = [pair for pair in zip(functions, plans, strict=True) if pair[0].role == "method"]
 
     prefix = model_prefix(options.name, [function.name for function in functions])
     large = pool.size > LARGEST_LITERAL_BYTES
@@ -71,6 +73,7 @@ def compile_to_c(program: Program, options: Options) -> Bundle:
     emitter = Emitter(kernels := KernelSet(target), storage)
     definitions = list(map(emitter.definition, functions, plans))
     code = "\n".join([*kernels.definitions(), *definitions])
+    dump.write("loops.c", "\n".join, kernels.definitions())
     storage.blob.seal(code)
 
     report = Report(
@@ -109,13 +112,15 @@ def compile_to_c(program: Program, options: Options) -> Bundle:
     return Bundle(manifest, contents)
 
 
-def _plan(function: PublicFunction, pool: ConstantPool) -> Plan:
+def _plan(function: PublicFunction, pool: ConstantPool, dump: Dump) -> Plan:
     """Schedules one function, gives each of its buffers a place, and checks the outcome."""
     steps = lower_to_steps(function.body, function.destinations, pool)
+    dump.write(f"steps-{function.name}.txt", format_steps, steps)
     provided = {buffer: place for buffer, place in function.provided.items() if buffer.size}
     results = dict.fromkeys(d.buffer for d in function.destinations if d.buffer in provided)
     parameters = [buffer for buffer in function.body.parameters if buffer in provided]
     buffered = bufferize(steps, [each for each in parameters if each not in results], results)
     planned = plan(buffered, provided, 4 * pool.target.lanes)
+    dump.write(f"plan-{function.name}.txt", format_plan, planned)
     check(planned, parameters, results)
     return planned

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rushlight import __version__
+from rushlight.targets import TARGETS
 
 _EPILOGUE = """\
 MODEL is a .pt2 file, or file.py:function. The function returns a module and either one tuple of
@@ -16,11 +17,11 @@ CALLS is an .npz file with one array for each input, under the input's name, and
 an extra first axis. It may also be one .npy file, or a folder of .npy files named so.
 
 examples:
-  rushlight compile model.py:build -o out --target cortex-m4
+  rushlight compile model.py:build -o out --target c
   rushlight verify model.pt2 --inputs calls.npz
   rushlight run out --inputs calls.npz -o results.npz
 """
-_TARGETS = "host (the default), c, avx2, neon, cortex-m4, cortex-m7, cortex-m55 or tosa"
+_TARGETS = f"host (the default), {', '.join(TARGETS)} or tosa"
 
 
 def make_parser() -> ArgumentParser:

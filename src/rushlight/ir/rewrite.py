@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
+from rushlight.dump import NO_DUMP, Dump
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
+from rushlight.ir.printer import format_program
 from rushlight.ir.program import Method, Operation, Program, Region, State, Value, types_of
 from rushlight.ir.verifier import verify_program
 
@@ -113,9 +116,13 @@ def users_in(program: Program) -> Users:
     return {value: users for pairs in found for value, users in pairs if not value.is_constant}
 
 
-def run_passes(program: Program, passes: Sequence[Callable[[Program], Program]]) -> Program:
+def run_passes(
+    program: Program, passes: Sequence[Callable[[Program], Program]], dump: Dump = NO_DUMP
+) -> Program:
     """Runs the passes in order, and verifies what each one gives."""
     for transform in passes:
         program = transform(program)
+        name = (transform.func if isinstance(transform, partial) else transform).__name__
+        dump.write(f"ir-{name}.txt", format_program, program)
         verify_program(program)
     return program

@@ -1,9 +1,8 @@
-"""The instruction sets. Nothing outside this folder names one."""
+"""One record for each instruction set or board. It imports nothing heavy, for `--help`."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from rushlight.ir.types import DType
 from rushlight.targets import boards
 from rushlight.targets.microkernels import (
     Microkernel,
@@ -11,6 +10,9 @@ from rushlight.targets.microkernels import (
     int8_depthwise,
     int8_dots,
 )
+
+INTRINSICS_HEADERS = r"\w*intrin|arm_(acle|[a-z]{2}16|mve\w*|neon)"
+"""Matches the headers of compilers, which a model's header must not hide."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,7 @@ class Target:
         floats = float_microkernels(self.lanes, self.panel_vectors, self.accumulators)
         return [*floats, *self.int8_microkernels]
 
-    def microkernel(
-        self, inputs: DType, weights: DType, depthwise: bool, pixels: int
-    ) -> Microkernel:
+    def microkernel(self, inputs: str, weights: str, depthwise: bool, pixels: int) -> Microkernel:
         """The first for these types, unless it would gather half a tile of pixels or less."""
         return next(
             each

@@ -2,23 +2,20 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from rushlight.ir.types import FLOAT32, INT8, DType
-
 _INT8_BLOCK = 64
 """The most columns whose int32 sums are held at once. The headers know it as `RL_BLOCK`."""
 _LARGEST_TILE_SIDE = 8
 """In pixels, or in vectors."""
-_FLOAT_LOADS = {FLOAT32: "v_load", np.dtype(np.float16): "v_load_f16", INT8: "v_load_i8"}
+_FLOAT_LOADS = {"float32": "v_load", "float16": "v_load_f16", "int8": "v_load_i8"}
 
 
 @dataclass(frozen=True)
 class Microkernel:
     """Computes one tile of a GEMM or convolution: a few pixels by a few columns."""
 
-    inputs: DType
-    weights: DType
+    inputs: str
+    weights: str
+    """Element types, by NumPy's names."""
     depthwise: bool
     intrinsic: str
     """The C function that loads a vector of weights for float inputs, or sums a tile of int8."""
@@ -44,7 +41,7 @@ def float_microkernels(lanes: int, panel_vectors: int, accumulators: int) -> lis
     widths = range(1, min(accumulators, _LARGEST_TILE_SIDE) + 1)
     tiles = tuple((min(accumulators // n, _LARGEST_TILE_SIDE), n * lanes) for n in widths)
     return [
-        Microkernel(FLOAT32, weights, depthwise, load, tiles, panel_vectors * lanes, lanes)
+        Microkernel("float32", weights, depthwise, load, tiles, panel_vectors * lanes, lanes)
         for weights, load in _FLOAT_LOADS.items()
         for depthwise in (False, True)
     ]
@@ -61,11 +58,11 @@ def int8_dots(
     """The routine `q_dots_<pixels>`, which takes inputs from `q_widen_<pixels>` if it `widens`."""
     widen, tiles = f"q_widen_{pixels}" if widens else None, ((pixels, _INT8_BLOCK),)
     packing = (panel, panel, depth_step, split, order)
-    return Microkernel(INT8, INT8, False, f"q_dots_{pixels}", tiles, *packing, True, widen)
+    return Microkernel("int8", "int8", False, f"q_dots_{pixels}", tiles, *packing, True, widen)
 
 
 def int8_depthwise(channels: int) -> Microkernel:
     """The routine `q_depthwise`, which takes so many channels at a time."""
     return Microkernel(
-        INT8, INT8, True, "q_depthwise", ((1, _INT8_BLOCK),), channels, 1, gathers=True
+        "int8", "int8", True, "q_depthwise", ((1, _INT8_BLOCK),), channels, 1, gathers=True
     )

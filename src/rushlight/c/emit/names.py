@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from functools import cache
 from importlib.resources import files
 
+from rushlight.targets import INTRINSICS_HEADERS
+
 _KEYWORDS = """
 alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t char32_t
 char8_t class co_await co_return co_yield compl complex concept const const_cast consteval constexpr
@@ -40,7 +42,7 @@ package_source preinstall prn rebuild_cache test zero_check
 """What CMake keeps for its own targets and keywords, and Windows for its devices."""
 _TAKEN_PREFIX = re.compile(
     r"[frswx]"  # as in the C library's R_OK and S_OK
-    r"|\w*intrin|arm_(acle|[a-z]{2}16|mve\w*|neon)"  # compilers' headers
+    rf"|{INTRINSICS_HEADERS}"
     r"|[mv]|rl|i32|i64|mask|attention|rushlight(_.*)?"  # our own
 )
 _LIBRARY_NAME = re.compile(

@@ -106,7 +106,7 @@ class _RegisterTile:
             )
             pointer = b.let(FLOAT32, address(b, first), Form.POINTER)
             return {offset: (pointer, offset, matrix.stride(1) or 0) for offset in self.offsets}
-        dtype, found = self.gemm.microkernel.weights, {}
+        dtype, found = matrix.weight.data.dtype, {}
         start = matrix.start(self.gemm.matrix_number(tile.batch, tile.group), tile.column)
         pointers: dict[int, Local] = {}
         for offset in self.offsets:

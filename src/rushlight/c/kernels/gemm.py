@@ -19,11 +19,10 @@ from rushlight.c.kernels.loop_ir import Local, call
 from rushlight.c.kernels.pointwise import build_stores
 from rushlight.c.kernels.tiling import Tile, Tiling, choose_tiling
 from rushlight.c.schedule.steps import Compute
-from rushlight.ir.types import FLOAT32, INT8, DType
 
-_GENERATORS: dict[DType, type[FloatMicrokernel | Int8Microkernel]] = {
-    FLOAT32: FloatMicrokernel,
-    INT8: Int8Microkernel,
+_GENERATORS: dict[str, type[FloatMicrokernel | Int8Microkernel]] = {
+    "float32": FloatMicrokernel,
+    "int8": Int8Microkernel,
 }
 """What builds the innermost part, by the type of the inputs."""
 

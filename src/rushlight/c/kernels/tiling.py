@@ -84,7 +84,9 @@ def choose_tiling(gemms: Sequence[Gemm], target: Target) -> Tiling:
     _, rows, width, _, columns = tiled.shape
     channels = sum(gemm.input.variables[-1].extent for gemm in gemms) // geometry.groups
     strides = geometry.y_window.stride * geometry.x_window.stride
-    cached_pixels = CACHED_INPUT_BYTES // (channels * strides * microkernel.inputs.itemsize)
+    cached_pixels = CACHED_INPUT_BYTES // (
+        channels * strides * gemms[0].input.element.dtype.itemsize
+    )
 
     def tiling(most_pixels: int, tile_columns: int) -> Tiling:
         runs = _cut_row(tiled, most_pixels)

@@ -20,7 +20,7 @@ _MOST_PADDED_TAPS = 7
 _FEW_ROWS = 4
 
 
-def prepare(program: Program) -> Program:
+def legalize(program: Program) -> Program:
     return rewrite(program, _rule)
 
 

@@ -24,7 +24,7 @@ class FilledConvolution(kinds.Convolution):
     fill: int = 0
 
 
-def prepare_codes(program: Program) -> Program:
+def legalize_int8(program: Program) -> Program:
     has_codes = any(v.dtype == INT8 for op in program.walk() for v in (*op.operands, *op.results))
     return rewrite(program, _rule) if has_codes else program
 

@@ -33,7 +33,7 @@ class ConstantPool:
         (x, weights), geometry = gemm.operands, geometry_of(gemm)
         stored = _stored(weights).dtype if weights.is_constant else weights.dtype
         pixels = prod(geometry.shape[1:3])
-        return self.target.microkernel(x.dtype, stored, geometry.depthwise, pixels)
+        return self.target.microkernel(x.dtype.name, stored.name, geometry.depthwise, pixels)
 
     def panels(self, gemm: Value) -> Panels:
         """The constant second operand of a GEMM, packed for its microkernel."""

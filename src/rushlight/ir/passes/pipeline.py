@@ -1,5 +1,6 @@
 """The passes that serve every back end."""
 
+from rushlight.dump import NO_DUMP, Dump
 from rushlight.ir.passes.absorb_padding import absorb_padding
 from rushlight.ir.passes.annotate_ports import annotate_ports
 from rushlight.ir.passes.channels_last import choose_layouts
@@ -23,5 +24,5 @@ PASSES = (
 )
 
 
-def optimise(program: Program) -> Program:
-    return run_passes(program, PASSES)
+def optimise(program: Program, dump: Dump = NO_DUMP) -> Program:
+    return run_passes(program, PASSES, dump)
