@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import rushlight
 from benchmarks import workloads
 from rushlight.runtime.arguments import BoundCall
-from rushlight.runtime.entry_points import entry_header
+from rushlight.runtime.build.entry_points import entry_header
 from tests.c.programs import link, run
 from tests.corpus.cases import CASES
 from tests.harness import build, close

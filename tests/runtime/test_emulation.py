@@ -12,8 +12,8 @@ import rushlight
 from benchmarks import workloads
 from benchmarks.cortex_m import CMSIS_NN
 from rushlight import CKernel, RushlightError
-from rushlight.runtime import emulated
-from rushlight.runtime.cross import cross_compiler
+from rushlight.runtime.qemu import runner as emulated
+from rushlight.runtime.qemu.linking import cross_compiler
 from rushlight.targets import TARGETS
 from tests.c.programs import STRICT, run
 from tests.corpus.cases import CASES

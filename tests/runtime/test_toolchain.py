@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 import rushlight
-from rushlight.runtime import toolchain
+from rushlight.runtime.build import toolchain
 from tests.harness import agrees
 from tests.models import notebook
 from tests.tools import require

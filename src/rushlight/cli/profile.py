@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rushlight.bundle.report import table
-from rushlight.runtime.limits import measure_limits
+from rushlight.runtime.host.roofline import measure_roofline
 from rushlight.runtime.model import Model
 from rushlight.targets import TARGETS
 
@@ -47,8 +47,8 @@ def profile(model: Model, calls: Sequence[Any]) -> Profile:
     method, report = model.default_method, model.report
     timings = method.profile(calls)
     counted = any(timing.instructions is not None for timing in timings)
-    limits = (
-        None if counted else measure_limits(TARGETS[model.manifest.target], report.weight_bytes)
+    roofline = (
+        None if counted else measure_roofline(TARGETS[model.manifest.target], report.weight_bytes)
     )
     costs = (
         KernelCost(
@@ -57,7 +57,7 @@ def profile(model: Model, calls: Sequence[Any]) -> Profile:
             kernel.origin.place,
             kernel.function,
             timing.instructions or timing.microseconds or 0.0,
-            limits.floor(kernel) * timing.runs if limits and kernel.multiply_adds else None,
+            roofline.floor(kernel) * timing.runs if roofline and kernel.multiply_adds else None,
         )
         for kernel, timing in zip(report.kernels, timings, strict=True)
         if kernel.method == method.signature.name

@@ -9,8 +9,8 @@ import numpy as np
 from rushlight.bundle.manifest import Bundle, Manifest
 from rushlight.bundle.report import Footprint, table
 from rushlight.errors import RushlightError
-from rushlight.runtime.cross import compiler_for, link
-from rushlight.runtime.image import Image
+from rushlight.runtime.qemu.image import Image
+from rushlight.runtime.qemu.linking import compiler_for, link
 from rushlight.runtime.runner import CannotRun
 from rushlight.targets import TARGETS
 

@@ -7,10 +7,10 @@ from rushlight.bundle import tosa
 from rushlight.bundle.contents import OpenFile, write_files
 from rushlight.bundle.manifest import Bundle
 from rushlight.errors import RushlightError
-from rushlight.runtime.emulated import Emulated
-from rushlight.runtime.in_process import InProcess
+from rushlight.runtime.host.runner import HostRunner
+from rushlight.runtime.qemu.runner import QemuRunner
 from rushlight.runtime.runner import Runner, temporary_folder
-from rushlight.runtime.tosa_runner import TosaRunner
+from rushlight.runtime.tosa.runner import TosaRunner
 from rushlight.targets import TARGETS, Target
 
 
@@ -31,19 +31,19 @@ def runner_for(bundle: Bundle) -> Runner:
         return TosaRunner(bundle)
     target = TARGETS.get(bundle.manifest.target)
     if target and runs_here(target):
-        return InProcess(bundle)
+        return HostRunner(bundle)
     if target and target.cross:
-        return Emulated(bundle, target.cross)
+        return QemuRunner(bundle, target.cross)
     raise RushlightError(
         f"This machine cannot run code for {bundle.manifest.target}. Compile for the target host."
     )
 
 
 def _with_weights_on_disk(bundle: Bundle) -> Bundle:
-    """External weights go to a file that has no name, from which they are mapped."""
+    """Moves external weights to a deleted temporary file, from which they can be mapped."""
     name = bundle.manifest.weights_file
     if name is None or isinstance(bundle.files[name], OpenFile):
         return bundle
-    with temporary_folder("the weights") as aside:
-        write_files({name: bundle.files[name]}, aside)
-        return replace(bundle, files={**bundle.files, name: OpenFile(aside / name)})
+    with temporary_folder("the weights") as folder:
+        write_files({name: bundle.files[name]}, folder)
+        return replace(bundle, files={**bundle.files, name: OpenFile(folder / name)})

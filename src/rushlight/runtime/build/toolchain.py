@@ -17,7 +17,7 @@ from rushlight.bundle.contents import write_files
 from rushlight.bundle.manifest import Contents
 from rushlight.c.emit.build_files import FLOAT_FLAGS
 from rushlight.errors import RushlightError, reporting_os_errors
-from rushlight.runtime.cache import cached
+from rushlight.runtime.build.cache import cached
 
 C_FLAGS = ("-O2", *FLOAT_FLAGS)
 _SHOWN_LINES = 20
@@ -29,7 +29,7 @@ class Compiler:
 
     @property
     def identity(self) -> str:
-        """Changes when the compiler does."""
+        """The command and its version, which are part of each key of the cache."""
         return _identity(self.command)
 
 

@@ -1,4 +1,4 @@
-"""The floor under a kernel's time: this core's peak of arithmetic, and its speed of reading."""
+"""The roofline model of this core: its peak rates of arithmetic and of reading memory."""
 
 import ctypes
 import timeit
@@ -9,8 +9,8 @@ import numpy as np
 
 from rushlight.bundle.report import KernelUse
 from rushlight.c.emit.build_files import included
+from rushlight.runtime.build.toolchain import C_FLAGS, build, host_compiler
 from rushlight.runtime.runner import aligned_bytes
-from rushlight.runtime.toolchain import C_FLAGS, build, host_compiler
 from rushlight.targets import Target
 
 _CHAINS = 12
@@ -19,7 +19,7 @@ _BYTES_PER_TRIAL = 32 << 20
 
 
 @dataclass(frozen=True)
-class Limits:
+class Roofline:
     multiply_adds_per_microsecond: float
     bytes_per_microsecond: float
 
@@ -29,13 +29,13 @@ class Limits:
         return max(arithmetic, kernel.weight_bytes / self.bytes_per_microsecond)
 
 
-def measure_limits(target: Target, working_bytes: int) -> Limits:
-    """`working_bytes` decides which level of cache the reading comes from."""
+def measure_roofline(target: Target, working_bytes: int) -> Roofline:
+    """Measures both rates. `working_bytes` decides which level of cache is read."""
     sources = {
-        "limits.c": files(__package__).joinpath("limits.c").read_bytes(),
+        "roofline.c": files(__package__).joinpath("roofline.c").read_bytes(),
         **{name: included(name).encode() for name in ("rushlight_base.h", target.header)},
     }
-    flags = [*C_FLAGS, *target.flags, "-shared", "-fPIC", "-include", target.header, "limits.c"]
+    flags = [*C_FLAGS, *target.flags, "-shared", "-fPIC", "-include", target.header, "roofline.c"]
     library = ctypes.CDLL(str(build(host_compiler(), flags, sources, ".so")))
 
     def microseconds(function: str, *arguments: object) -> float:
@@ -47,4 +47,4 @@ def measure_limits(target: Target, working_bytes: int) -> Limits:
     sizes = ctypes.c_size_t(data.size), ctypes.c_size_t(rounds)
     reading = microseconds("rl_read", ctypes.c_void_p(data.ctypes.data), *sizes)
     arithmetic = microseconds("rl_multiply_add", ctypes.c_size_t(_ROUNDS), ctypes.c_float(0.5))
-    return Limits(_ROUNDS * _CHAINS * target.lanes / arithmetic, rounds * data.nbytes / reading)
+    return Roofline(_ROUNDS * _CHAINS * target.lanes / arithmetic, rounds * data.nbytes / reading)

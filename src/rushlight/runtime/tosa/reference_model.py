@@ -1,4 +1,4 @@
-"""Runs TOSA files on Arm's reference model, and checks what that does not."""
+"""Runs one TOSA file at a time on Arm's reference model, in a child process."""
 
 import importlib.util
 import os
@@ -25,7 +25,7 @@ from rushlight.runtime.settings import positive_number
 
 TIME_LIMIT = "RUSHLIGHT_TOSA_SECONDS"
 _DEFAULT_SECONDS = 300.0
-_LONGEST_COMPLAINT = 600
+_SHOWN_BYTES = 600
 
 
 class ReferenceModel:
@@ -35,52 +35,52 @@ class ReferenceModel:
         if importlib.util.find_spec("tosa_tools") is None:
             raise missing_extra("Running TOSA", "tosa")
         self._bundle, self._lock = bundle, threading.Lock()
-        self._child: _Child | None = None
+        self._worker: _Worker | None = None
 
     def run(self, file: TosaFile, inputs: Sequence[Array]) -> list[Array]:
-        """The reference model would take an input of another type, if it had the same size."""
+        """The file's outputs. Input types are checked here, since the model checks only sizes."""
         given = [(array.dtype, array.shape) for array in inputs]
         assert given == [(port.type.dtype, port.shape) for port in file.inputs]
         if not file.outputs:
             return []
         with self._lock:
-            # A child that was not heard out, or that belongs to a forked parent, is not used again.
-            child, self._child = self._child, None
-            if child is None or child.owner != os.getpid() or child.process.poll() is not None:
+            # A worker is not reused after an interruption, or by a process forked from its owner.
+            worker, self._worker = self._worker, None
+            if worker is None or worker.owner != os.getpid() or worker.process.poll() is not None:
                 with reporting_os_errors("Cannot start the reference model"):
-                    child = _Child()
+                    worker = _Worker()
             try:
-                verdict, outputs = child.ask(file.path, self._unsent(file, child), inputs)
+                status, outputs = worker.run(file.path, self._unsent(file, worker), inputs)
             except BaseException:
-                child.end()
+                worker.end()
                 raise
-            complaint, self._child = child.complaint(), child
-        if verdict == "TOSA_UNPREDICTABLE":
+            log, self._worker = worker.read_log(), worker
+        if status == "TOSA_UNPREDICTABLE":
             raise RushlightError(
                 f"{file.path} did something that TOSA leaves undefined, such as an int32 sum that "
-                f"overflows. The reference model says: {complaint}"
+                f"overflows. The reference model says: {log}"
             )
-        if verdict != "TOSA_VALID" or [*map(len, outputs)] != [p.type.nbytes for p in file.outputs]:
-            raise RushlightError(f"The reference model rejects {file.path}: {complaint or verdict}")
+        if status != "TOSA_VALID" or [*map(len, outputs)] != [p.type.nbytes for p in file.outputs]:
+            raise RushlightError(f"The reference model rejects {file.path}: {log or status}")
         pairs = zip(outputs, file.outputs, strict=True)
         return [np.frombuffer(data, port.dtype).reshape(port.shape) for data, port in pairs]
 
-    def _unsent(self, file: TosaFile, child: "_Child") -> bytes:
-        return b"" if file.path in child.has else bytes_of(self._bundle.files[file.path])
+    def _unsent(self, file: TosaFile, worker: "_Worker") -> bytes:
+        return b"" if file.path in worker.sent_files else bytes_of(self._bundle.files[file.path])
 
 
-class _Child:
+class _Worker:
     def __init__(self) -> None:
         self.owner = os.getpid()
-        self.has: set[str] = set()
+        self.sent_files: set[str] = set()
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        worker = Path(__file__).with_name("reference_worker.py")
+        script = Path(__file__).with_name("worker.py")
         # With no PATH, the reference model finds no debugger to start when it fails.
         environment = {**os.environ, "PATH": "", "PYTHONPATH": os.pathsep.join(sys.path)}
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", str(worker), str(theirs.fileno())],
+                [sys.executable, "-P", str(script), str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -90,7 +90,7 @@ class _Child:
             )
         self.end = weakref.finalize(self, _end, self.process, self.owner, self._log)
 
-    def ask(self, path: str, contents: bytes, inputs: Sequence[Array]) -> tuple[str, list[bytes]]:
+    def run(self, path: str, contents: bytes, inputs: Sequence[Array]) -> tuple[str, list[bytes]]:
         seconds = positive_number(TIME_LIMIT, _DEFAULT_SECONDS)
         try:
             self._connection.send((path, contents, list(inputs), seconds))
@@ -101,15 +101,15 @@ class _Child:
                     f"The reference model did not finish {path} in {seconds:g} seconds. "
                     f"To allow more, set {TIME_LIMIT}."
                 ) from None
-            message = f"The reference model crashed on {path} with code {code}: {self.complaint()}"
+            message = f"The reference model crashed on {path} with code {code}: {self.read_log()}"
             raise RushlightError(message) from None
-        self.has.add(path)
+        self.sent_files.add(path)
         return reply
 
-    def complaint(self) -> str:
-        """What it has printed since it was last asked."""
+    def read_log(self) -> str:
+        """What the worker has printed since this was last called."""
         self._log.seek(0)
-        printed = self._log.read(_LONGEST_COMPLAINT).decode(errors="replace")
+        printed = self._log.read(_SHOWN_BYTES).decode(errors="replace")
         self._log.truncate(0)
         return " ".join(re.sub(r"\x1b\[[\d;]*m", "", printed).split())
 

@@ -17,14 +17,15 @@ from rushlight.bundle.contents import chunks_of
 from rushlight.bundle.manifest import Bundle
 from rushlight.errors import RushlightError
 from rushlight.ir.types import Array
-from rushlight.runtime.cross import Exit, link
-from rushlight.runtime.entry_points import PROFILING
+from rushlight.runtime.build.entry_points import PROFILING
+from rushlight.runtime.qemu.linking import Exit, link
 from rushlight.runtime.runner import Call, CallFailed, CannotRun, Runner, Timing, temporary_folder
 from rushlight.runtime.settings import positive_number
 from rushlight.targets.boards import Cross
 
 TIMEOUT = "RUSHLIGHT_EMULATOR_TIMEOUT"
 _DEFAULT_SECONDS = 60.0
+_SHOWN_LINES = 3
 _RESET = -1
 _CLOCK_SHIFT = 7
 """Each instruction takes 2 to this power of the board's nanoseconds, so clocks count them."""
@@ -44,7 +45,7 @@ _FAULTS: dict[int, str] = {
 @dataclass(frozen=True)
 class _Response:
     arguments: list[list[bytes]]
-    """After each call that was made."""
+    """The inputs and outputs of each call that was made, as they were after it."""
     ticks: list[int]
     state: Array
     profile: Array
@@ -52,7 +53,7 @@ class _Response:
     failure: CallFailed | None
 
 
-class Emulated(Runner):
+class QemuRunner(Runner):
     def __init__(self, bundle: Bundle, cross: Cross) -> None:
         super().__init__(bundle)
         self._cross = cross
@@ -106,7 +107,7 @@ class Emulated(Runner):
             raise response.failure
         return response
 
-    # ---- The files, which emulated_harness.c describes ----
+    # ---- The files, which harness.c describes ----
 
     def _exchange(
         self, method: int, state: Array, calls: Sequence[Call], flags: Sequence[str] = ()
@@ -171,8 +172,8 @@ class Emulated(Runner):
         return [os.path.abspath(emulator), *options, str(image)]
 
     def _emulate(self, command: list[str], folder: Path, bytes_per_call: int) -> None:
-        """Waits for as long as calls keep on ending."""
-        seconds, response, answered = (
+        """Runs QEMU to its end, unless no call finishes within one timeout."""
+        timeout, response, answered = (
             positive_number(TIMEOUT, _DEFAULT_SECONDS),
             folder / "response",
             0,
@@ -183,10 +184,10 @@ class Emulated(Runner):
             command, cwd=folder, stdin=quiet, stdout=quiet, stderr=subprocess.PIPE
         ) as process:
             try:
-                while (said := _last_words(process, seconds)) is None:
+                while (stderr := _stderr_on_exit(process, timeout)) is None:
                     if answered == (answered := response.stat().st_size):
                         raise RushlightError(
-                            f"Call {answered // bytes_per_call} had not ended after {seconds:g} "
+                            f"Call {answered // bytes_per_call} had not ended after {timeout:g} "
                             "seconds in the emulator, so a loop may be endless. The state is as "
                             f"it was before this run. To wait longer, set {TIMEOUT} in seconds."
                         )
@@ -198,7 +199,7 @@ class Emulated(Runner):
             ending = signal.strsignal(-code) if code < 0 else f"exit code {code}"
             raise RushlightError(
                 f"Call {response.stat().st_size // bytes_per_call} stopped the emulator with "
-                f"{_FAULTS.get(code) or f'a fault ({ending}). {said}'.rstrip('. ')}.\n"
+                f"{_FAULTS.get(code) or f'a fault ({ending}). {stderr}'.rstrip('. ')}.\n"
                 "The state is as it was before this run. Check the C of any custom operator."
             )
 
@@ -213,13 +214,14 @@ class Emulated(Runner):
 
 
 def _size_in_c(state_bytes: int) -> int:
+    """The size of the state's C type, which is padded to its alignment and never empty."""
     return max(-(-state_bytes // 16) * 16, 16)
 
 
-def _last_words(process: "subprocess.Popen[bytes]", seconds: float) -> str | None:
-    """The first complaint of a process that ends within the time. None, if it goes on."""
+def _stderr_on_exit(process: "subprocess.Popen[bytes]", timeout: float) -> str | None:
+    """The first lines that the process printed, or None if it is still running by then."""
     try:
-        lines = process.communicate(timeout=seconds)[1].decode(errors="replace").splitlines()
+        stderr = process.communicate(timeout=timeout)[1]
     except subprocess.TimeoutExpired:
         return None
-    return next((line for line in lines if "warning" not in line), "")
+    return " ".join(stderr.decode(errors="replace").splitlines()[:_SHOWN_LINES])

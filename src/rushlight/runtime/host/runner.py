@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_void_p
 from functools import cached_property
 from importlib.resources import files
+from itertools import product
 
 import numpy as np
 
@@ -14,23 +15,23 @@ from rushlight.bundle.contents import OpenFile
 from rushlight.bundle.manifest import Bundle, Status
 from rushlight.errors import RushlightError
 from rushlight.ir.types import Array
-from rushlight.runtime import signals
-from rushlight.runtime.delegate import Delegate
-from rushlight.runtime.entry_points import PROFILING, build_inputs
+from rushlight.runtime.build.entry_points import PROFILING, build_inputs
+from rushlight.runtime.build.toolchain import C_FLAGS, build, host_compiler
+from rushlight.runtime.host import signals
+from rushlight.runtime.host.delegate import Delegate
 from rushlight.runtime.runner import ALIGNMENT, Call, CallFailed, Runner, Timing, aligned_bytes
-from rushlight.runtime.toolchain import C_FLAGS, build, host_compiler
 from rushlight.targets import TARGETS
 
 _CONTEXT_BYTES = 256
 _BENCHMARK_SECONDS = 0.25
-_FEWEST_PASSES = 3
+_FEWEST_REPEATS = 3
 
 
 def _addresses(*arrays: Array) -> list[int]:
     return [array.ctypes.data for array in arrays]
 
 
-class InProcess(Runner):
+class HostRunner(Runner):
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(bundle)
         self._library = self._load()
@@ -49,7 +50,7 @@ class InProcess(Runner):
             self._library.rl_describe_delegate(context, self._delegate.hook)
 
     def _load(self, *extra_flags: str) -> ctypes.CDLL:
-        harness = files(__package__).joinpath("host_harness.c").read_bytes()
+        harness = files(__package__).joinpath("harness.c").read_bytes()
         needed, sources = build_inputs(self.bundle, harness)
         flags = [*C_FLAGS, *TARGETS[self.bundle.manifest.target].flags, *extra_flags]
         flags += ["-shared", "-fPIC", "-fvisibility=hidden", signals.CHECK_IN_LOOPS]
@@ -67,7 +68,7 @@ class InProcess(Runner):
         return self._load(*PROFILING)
 
     def _scratch(self) -> Array:
-        """It has room for the site of a failure, and below it for the count of trips."""
+        """New scratch, with room for the site of a failure, and below it for a count of trips."""
         size = max(self.bundle.manifest.report.scratch_bytes, ALIGNMENT)
         return aligned_bytes(ALIGNMENT + size)[ALIGNMENT:]
 
@@ -120,40 +121,35 @@ class InProcess(Runner):
 
         return run
 
-    def _passes(
+    def _repeats(
         self, library: ctypes.CDLL, method: int, state: Array, calls: Sequence[Call]
     ) -> Iterator[Callable[[], float]]:
         """Yields the batch again and again, each time from the same state and inputs."""
         if self._delegate:
             raise self._untimed()
         inputs, trial = self.bundle.manifest.signatures[method].inputs, aligned_bytes(state.size)
-        outputs = calls[0][len(inputs) :]
-        own = [
-            [
-                *(a.copy() if port.mutated else a for a, port in zip(call, inputs, strict=False)),
-                *outputs,
-            ]
-            for call in calls
-        ]
+        mutated = [slot for slot, port in enumerate(inputs) if port.mutated]
+        own = [[*call[: len(inputs)], *calls[0][len(inputs) :]] for call in calls]
+        for call, slot in product(own, mutated):
+            call[slot] = call[slot].copy()
         run = self._batch(library, method, trial, own)
-        deadline, passes = time.perf_counter() + _BENCHMARK_SECONDS, 0
-        while passes < _FEWEST_PASSES or time.perf_counter() < deadline:
+        deadline, repeats = time.perf_counter() + _BENCHMARK_SECONDS, 0
+        while repeats < _FEWEST_REPEATS or time.perf_counter() < deadline:
             trial[...] = state
-            for slot in (slot for slot, port in enumerate(inputs) if port.mutated):
-                for mine, theirs in zip(own, calls, strict=True):
-                    mine[slot][...] = theirs[slot]
+            for number, slot in product(range(len(calls)), mutated):
+                own[number][slot][...] = calls[number][slot]
             yield run
-            passes += 1
+            repeats += 1
 
     def benchmark(self, method: int, state: Array, calls: Sequence[Call]) -> Timing:
-        fastest = min(run() for run in self._passes(self._library, method, state, calls))
+        fastest = min(run() for run in self._repeats(self._library, method, state, calls))
         return Timing(microseconds=fastest / len(calls))
 
     def profile(self, method: int, state: Array, calls: Sequence[Call]) -> list[Timing]:
         best = np.full(len(self.bundle.manifest.report.kernels), np.inf)
         self._profiled.rl_clock_cost.restype = ctypes.c_double
         clock = min(self._profiled.rl_clock_cost() for _ in range(10))
-        for run in self._passes(self._profiled, method, state, calls):
+        for run in self._repeats(self._profiled, method, state, calls):
             slots = np.zeros((len(best) + 1, 2))  # the time and the count of each step
             self._profiled.rl_profile_into(c_void_p(slots.ctypes.data))
             run()

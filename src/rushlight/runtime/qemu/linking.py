@@ -9,9 +9,9 @@ from pathlib import Path
 
 from rushlight.bundle.manifest import Bundle, Manifest
 from rushlight.errors import RushlightError
-from rushlight.runtime.entry_points import build_inputs
+from rushlight.runtime.build.entry_points import build_inputs
+from rushlight.runtime.build.toolchain import C_FLAGS, Compiler, build, zig_compiler
 from rushlight.runtime.runner import CannotRun
-from rushlight.runtime.toolchain import C_FLAGS, Compiler, build, zig_compiler
 from rushlight.targets.boards import Cross
 
 GCC = "arm-none-eabi-gcc"
@@ -24,7 +24,7 @@ _SECTIONS = ("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections")
 
 
 class Exit(IntEnum):
-    """How the harness ends when it cannot answer."""
+    """The exit codes of a harness that cannot finish its response."""
 
     FILES = 70
     MEMORY = 71
@@ -34,13 +34,13 @@ class Exit(IntEnum):
 
 
 def compiler_for(manifest: Manifest, cross: Cross) -> tuple[str, Compiler]:
-    """The user's C may need a C library, which only GCC brings to a bare board."""
+    """Prefers GCC if there is C of the user's, since only GCC has a C library for bare boards."""
     own = {f"{manifest.name}.c", f"{manifest.name}_weights.c"}
     return cross_compiler(cross, prefer_gcc=not own.issuperset(manifest.sources))
 
 
 def cross_compiler(cross: Cross, prefer_gcc: bool = False) -> tuple[str, Compiler]:
-    """Clang or GCC, by name and with the flags for this core."""
+    """Returns `clang` or `gcc`, and that compiler with the flags for this core."""
     found: dict[str, Compiler | None] = {"clang": None}
     if zig := zig_compiler():
         found["clang"] = Compiler((*zig.command, *cross.clang_flags))
@@ -62,7 +62,7 @@ def link(bundle: Bundle, cross: Cross, extra_flags: Sequence[str] = ()) -> Path:
         return files(__package__).joinpath(name).read_bytes()
 
     manifest, board = bundle.manifest, cross.board
-    needed, sources = build_inputs(bundle, own("emulated_harness.c"))
+    needed, sources = build_inputs(bundle, own("harness.c"))
     needed["rushlight_platform.h"] = own("board_platform.h" if board else "linux_platform.h")
     flags = [*C_FLAGS, *_SECTIONS, *(f"-DEXIT_{code.name}={code}" for code in Exit), *extra_flags]
     if board:

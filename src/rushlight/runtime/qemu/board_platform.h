@@ -1,4 +1,4 @@
-/* What emulated_harness.c needs on a bare Cortex-M board: start-up, files, memory and a clock.
+/* What harness.c needs on a bare Cortex-M board: start-up, files, memory and a clock.
  *
  * Files are the emulator's, by semihosting. All code here has a section of its own and calls no
  * library, so that whatever else is in the image belongs to the model.

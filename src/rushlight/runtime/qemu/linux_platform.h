@@ -1,4 +1,4 @@
-/* What emulated_harness.c needs, for a Linux program. It has no clock that would mean anything. */
+/* What harness.c needs, for a Linux program. It has no clock that would mean anything. */
 #include <stdio.h>
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 """Lets Ctrl-C, or any signal whose Python handler raises, end a call that is inside a loop.
 
 Python runs handlers only between its own instructions, and only on the main thread. So every 64th
-trip of a loop asks host_harness.c, which runs them if they are due. A handler that returns lets the
+trip of a loop asks harness.c, which runs them if they are due. A handler that returns lets the
 call go on. A model without loops never asks.
 """
 

@@ -22,7 +22,8 @@ def serve(parent: Connection) -> None:
             outputs, status = tosa_reference_model.run(files.setdefault(path, contents), inputs)
             reply = status.name, [output.tobytes() for output in outputs]
         except (ValueError, RuntimeError) as error:
-            reply = str(error), []
+            print(error, file=sys.stderr, flush=True)
+            reply = "TOSA_ERROR", []
         signal.setitimer(signal.ITIMER_REAL, 0)
         parent.send(reply)
 

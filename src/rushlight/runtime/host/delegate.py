@@ -1,4 +1,4 @@
-"""The hook through which a model's C runs its TOSA partitions on a host: the reference model."""
+"""The callback that runs a model's TOSA partitions on the reference model, when its C asks."""
 
 import ctypes
 import threading
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rushlight.bundle.manifest import Bundle
-from rushlight.runtime.reference_model import ReferenceModel
+from rushlight.runtime.tosa.reference_model import ReferenceModel
 
 _ADDRESSES = ctypes.POINTER(ctypes.c_void_p)
 _HOOK = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int), ctypes.c_int, _ADDRESSES, _ADDRESSES)
@@ -20,7 +20,7 @@ class Delegate:
         self.hook = _HOOK(self._run)
 
     def take_error(self) -> BaseException | None:
-        """What made the hook fail on this thread, since no exception can pass through C."""
+        """The exception that made the hook fail on this thread. None can propagate through C."""
         error: BaseException | None = vars(self._raised).pop("error", None)
         return error
 

@@ -1,4 +1,4 @@
-"""C that gives every model the same entry points, so that one harness can call any of them."""
+"""Generates C that gives every model the same entry points, so one harness can call any model."""
 
 from rushlight.bundle.manifest import Bundle, Contents, Manifest
 from rushlight.c.emit.writer import Writer

@@ -9,8 +9,8 @@ from rushlight.bundle.manifest import Bundle, Status
 from rushlight.bundle.tosa import INITIAL_STATE, TosaPort
 from rushlight.errors import RushlightError, describe
 from rushlight.ir.types import INT64, UINT8, Array
-from rushlight.runtime.reference_model import ReferenceModel
 from rushlight.runtime.runner import Call, CallFailed, Runner
+from rushlight.runtime.tosa.reference_model import ReferenceModel
 
 _STATE_SURVIVES = "The state is as it was before this call."
 

@@ -1,0 +1,1 @@
+"""Builds C with a compiler of this machine, through a cache."""

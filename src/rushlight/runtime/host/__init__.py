@@ -1,0 +1,1 @@
+"""Runs a model in this process, as a shared library."""

@@ -1,0 +1,1 @@
+"""Cross-compiles a model, measures the linked image, and runs it under QEMU."""

@@ -1,0 +1,1 @@
+"""Runs TOSA files on Arm's reference model."""
