@@ -62,12 +62,15 @@ def transformed(route, program, functions):
         edge = exir.to_edge(program)
         passes = [HoldingTheProgram(each, edge.exported_program()) for each in functions]
         return edge.transform([ExportPass()] * (route != "held") + passes)
+    if route == "held before lowering":
+        passes = [HoldingTheProgram(each, program) for each in functions]
+        return exir.to_edge_transform_and_lower(program, passes)
     wrapper = {"graph module": Retracing, "program": OnTheProgram}[route]
     return exir.to_edge_transform_and_lower(program, [*map(wrapper, functions)])
 
 
 routes = pytest.mark.parametrize(
-    "route", ["held", "held after a retrace", "graph module", "program"]
+    "route", ["held", "held after a retrace", "held before lowering", "graph module", "program"]
 )
 
 

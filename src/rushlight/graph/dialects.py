@@ -10,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from rushlight.graph.torch_internals import OpOverload, TrainingIRVerifier, Verifier
+from rushlight.graph.torch_internals import OpOverload, TrainingIRVerifier, Verifier, schema_of
 from rushlight.graph.values import fresh_like, set_value
 
 _INHERITED = (
@@ -42,8 +42,9 @@ def in_dialect(program: ExportedProgram, target: Any) -> Any:
         return target
     from executorch.exir.dialects._ops import ops
 
-    namespace, name = target._schema.name.split("::")
-    return getattr(getattr(getattr(ops.edge, namespace), name), target._overloadname)
+    namespace, name = schema_of(target).name.split("::")
+    packet = getattr(getattr(ops.edge, namespace), name)
+    return getattr(packet, schema_of(target).overload_name or "default")
 
 
 def provenance(node: Node) -> dict[str, Any]:
@@ -98,7 +99,7 @@ def in_place_verifiers(program: ExportedProgram) -> list[type[Verifier]]:
         functional = strict
 
         def check_valid_edge_op(self, op: Any) -> None:
-            if not (hasattr(op, "_schema") and op._schema.is_mutable):
+            if not (hasattr(op, "_schema") and schema_of(op).is_mutable):
                 super().check_valid_edge_op(op)
 
     return [InPlaceEdgeVerifier]

@@ -33,6 +33,7 @@ from rushlight.graph.torch_internals import (
     OpOverload,
     functionalized,
     is_composite,
+    schema_of,
     trace,
 )
 from rushlight.graph.values import same_layout, same_type, set_value
@@ -192,7 +193,8 @@ class FunctionalGraph:
         if name in ("detach_", "requires_grad_"):
             return args[0]
         operand = node.all_input_nodes[0]
-        view = getattr(getattr(aten, name[:-1], None), getattr(overload, "_overloadname", ""), None)
+        packet = getattr(aten, name.removesuffix("_"), None)
+        view = getattr(packet, schema_of(overload).overload_name or "default", None)
         if view is None or not view.is_view or operand.op == "placeholder":
             raise refusal(
                 origin_of(node),

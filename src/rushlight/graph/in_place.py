@@ -31,7 +31,7 @@ from rushlight.graph.operators import (
 from rushlight.graph.pass_manager import allow_in_transform, public_pass
 from rushlight.graph.signature import check_counts, destinations, rebuild_signature
 from rushlight.graph.ties import shared_inputs
-from rushlight.graph.torch_internals import OpOverload, reserve_names, update_program
+from rushlight.graph.torch_internals import OpOverload, reserve_names, schema_of, update_program
 from rushlight.graph.values import infer_missing_values, same_layout, set_value
 from rushlight.storage.liveness import Access
 from rushlight.storage.sharing import Sharing
@@ -191,12 +191,12 @@ def _rewrite(program: ExportedProgram, node: Node, form: OpOverload) -> None:
     if overload in SCATTERED_VIEWS:
         _copy_into_view(node, SCATTERED_VIEWS[overload], *arguments)
         return
-    parameters = list(zip(form._schema.arguments, arguments, strict=True))
+    parameters = list(zip(schema_of(form).arguments, arguments, strict=True))
     if not node.kwargs.keys() <= {each.name for each, _ in parameters}:  # it has other names
         node.args = tuple(value for each, value in parameters if not each.kwarg_only)
         node.kwargs = {each.name: value for each, value in parameters if each.kwarg_only}
     node.target = in_dialect(program, form)
-    if not form._schema.returns:  # as is usual for a custom operator
+    if not schema_of(form).returns:  # as is usual for a custom operator
         node.replace_all_uses_with(arguments[written_position(form)])
         node.meta = provenance(node) | {"val": None}
 

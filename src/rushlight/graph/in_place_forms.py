@@ -8,7 +8,7 @@ import torch
 
 from rushlight.errors import RushlightError
 from rushlight.graph.operators import overloads_of
-from rushlight.graph.torch_internals import OpOverload
+from rushlight.graph.torch_internals import OpOverload, schema_of
 
 aten = torch.ops.aten
 
@@ -30,7 +30,7 @@ _UPDATES = {
 
 def default_form(overload: OpOverload) -> OpOverload | None:
     """The in-place form of an ATen operator that is converted when the caller names none."""
-    namespace, name = overload._schema.name.split("::")
+    namespace, name = schema_of(overload).name.split("::")
     is_update = name in _UPDATES or torch.Tag.pointwise in overload.tags
     if namespace == "aten" and (is_update or overload in SCATTERED_VIEWS):
         return _namesake(overload)
@@ -66,7 +66,7 @@ def chosen_forms(operators: Operators) -> dict[OpOverload, OpOverload]:
 
 def written_position(form: OpOverload) -> int:
     """Which argument an in-place form overwrites."""
-    return [argument.is_write for argument in form._schema.arguments].index(True)
+    return [argument.is_write for argument in schema_of(form).arguments].index(True)
 
 
 @cache
@@ -74,14 +74,14 @@ def _namesake(overload: OpOverload) -> OpOverload | None:
     """The in-place form that is named as PyTorch names them, with a final underscore."""
     if overload in SCATTERED_VIEWS:
         return aten.copy_.default
-    namespace, name = overload._schema.name.split("::")
+    namespace, name = schema_of(overload).name.split("::")
     packet = getattr(getattr(torch.ops, namespace), f"{name}_", None)
     return _matching(overload, packet) if packet else None
 
 
 def _matching(overload: OpOverload, in_place: Any) -> OpOverload | None:
     for form in overloads_of(in_place):
-        writes = sum(argument.is_write for argument in form._schema.arguments)
+        writes = sum(argument.is_write for argument in schema_of(form).arguments)
         changes_shape = torch.Tag.inplace_view in form.tags
         if _parameters(form) == _parameters(overload) and writes == 1 and not changes_shape:
             return form
@@ -89,4 +89,4 @@ def _matching(overload: OpOverload, in_place: Any) -> OpOverload | None:
 
 
 def _parameters(overload: OpOverload) -> list[tuple[str, bool]]:
-    return [(str(each.type), each.kwarg_only) for each in overload._schema.arguments]
+    return [(str(each.type), each.kwarg_only) for each in schema_of(overload).arguments]

@@ -15,6 +15,7 @@ from rushlight.graph.torch_internals import (
     has_effects,
     higher_order,
     pytree,
+    schema_of,
 )
 
 _UNDECLARED_VIEWS = {
@@ -53,7 +54,7 @@ def overloads_of(given: Any) -> list[OpOverload]:
 def name_of(node: Node) -> str:
     """For example `aten::add`, for every overload. Empty if `node` calls no operator."""
     overload = overload_of(node)
-    return overload._schema.name if overload else ""
+    return schema_of(overload).name if overload else ""
 
 
 def arguments_of(node: Node) -> dict[str, Any]:
@@ -63,7 +64,7 @@ def arguments_of(node: Node) -> dict[str, Any]:
         argument.name: node.args[position]
         if position < len(node.args)
         else node.kwargs.get(argument.name, argument.default_value)
-        for position, argument in enumerate(overload._schema.arguments if overload else ())
+        for position, argument in enumerate(schema_of(overload).arguments if overload else ())
     }
 
 
@@ -103,8 +104,8 @@ def written_operands(node: Node) -> list[Node]:
     overload = overload_of(node)
     if overload is None:
         return []
-    if overload._schema.is_mutable:
-        names = [argument.name for argument in overload._schema.arguments if argument.is_write]
+    if schema_of(overload).is_mutable:
+        names = [argument.name for argument in schema_of(overload).arguments if argument.is_write]
     elif "_legit" not in name_of(node) and updates_statistics(node):
         names = ["running_mean", "running_var"]
     else:
@@ -118,7 +119,7 @@ def aliased_operands(node: Node) -> list[Node]:
     overload = overload_of(node)
     if overload is None:
         return []
-    schema = overload._schema
+    schema = schema_of(overload)
     if any(result.alias_info for result in schema.returns):
         arguments = arguments_of(node)
         return nodes_in([arguments[each.name] for each in schema.arguments if each.alias_info])
@@ -162,7 +163,7 @@ def is_pure(node: Node) -> bool:
     if node.op != "call_function":
         return node.op == "get_attr"
     if overload := overload_of(node):
-        schema = overload._schema
+        schema = schema_of(overload)
         return bool(schema.returns) and not (
             written_operands(node) or is_random(node) or has_effects(overload)
         )

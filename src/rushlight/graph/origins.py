@@ -14,6 +14,7 @@ import torch
 from torch.fx import Node
 
 from rushlight.errors import Origin
+from rushlight.graph.operators import name_of
 
 _FRAME = re.compile(r'File "([^\n]*)", line (\d+), in ([^\n]*)(?:\n(?!\s*File ")([^\n]*))?')
 _LIBRARIES = (
@@ -102,6 +103,4 @@ def _parse(stack_trace: str) -> Origin:
 def _operator_name(node: Node) -> str:
     if node.op != "call_function":
         return ""
-    if schema := getattr(node.target, "_schema", None):
-        return str(schema.name).replace("::", ".")
-    return str(getattr(node.target, "__name__", node.target))
+    return name_of(node).replace("::", ".") or str(getattr(node.target, "__name__", node.target))

@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from rushlight.errors import RushlightError
+from rushlight.graph.dialects import is_edge
 from rushlight.graph.operators import outputs_of
 from rushlight.graph.torch_internals import allow_non_core_operators, update_program
 
@@ -24,6 +25,7 @@ Result = TypeVar("Result")
 
 _MANAGER = "executorch.exir.pass_manager", "ExportedProgramPassManager.__call__"
 _TRANSFORM_PROGRAM = "executorch.exir.program._program", "_transform_with_pass_manager"
+_LOWER = "executorch.exir.program._program", "to_edge_transform_and_lower"
 _TRANSFORM_METHODS = "executorch.exir.program._program", "EdgeProgramManager.transform"
 
 
@@ -61,7 +63,9 @@ def allow_in_transform(operators: Iterable[Any]) -> None:
 def _stands_for(given: Any, current: ExportedProgram) -> bool:
     """Whether `given` is another way to name the program that the manager is transforming."""
     if isinstance(given, ExportedProgram):
-        is_source = given is _local(_TRANSFORM_PROGRAM, "self")
+        aten_programs = _local(_LOWER, "aten_programs") or {}
+        sources = [_local(_TRANSFORM_PROGRAM, "self"), *aten_programs.values()]
+        is_source = any(given is each for each in sources)
         return given is not current and (is_source or given.graph_module is current.graph_module)
     return isinstance(given, GraphModule)
 
@@ -75,14 +79,14 @@ def _run_on_current(
         _adopt_graph(current, given)
     result = function(current)
     source = _local(_TRANSFORM_PROGRAM, "self")
-    if isinstance(given, ExportedProgram):
+    if isinstance(given, ExportedProgram) and is_edge(given) == is_edge(current):
         vars(given).update(vars(current))
     if source is not None and source.graph_module is current.graph_module:
         vars(source).update(vars(current))  # its graph has been edited, so its signature must be
     if not isinstance(result, ExportedProgram):
         return result
     if result is current:
-        return given
+        return current if isinstance(given, ExportedProgram) and not is_edge(given) else given
     vars(current).update(vars(result))
     return result.graph_module if isinstance(given, GraphModule) else result
 
