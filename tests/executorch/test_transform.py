@@ -151,3 +151,20 @@ def test_a_region_is_not_taken_for_the_program():
         edge.transform([lambda module: graph.fold_noops(next(module.children()))])
     assert isinstance(caught.value.__cause__, RushlightError)
     assert "not the top level" in str(caught.value.__cause__)
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_layers_result_in_a_buffer_lowers_with_autograd_on(when):
+    def forward(self, x):
+        return self.h.copy_(self.cell(x, self.h)).mean()
+
+    module, calls = (
+        module_of(forward, cell=torch.nn.GRUCell(2, 3), h=torch.zeros(1, 3)),
+        noise(1, 2),
+    )
+    program = export(module, calls[0])
+    if when == "before":
+        edge = exir.to_edge(graph.functionalize(program))
+    else:
+        edge = exir.to_edge_transform_and_lower(program, [graph.fold_noops])
+    assert_runs_like(edge.to_executorch(), module, calls)

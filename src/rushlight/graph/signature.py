@@ -21,7 +21,7 @@ from rushlight.graph.dialects import insert_copy
 from rushlight.graph.operators import modules_in, outputs_of
 from rushlight.graph.pass_manager import public_pass
 from rushlight.graph.torch_internals import reserve_names, update_program
-from rushlight.graph.values import infer_missing_values, same_layout
+from rushlight.graph.values import infer_missing_values, same_layout, set_value
 
 MUTATED_INPUT = {
     OutputKind.PARAMETER_MUTATION: InputKind.PARAMETER,
@@ -54,6 +54,10 @@ def rebuild_signature(program: ExportedProgram) -> ExportedProgram:
 
     names = {node.name for node in program.graph.nodes}
     inputs = inputs_of(program)
+    # With autograd on, export marks written buffers as requiring gradients. ExecuTorch then fails.
+    for node in writes.values():
+        if inputs[node].kind is InputKind.BUFFER and node.meta["val"].requires_grad:
+            set_value(node, node.meta["val"].detach())
     renamed = {position: node.name for position, node in writes.items()}
     signature = ExportGraphSignature(
         [replace(spec, arg=_argument(spec, node)) for node, spec in inputs.items()],
