@@ -101,7 +101,7 @@ def test_a_compile_fails_if_a_kernel_that_reverses_runs_in_place(monkeypatch):
         return x, b.apply("add", b.slice(state, 1, 7, 8, -1), x)
 
     monkeypatch.setattr(
-        bufferization, "_aligned", lambda kernel: [load.source for load in kernel.streamed]
+        bufferization, "_aligned", lambda kernel: [load.source for load in kernel.elementwise_loads]
     )
     with pytest.raises(UnsafePlan, match="overwrites what it has yet to read"):
         compile_program(single_method([floats(1, 8)], body, [WEIGHTS[:1]]))

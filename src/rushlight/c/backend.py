@@ -38,7 +38,7 @@ PASSES = (fuse_attention, hoist_projections, make_rings, legalize_int8, legalize
 
 @dataclass(frozen=True)
 class UserCode:
-    """The C behind custom operators. It goes into the bundle, which so stands alone."""
+    """The C of custom operators. It is copied into the bundle, so that the bundle stands alone."""
 
     files: Mapping[str, bytes] = field(default_factory=dict)
     sources: tuple[str, ...] = ()

@@ -47,7 +47,7 @@ class _Listing:
                 case s.Kernel(s.Compute() | s.Assertion() as work):
                     yield from self.loop_nest(work)
                 case s.Kernel(work):
-                    reads = ", ".join(map(self.buffer, step.gathered))
+                    reads = ", ".join(map(self.buffer, step.random_reads))
                     writes = ", ".join(map(self.buffer, step.writes))
                     yield f"{writes} = {getattr(work, 'symbol', type(work).__name__)}({reads})"
                 case s.Moves(moves) if moves:
@@ -78,7 +78,7 @@ class _Listing:
             yield f"  assert {element}"
         else:
             element = f"running {work.scan} of {element}" if work.scan else element
-            yield f"  {self.buffer(work.target)}[{self.text(work.position)}] = {element}"
+            yield f"  {self.buffer(work.output)}[{self.text(work.position)}] = {element}"
 
     def text(self, node: e.Node) -> str:
         text = self.text

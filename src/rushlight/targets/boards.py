@@ -24,6 +24,9 @@ class Cross:
     """Debian's name for what provides the emulator."""
     clang_flags: tuple[str, ...]
     """As `zig cc` spells them."""
+    gcc: str = ""
+    """The name of a GCC for this core, if one can be used too."""
+    gcc_packages: str = ""
     gcc_flags: tuple[str, ...] = ()
     board: Board | None = None
     """Without one, the emulator runs a Linux program."""
@@ -32,9 +35,15 @@ class Cross:
 def _cortex_m(clang_cpu: str, gcc_flags: str, board: Board) -> Cross:
     # Without -fhosted, Clang would call memcpy even for four bytes.
     clang = f"-target thumb-freestanding-eabihf -mcpu={clang_cpu} -fhosted -fomit-frame-pointer"
-    gcc = f"-mthumb -mfloat-abi=hard {gcc_flags}"
-    emulator = "qemu-system-arm"
-    return Cross(emulator, emulator, tuple(clang.split()), tuple(gcc.split()), board)
+    return Cross(
+        emulator="qemu-system-arm",
+        package="qemu-system-arm",
+        clang_flags=tuple(clang.split()),
+        gcc="arm-none-eabi-gcc",
+        gcc_packages="gcc-arm-none-eabi libnewlib-arm-none-eabi",
+        gcc_flags=("-mthumb", "-mfloat-abi=hard", *gcc_flags.split()),
+        board=board,
+    )
 
 
 LINUX_ON_ARM = Cross("qemu-aarch64", "qemu-user", ("-target", "aarch64-linux-musl", "-static"))

@@ -23,18 +23,22 @@ def kernel_use(method: str, invocation: Invocation, kernel: Kernel) -> KernelUse
 
 
 def copies_of(plan: Plan) -> Iterator[Copy]:
-    """The moves that survived, and the kernels that only rearrange buffers."""
+    """The moves that became copies, and the kernels that only rearrange buffers."""
     yield from plan.copies
     for leaf in leaves(plan.steps):
         if not isinstance(leaf, Kernel) or not isinstance(store := leaf.work, Compute):
             continue
-        moved = {load.source for load in leaf.streamed} if family_of(store) == "copy" else set()
-        if moved and leaf.keeps:
+        moved = (
+            {load.source for load in leaf.elementwise_loads}
+            if family_of(store) == "copy"
+            else set()
+        )
+        if moved and leaf.preserved:
             reason = "a part that already lies in memory goes into a larger tensor"
-            yield Copy(f"part of {store.target.type}", _stored_bytes(store), reason, leaf.origin)
+            yield Copy(f"part of {store.output.type}", _stored_bytes(store), reason, leaf.origin)
         elif moved:
             reason = "its reader needs the elements in one piece and in this order"
-            yield Copy(f"a view, as {store.target.type}", _stored_bytes(store), reason, leaf.origin)
+            yield Copy(f"a view, as {store.output.type}", _stored_bytes(store), reason, leaf.origin)
 
 
 def arena_of(method: str, plan: Plan) -> Iterator[ScratchTensor]:
@@ -47,4 +51,4 @@ def arena_of(method: str, plan: Plan) -> Iterator[ScratchTensor]:
 
 
 def _stored_bytes(store: Compute) -> int:
-    return prod(variable.extent for variable in store.variables) * store.target.dtype.itemsize
+    return prod(variable.extent for variable in store.variables) * store.output.dtype.itemsize

@@ -57,7 +57,7 @@ class Emitter:
         if body.delegates:
             missing = f"{self.prefix.upper()}_{Status.ERROR_DELEGATE_MISSING.name}"
             w.line(f"if (!context || !context->delegate) return {missing};")
-        w.lines(*self.storage.opening(body.most_weights) if body.most_weights else [])
+        w.lines(*self.storage.prologue(body.most_weights) if body.most_weights else [])
         ending = f"    return {self.prefix.upper()}_OK;\n" if function.role in fixed else ""
         return f"{prototype(self.prefix, function, names)} {{\n{w.text}{body.w.text}{ending}}}\n"
 
@@ -68,7 +68,7 @@ class _Body:
         self.w = Writer(depth=1)
         self.most_weights = 0
         self.delegates = False
-        self.lasting = {STATE, *(a.place.area for a in function.arguments if a.port.mutated)}
+        self.persistent = {STATE, *(a.place.area for a in function.arguments if a.port.mutated)}
         self.has_written = False
         """Whether state or a mutated input may have changed by this point."""
 
@@ -96,11 +96,11 @@ class _Body:
             else f"({'' if argument.written else 'const '}void *){place.area}"
         )
 
-    def writes_lasting(self, steps: Sequence[Step]) -> bool:
+    def writes_persistent(self, steps: Sequence[Step]) -> bool:
         for leaf in leaves(steps):
             copied = [to for to, _ in leaf.copies] if isinstance(leaf, Moves) else []
             written = leaf.writes if isinstance(leaf, Kernel) else copied
-            if any(self.places[value].area in self.lasting for value in written):
+            if any(self.places[value].area in self.persistent for value in written):
                 return True
         return False
 
@@ -114,7 +114,7 @@ class _Body:
         self.w.line(f"if ({condition}) return FAILED({len(emitter.sites)}, {name});")
         emitter.sites.append(site)
 
-    def announce(self, use: KernelUse) -> None:
+    def begin_step(self, use: KernelUse) -> None:
         if use.origin.label:
             self.w.comment(use.origin.label)
         if self.function.role == "method":
@@ -124,22 +124,22 @@ class _Body:
     def kernel(self, kernel: Kernel) -> None:
         work, origin = kernel.work, kernel.origin
         if isinstance(work, ExternalCall):
-            self.announce(KernelUse(self.function.subject, work.symbol, origin, 0, 0))
+            self.begin_step(KernelUse(self.function.subject, work.symbol, origin, 0, 0))
             self.external(work, kernel)
             return
         invocation = self.emitter.kernels.invoke(work, self.places.__getitem__)
-        self.announce(kernel_use(self.function.subject, invocation, kernel))
+        self.begin_step(kernel_use(self.function.subject, invocation, kernel))
         call = f"{invocation.function}({', '.join(self.pointers(invocation.arguments, origin))})"
         if isinstance(work, Assertion):
             self.fail_if(call, _FAULTS[work.guard.fault], Site(origin, work.guard.message))
         else:
             self.w.line(f"{call};")
-        self.has_written |= self.writes_lasting([kernel])
+        self.has_written |= self.writes_persistent([kernel])
 
     def pointers(self, sources: Sequence[Value | Weight], origin: Origin) -> list[str]:
         weights = [source for source in sources if isinstance(source, Weight)]
         self.most_weights = max(self.most_weights, len(weights))
-        fetches, reached = self.emitter.storage.reach(weights)
+        fetches, reached = self.emitter.storage.pointers_to(weights)
         if fetches:
             site = Site(origin, "the reader of the weights failed")
             self.fail_if(" || ".join(fetches), Status.ERROR_WEIGHTS_READ, site)
@@ -153,7 +153,7 @@ class _Body:
             call, failure = self.user_call(work, pointers), f"the C function {work.symbol}"
         else:
             call, failure = self.hook_call(work, pointers), f"TOSA partition {work.partition}"
-        self.has_written |= self.writes_lasting([kernel])
+        self.has_written |= self.writes_persistent([kernel])
         self.fail_if(
             call, Status.ERROR_KERNEL, Site(kernel.origin, f"{failure} reported a failure")
         )
@@ -194,10 +194,10 @@ class _Body:
         purposes = {self.places[move.destination]: move.purpose for move in step.moves}
         for destination, source in step.copies:
             origin = Origin(operator=purposes.get(self.places[destination], "a value set aside"))
-            self.announce(KernelUse(self.function.subject, "copy_bytes", origin, 0, 0))
+            self.begin_step(KernelUse(self.function.subject, "copy_bytes", origin, 0, 0))
             arguments = f"{self.pointer(destination)}, {self.pointer(source)}, {source.type.nbytes}"
             self.w.line(f"copy_bytes({arguments});")
-        self.has_written |= self.writes_lasting([step])
+        self.has_written |= self.writes_persistent([step])
 
     def condition(self, test: Condition) -> str:
         return f"*(const b8 *){self.pointer(test.predicate)}"
@@ -213,7 +213,7 @@ class _Body:
         self.has_written |= after
 
     def loop(self, loop: LoopStep) -> None:
-        self.has_written |= self.writes_lasting([loop])
+        self.has_written |= self.writes_persistent([loop])
         self.w.comment(loop.test.origin.label or "a loop")
         with self.w.block("for (;;)"):
             self.w.line(f"RL_TRIP({int(self.has_written)});")

@@ -28,7 +28,7 @@ class PublicArgument:
 class PublicFunction:
     role: Literal["method", "reset", "get", "set"]
     name: str
-    """Without the model's prefix."""
+    """Its name in C, without the model's prefix."""
     subject: str
     """The name in PyTorch of the method or buffer."""
     arguments: Sequence[PublicArgument]
@@ -100,10 +100,10 @@ def _storing(
     arguments: Sequence[PublicArgument],
     body: Region,
     sources: Sequence[Place],
-    targets: Sequence[Place],
+    outputs: Sequence[Place],
 ) -> PublicFunction:
-    """A function that reads its parameters from `sources`, and stores its results to `targets`."""
+    """A function that reads its parameters from `sources`, and stores its results to `outputs`."""
     buffers = [Value(result.type) for result in body.results]
-    provided = dict(zip((*body.parameters, *buffers), (*sources, *targets), strict=True))
+    provided = dict(zip((*body.parameters, *buffers), (*sources, *outputs), strict=True))
     destinations = [Destination(buffer, subject or name) for buffer in buffers]
     return PublicFunction(role, name, subject, arguments, body, destinations, provided)

@@ -66,7 +66,7 @@ class KernelSet:
     def invoke(self, work: Generated, place_of: Callable[[Value], Hashable]) -> Invocation:
         kernel, family = build_kernel(work, self.target), family_of(work)
         checks = isinstance(work, Assertion)
-        renderer = _Renderer(place_of, None if isinstance(work, Assertion) else work.target)
+        renderer = _Renderer(place_of, None if isinstance(work, Assertion) else work.output)
         renderer.block(kernel.body)
         self.headers |= kernel.headers | renderer.headers
         small = (
@@ -143,8 +143,8 @@ class _Renderer:
                     w.line(f"{declared}[{local.length}]{'' if value is None else ' = {0}'};")
                 else:
                     w.line(f"{declared};" if value is None else f"{declared} = {text(value)};")
-            case Store(target, value):
-                w.line(f"{text(target)} = {text(value)};")
+            case Store(destination, value):
+                w.line(f"{text(destination)} = {text(value)};")
             case For(variable, start, stop, step, parallel, body):
                 i = self.declare(variable)
                 advance = f"{i}++" if step == 1 else f"{i} += {step}"

@@ -23,11 +23,11 @@ class EmbeddedWeights:
         self.prefix, self.blob = prefix, Blob()
         self.external_file: str | None = None
 
-    def opening(self, most_weights: int) -> list[str]:
+    def prologue(self, most_weights: int) -> list[str]:
         """The first lines of a function whose kernels take up to so many weights."""
         return [f"const u8 *const weights = (const u8 *)&{self.prefix}_weights;"]
 
-    def reach(self, weights: Sequence[Weight]) -> tuple[list[str], list[str]]:
+    def pointers_to(self, weights: Sequence[Weight]) -> tuple[list[str], list[str]]:
         """Conditions that fetch one kernel's weights and are true on failure, and the pointers."""
         return [], [f"WEIGHTS({self.blob.offset(each)})" for each in weights]
 
@@ -55,14 +55,14 @@ class ExternalWeights:
     def external_file(self) -> str | None:
         return f"{self.prefix}.weights" if self.blob else None
 
-    def opening(self, most_weights: int) -> list[str]:
+    def prologue(self, most_weights: int) -> list[str]:
         return [
             f"const void *w[{most_weights}];",
             "const int unusable = check_weights(context);",
             f"if (unusable) return ({self.prefix}_status)unusable;",
         ]
 
-    def reach(self, weights: Sequence[Weight]) -> tuple[list[str], list[str]]:
+    def pointers_to(self, weights: Sequence[Weight]) -> tuple[list[str], list[str]]:
         fetches, slot = [], 0
         for number, each in enumerate(weights):
             extent = f"{self.blob.offset(each)}, {each.data.nbytes}"

@@ -29,9 +29,10 @@ class _Interned(type):
 
 
 class Node(metaclass=_Interned):
-    @property
+    @cached_property
     def children(self) -> Sequence["Node"]:
-        return ()
+        values = (getattr(self, name) for name in getattr(self, "__match_args__", ()))
+        return [value for value in values if isinstance(value, Node)]
 
     @cached_property
     def variables(self) -> frozenset["Variable"]:
@@ -73,20 +74,12 @@ class Division(Node):
     dividend: "Index"
     divisor: int
 
-    @property
-    def children(self) -> Sequence[Node]:
-        return (self.dividend,)
-
 
 @dataclass(frozen=True, eq=False)
 class Computed(Node):
-    """An integer that is known only at run time."""
+    """A part of an index that comes from data, such as a token or a ring's head."""
 
     value: "Expression"
-
-    @property
-    def children(self) -> Sequence[Node]:
-        return (self.value,)
 
 
 Atom = Variable | Division | Computed
@@ -97,7 +90,7 @@ class Index(Node):
     terms: tuple[tuple[Atom, int], ...]
     offset: int
 
-    @property
+    @cached_property
     def children(self) -> Sequence[Node]:
         return [atom for atom, _ in self.terms]
 
@@ -220,14 +213,10 @@ class Literal(Expression):
 
 @dataclass(frozen=True, eq=False)
 class Iota(Expression):
-    """An index as an element, which is how `arange` costs no memory."""
+    """An index as the value of an element, so that `arange` needs no memory."""
 
     dtype: DType
     index: Index
-
-    @property
-    def children(self) -> Sequence[Node]:
-        return (self.index,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -256,10 +245,6 @@ class Load(Expression):
     """A buffer, a weight, or an array or pointer that is local to the kernel."""
     position: Index
 
-    @property
-    def children(self) -> Sequence[Node]:
-        return (self.position,)
-
 
 @dataclass(frozen=True, eq=False)
 class Apply(Expression):
@@ -269,7 +254,7 @@ class Apply(Expression):
     function: str
     operands: tuple[Expression, ...]
 
-    @property
+    @cached_property
     def children(self) -> Sequence[Node]:
         return self.operands
 
@@ -283,10 +268,6 @@ class When(Expression):
     below: Expression
     otherwise: Expression
 
-    @property
-    def children(self) -> Sequence[Node]:
-        return (self.index, self.below, self.otherwise)
-
 
 @dataclass(frozen=True, eq=False)
 class Reduction(Expression):
@@ -297,10 +278,6 @@ class Reduction(Expression):
     over: tuple[Variable, ...]
     body: Expression
     locates: bool
-
-    @property
-    def children(self) -> Sequence[Node]:
-        return (self.body,)
 
     @cached_property
     def variables(self) -> frozenset[Variable]:
@@ -331,7 +308,7 @@ def when(
 
 
 def as_index(value: Expression) -> Index:
-    """An int32 element as an index, keeping whatever is regular about it."""
+    """An int32 element as an index. Constants, sums and wraps stay visible to the algebra."""
     match value:
         case Literal():
             return ZERO + int(value.number)

@@ -1,4 +1,4 @@
-"""From values of the IR to index expressions. This is where views come to cost nothing."""
+"""Turns values of the IR into index expressions. A view only changes indices, so it is free."""
 
 from collections.abc import Callable, Sequence
 from itertools import count
@@ -85,10 +85,12 @@ class ConstantReader:
 
 
 class Indexer:
-    """Expands values for one kernel. `holder` gives the buffer that holds a stored value."""
+    """Expands values for one kernel. `buffer_of` gives the buffer that holds a stored value."""
 
-    def __init__(self, holder: Callable[[Value], Value | None], constants: ConstantReader) -> None:
-        self._holder = holder
+    def __init__(
+        self, buffer_of: Callable[[Value], Value | None], constants: ConstantReader
+    ) -> None:
+        self._buffer_of = buffer_of
         self._constants = constants
         self._numbers = count()
         self._elements: dict[tuple[Value, Indices], Expression] = {}
@@ -105,14 +107,14 @@ class Indexer:
                 self._elements[key] = literal(0, value.dtype)
             elif value.is_constant:
                 self._elements[key] = self._constants.element(*key)
-            elif holder := self._holder(value):
-                self._elements[key] = Load(value.dtype, holder, flatten(indices, value.shape))
+            elif buffer := self._buffer_of(value):
+                self._elements[key] = Load(value.dtype, buffer, flatten(indices, value.shape))
             else:
                 self._elements[key] = self.compute(*key)
         return self._elements[key]
 
     def compute(self, value: Value, at: Indices) -> Expression:
-        """The element as its own operation gives it, even if the value is stored."""
+        """The expression that computes an element, where `element` would load a stored one."""
         if value.is_constant:
             return self.element(value, at)
         kind, operands, dtype = value.kind, value.operands, value.dtype
@@ -135,11 +137,11 @@ class Indexer:
                 pairs = zip(at, x.shape, strict=True)
                 return self.element(x, [index if size > 1 else ZERO for index, size in pairs])
             case kinds.Slice(axis, start, _, step):
-                return self.element(x, moved(at, axis, at[axis] * step + start))
+                return self.element(x, with_index(at, axis, at[axis] * step + start))
             case kinds.Concat(axis):
                 return self._concat(operands, axis, at)
             case kinds.Pad(axis, before, _, number):
-                inner = moved(at, axis, at[axis] - before)
+                inner = with_index(at, axis, at[axis] - before)
                 return self._padded(x, inner, [axis], literal(number, dtype))
             case kinds.Gather(axis):
                 stop = axis + operands[1].rank
@@ -174,7 +176,7 @@ class Indexer:
         return when(
             beyond,
             lambda: self.element(parts[0], at),
-            lambda: self._concat(parts[1:], axis, moved(at, axis, beyond)),
+            lambda: self._concat(parts[1:], axis, with_index(at, axis, beyond)),
         )
 
     def _padded(self, x: Value, at: Indices, axes: Sequence[int], fill: Expression) -> Expression:
@@ -192,7 +194,7 @@ class Indexer:
     ) -> Expression:
         over = self.variables([x.shape[axis] for axis in axes])
         for axis, variable in zip(axes, over, strict=True):
-            at = moved(at, axis, variable.index)
+            at = with_index(at, axis, variable.index)
         return Reduction(
             INDEX if locates else x.dtype, function, over, self.element(x, at), locates
         )
@@ -200,7 +202,7 @@ class Indexer:
     def _pool(self, kind: kinds.Pool, x: Value, at: Indices) -> Expression:
         taps = self.variables([window.size for window in kind.windows])
         for axis, (window, tap) in enumerate(zip(kind.windows, taps, strict=True), start=1):
-            at = moved(at, axis, tap_position(window, at[axis], tap.index))
+            at = with_index(at, axis, tap_position(window, at[axis], tap.index))
         nothing = literal(identity_of(kind.function, x.dtype), x.dtype)
         body = self._padded(x, at, range(1, x.rank - 1), nothing)
         return Reduction(x.dtype, kind.function, taps, body, False)
@@ -215,7 +217,7 @@ def tap_position(window: kinds.Window, position: Index, tap: Index) -> Index:
     return position * window.stride + tap * window.dilation - window.before
 
 
-def moved(indices: Indices, axis: int, index: Index) -> Indices:
+def with_index(indices: Indices, axis: int, index: Index) -> Indices:
     return (*indices[:axis], index, *indices[axis + 1 :])
 
 

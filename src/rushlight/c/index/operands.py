@@ -35,7 +35,7 @@ class Geometry:
     x_window: Window
     groups: int
     columns: int
-    """Results per group and pixel."""
+    """The output channels of one group."""
     depthwise: bool = False
     """Whether each column reads only its own channel. There is then one group."""
 
@@ -49,7 +49,7 @@ class Geometry:
 
     @property
     def shape(self) -> tuple[int, int, int, int, int]:
-        """Of the result."""
+        """The result's batch, height, width, groups and columns."""
         pixels = self.y_window.positions(self.height), self.x_window.positions(self.width)
         return self.batch, *pixels, self.groups, self.columns
 
@@ -150,7 +150,7 @@ def unreadable_operands(operation: Operation, indexer: Indexer) -> Iterator[Valu
 
 
 def _element(value: Value, at: Indices, indexer: Indexer) -> Expression:
-    if value.data is not None:  # in full, however regular it is
+    if value.data is not None:  # stored in full, since the kernel needs rows in memory
         return Load(value.dtype, weight(value.data), flatten(at, value.shape))
     return indexer.element(value, at)
 

@@ -26,10 +26,10 @@ from rushlight.c.kernels.loop_nest import Lanes, Nodes, nest
 from rushlight.c.kernels.vectorisation import (
     INTEGER_TYPES,
     INTRINSICS,
-    gains,
     ring_of,
     specialised,
     vector_intrinsic,
+    vectorising_pays,
 )
 from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.types import BOOL, FLOAT32, INDEX, INT32, SHORT_NAMES
@@ -107,7 +107,7 @@ def _reduce(b: KernelBuilder, node: Reduction, lanes: Lanes | None) -> Local:
 
     def vectorises(nodes: Nodes, variable: Variable) -> bool:
         wide = not lanes and node.dtype == FLOAT32 and variable.extent >= b.target.lanes
-        return wide and gains(nodes[0], variable)
+        return wide and vectorising_pays(nodes[0], variable)
 
     totals = Accumulators(b, node)
     with totals.level() as used:

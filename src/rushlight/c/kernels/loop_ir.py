@@ -61,7 +61,7 @@ class Let:
 
 @dataclass(frozen=True)
 class Store:
-    target: Local | Load
+    destination: Local | Load
     value: Argument
 
 

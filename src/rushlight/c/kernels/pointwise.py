@@ -10,7 +10,7 @@ from rushlight.c.kernels.elements import lower_element, resolved, scalar
 from rushlight.c.kernels.kernel_builder import Bounds, KernelBuilder
 from rushlight.c.kernels.loop_ir import Address, Argument, Form, Return, Store, call
 from rushlight.c.kernels.loop_nest import Lanes, Nodes, nest
-from rushlight.c.kernels.vectorisation import INTEGER_TYPES, gains
+from rushlight.c.kernels.vectorisation import INTEGER_TYPES, vectorising_pays
 from rushlight.c.schedule.steps import Assertion, Compute
 from rushlight.ir.program import Value
 from rushlight.ir.types import BOOL, FLOAT32, SHORT_NAMES
@@ -22,12 +22,14 @@ _SCAN_BLOCK = 64
 
 def build_stores(b: KernelBuilder, work: Compute) -> None:
     def vectorises(nodes: Nodes, variable: Variable) -> bool:
-        has_vectors = work.target.dtype in (FLOAT32, *INTEGER_TYPES)
-        return has_vectors and nodes[0].stride(variable) == 1 and gains(nodes[1], variable)
+        has_vectors = work.output.dtype in (FLOAT32, *INTEGER_TYPES)
+        return (
+            has_vectors and nodes[0].stride(variable) == 1 and vectorising_pays(nodes[1], variable)
+        )
 
     nodes, loop = (work.position, work.element), partial(b.loop, parallel=not work.ordered)
     for (position, element), lanes in nest(b, work.variables, nodes, loop, vectorises):
-        _store(b, work.target, position, lower_element(b, element, lanes), lanes)
+        _store(b, work.output, position, lower_element(b, element, lanes), lanes)
 
 
 def _store(b: KernelBuilder, to: Value, position: Index, x: Argument, lanes: Lanes | None) -> None:
@@ -44,19 +46,23 @@ def _store(b: KernelBuilder, to: Value, position: Index, x: Argument, lanes: Lan
 
 def build_scan(b: KernelBuilder, work: Compute, function: str) -> None:
     """The last variable's loop is serial, and carries a total."""
-    dtype, (*others, along) = work.target.dtype, work.variables
+    dtype, (*others, along) = work.output.dtype, work.variables
     start = identity(function, dtype)
     rounds = dtype == FLOAT32 and function in ("add", "multiply")
 
     def vectorises(nodes: Nodes, variable: Variable) -> bool:
-        return dtype == FLOAT32 and nodes[0].stride(variable) == 1 and gains(nodes[1], variable)
+        return (
+            dtype == FLOAT32
+            and nodes[0].stride(variable) == 1
+            and vectorising_pays(nodes[1], variable)
+        )
 
     def plain(nodes: Nodes, lanes: Lanes | None) -> None:
         initial, form = (splat(start), Form.VECTOR) if lanes else (start, Form.SCALAR)
         total = b.let(dtype, initial, form, mutable=True)
         for (position, element), _ in nest(b, [along], nodes, partial(b.loop, parallel=False)):
             b.emit(combine(function, total, lower_element(b, element, lanes)))
-            _store(b, work.target, position, total, lanes)
+            _store(b, work.output, position, total, lanes)
 
     def compensated(nodes: Nodes, lanes: Lanes | None) -> None:
         """The total carries its rounding error, where PyTorch uses a double."""
@@ -75,7 +81,7 @@ def build_scan(b: KernelBuilder, work: Compute, function: str) -> None:
         for (position, element), _ in nest(b, [along], nodes, loop):
             term, value = lower_element(b, element, lanes), call("rl_scan_value", total)
             b.emit(Store(total, call(f"rl_scan_{function}", total, term if lanes else splat(term))))
-            _store(b, work.target, position, value if lanes else call("v_first", value), lanes)
+            _store(b, work.output, position, value if lanes else call("v_first", value), lanes)
 
     scan = compensated if rounds and along.extent > _LONGEST_PLAIN_SCAN else plain
     loop = partial(b.loop, parallel=True)

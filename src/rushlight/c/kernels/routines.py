@@ -17,7 +17,7 @@ _GROUP_SUMS, _GROUP_WIDEST = 12, 128
 
 def build_attention(b: KernelBuilder, work: Attend) -> None:
     """Queries that share a row of the mask go in groups if that pays, and otherwise one by one."""
-    shape, keys, values = work.target.shape, work.keys, work.values
+    shape, keys, values = work.output.shape, work.keys, work.values
     batch, head, query = (b.variable(0, size) for size in shape[:3])
     slots, depth = (variable.extent for variable in keys.variables[2:])
     mask = work.mask.at(batch.index, head.index, query.index, ZERO)
@@ -38,7 +38,7 @@ def build_attention(b: KernelBuilder, work: Attend) -> None:
         for variable in pending:
             stack.enter_context(b.loop(variable, parallel=True))
         arguments = [
-            Address(Load(FLOAT32, work.target, flatten(first, shape))),
+            Address(Load(FLOAT32, work.output, flatten(first, shape))),
             address(b, work.query.at(*first)),
             *((work.query.stride(2), shape[2]) if grouped else ()),
             *(address(b, keys.at(*shared)), keys.stride(2), depth),
@@ -57,8 +57,8 @@ def _fills_groups(b: KernelBuilder, queries: int, width: int) -> bool:
 def build_sort(b: KernelBuilder, work: Sort) -> None:
     b.headers.add("rushlight_sort.h")
     run, routine = work.length * work.stride, f"{SHORT_NAMES[work.source.dtype]}_sort"
-    outer, inner = b.variable(0, work.target.size // run), b.variable(0, work.stride)
+    outer, inner = b.variable(0, work.output.size // run), b.variable(0, work.stride)
     starts = (outer.index * run + inner.index,)
     for (start,), _ in nest(b, [outer, inner], starts, partial(b.loop, parallel=True)):
-        rows = (Address(Load(v.dtype, v, start)) for v in (work.target, work.source))
+        rows = (Address(Load(v.dtype, v, start)) for v in (work.output, work.source))
         b.emit(call(routine, *rows, work.length, work.stride, -1 if work.descending else 1))

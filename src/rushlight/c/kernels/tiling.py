@@ -44,12 +44,13 @@ class Tiling:
     width: int
     runs: tuple[TileRun, ...]
     columns: int
-    """Of every tile but the last. If there are several, it is a whole number of panels."""
+    """The columns of every tile but the last. With several tiles, it is a multiple of a panel."""
     cached_tiles: int
+    """How many tiles go through all the columns before the next ones start."""
 
     @property
     def tiles(self) -> int:
-        """In each row."""
+        """How many tiles each row has."""
         return self.runs[-1].tiles.stop
 
 
@@ -84,13 +85,11 @@ def choose_tiling(gemms: Sequence[Gemm], target: Target) -> Tiling:
     _, rows, width, _, columns = tiled.shape
     channels = sum(gemm.input.variables[-1].extent for gemm in gemms) // geometry.groups
     strides = geometry.y_window.stride * geometry.x_window.stride
-    cached_pixels = CACHED_INPUT_BYTES // (
-        channels * strides * gemms[0].input.element.dtype.itemsize
-    )
+    pixel_bytes = channels * strides * gemms[0].input.element.dtype.itemsize
 
     def tiling(most_pixels: int, tile_columns: int) -> Tiling:
         runs = _cut_row(tiled, most_pixels)
-        cached = max(cached_pixels // runs[0].pixels, _FEWEST_CACHED_TILES)
+        cached = max(CACHED_INPUT_BYTES // pixel_bytes // runs[0].pixels, _FEWEST_CACHED_TILES)
         reused = tile_columns < columns
         return Tiling(geometry, rows, width, runs, tile_columns, cached if reused else rows * width)
 

@@ -79,7 +79,7 @@ def _range(node: Expression) -> tuple[float, float]:
     return -math.inf, math.inf
 
 
-def gains(node: Expression, variable: Variable) -> bool:
+def vectorising_pays(node: Expression, variable: Variable) -> bool:
     """Whether vectors along this variable beat one element at a time."""
     nodes = [each for each in walk(node) if variable in each.variables]
     reduced = walk(*(each for each in nodes if isinstance(each, Reduction)))

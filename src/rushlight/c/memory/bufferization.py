@@ -48,7 +48,7 @@ def bufferize(
     for leaf in every:
         if isinstance(leaf, Kernel) and isinstance(leaf.work, Compute):
             for value in _aligned(leaf):
-                sharing.join(leaf.work.target, value)
+                sharing.join(leaf.work.output, value)
 
     owners: dict[Value, Value] = {}
     for value in (*inputs, *results, *(v for leaf in every for v in writes_of(leaf))):
@@ -78,7 +78,7 @@ def bufferize(
 def records(
     steps: Sequence[Step], describe: Callable[[Leaf], list[Access]]
 ) -> list[liveness.Record]:
-    """The steps as `storage` sees them."""
+    """The steps as the reads and writes that the liveness analysis in `storage` takes."""
     made: list[liveness.Record] = []
     for step in steps:
         match step:
@@ -95,25 +95,25 @@ def records(
 
 def _access(leaf: Leaf) -> Access:
     reads, writes = reads_of(leaf), tuple(writes_of(leaf))
-    aligned = [*_aligned(leaf), *leaf.keeps] if isinstance(leaf, Kernel) else reads
+    aligned = [*_aligned(leaf), *leaf.preserved] if isinstance(leaf, Kernel) else reads
     return Access(tuple(set(reads).difference(aligned)), writes, tuple(aligned))
 
 
 def _aligned(kernel: Kernel) -> list[Value]:
-    """The buffers that the kernel reads only at the very place that it then writes."""
+    """The buffers that the kernel reads only at the position that it then writes."""
     if not isinstance(store := kernel.work, Compute):
         return []
-    target, elsewhere = store.target, set(kernel.gathered)
-    for load in kernel.streamed:
+    output, elsewhere = store.output, set(kernel.random_reads)
+    for load in kernel.elementwise_loads:
         source = source_of(load)
-        alike = (source.size, source.dtype.itemsize) == (target.size, target.dtype.itemsize)
+        alike = (source.size, source.dtype.itemsize) == (output.size, output.dtype.itemsize)
         if not alike or load.position is not store.position:
             elsewhere.add(source)
-    return [value for value in map(source_of, kernel.streamed) if value not in elsewhere]
+    return [value for value in map(source_of, kernel.elementwise_loads) if value not in elsewhere]
 
 
 def _by_cost(steps: Sequence[Step]) -> list[Move]:
-    """Large moves and those in loops come first. Of equal ones, the later: state over output."""
+    """Large moves and those in loops come first. In a tie, state comes before an output."""
 
     def costs(steps: Sequence[Step], runs: int) -> Iterator[tuple[int, Move]]:
         for step in steps:

@@ -102,23 +102,27 @@ class _Replay:
 
     def kernel(self, kernel: Kernel, memory: Memory) -> None:
         name, work = kernel.origin.label or "a kernel", kernel.work
-        for value in (*kernel.gathered, *map(source_of, kernel.streamed), *kernel.keeps):
+        for value in (
+            *kernel.random_reads,
+            *map(source_of, kernel.elementwise_loads),
+            *kernel.preserved,
+        ):
             self.read(memory, value, name)
-        for target in kernel.writes:
-            where = self.range(target)
+        for output in kernel.writes:
+            where = self.range(output)
             endangered = [
-                *kernel.gathered,
-                *(other for other in kernel.writes if other is not target),
+                *kernel.random_reads,
+                *(other for other in kernel.writes if other is not output),
             ]
-            for load in kernel.streamed:
+            for load in kernel.elementwise_loads:
                 assert isinstance(work, Compute)
-                same_width = load.dtype.itemsize == target.dtype.itemsize
+                same_width = load.dtype.itemsize == output.dtype.itemsize
                 same_start = self.range(source_of(load)).start == where.start
                 if not (same_width and same_start and load.position is work.position):
                     endangered.append(source_of(load))
             if any(self.range(value).overlaps(where) for value in endangered):
                 raise UnsafePlan(f"{name} overwrites what it has yet to read")
-            self.write(memory, where, frozenset([target]))
+            self.write(memory, where, frozenset([output]))
 
     def moves(self, step: Moves, memory: Memory) -> None:
         for destination, source in step.copies:
@@ -143,7 +147,7 @@ class _Replay:
 
 
 def _common(first: Memory, *others: Memory) -> Memory:
-    """What is certain whichever way the program came."""
+    """What memory holds on every one of several paths through the program."""
     return {
         where: held.intersection(*(other[where] for other in others))
         for where, held in first.items()

@@ -29,7 +29,7 @@ class Plan:
     scratch_bytes: int
     bound_bytes: int
     spans: Mapping[Value, Sequence[Span]]
-    """When each block of the arena is in use."""
+    """When each buffer in the arena is live."""
     copies: tuple[Copy, ...]
 
 
@@ -55,5 +55,5 @@ def plan(buffered: Buffered, provided: Mapping[Value, Place], vector_bytes: int)
 
 
 def _alignment(type_: TensorType, vector_bytes: int) -> int:
-    """A block may hold any type of its size in turn, so the size alone decides."""
+    """Buffers of one size but different types may share a place, so the size alone decides."""
     return min(type_.nbytes & -type_.nbytes, max(vector_bytes, 8))

@@ -1,4 +1,4 @@
-"""Leaves only the int8 products that the tiles compute: plain sums, by constant weights.
+"""Rewrites int8 GEMMs into what microkernels compute: constant weights, and no zero points.
 
 %1 = mat_mul %x, weights zero_points=(3, 0)        %1 = mat_mul %x, weights
 %2 = add %1, bias                            ->    %2 = add %1, (bias - 3 * sum(weights))
@@ -34,11 +34,15 @@ def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
         case kinds.MatMul((first, second)), [x, y] if x.dtype == INT8:
             if y.data is None or second:
                 return _as_reduction(b, x, first, y, second)
-            return _less(b, b.matmul(x, y), first, y.data.sum(-2, INT32, keepdims=True))
+            return _subtract_zero_point(
+                b, b.matmul(x, y), first, y.data.sum(-2, INT32, keepdims=True)
+            )
         case kinds.Convolution(zero_point=zero) as kind, [x, y] if x.dtype == INT8:
             assert y.data is not None
             sums = b.emit(FilledConvolution(kind.windows, kind.groups, fill=zero), x, y)
-            return _less(b, sums, zero, y.data.reshape(-1, y.shape[-1]).sum(0, INT32))
+            return _subtract_zero_point(
+                b, sums, zero, y.data.reshape(-1, y.shape[-1]).sum(0, INT32)
+            )
         case kinds.Elementwise("add"), [x, y] if x.kind == operation.kind and x.dtype == INT32:
             if y.data is not None and x.operands[1].data is not None:
                 return b.apply("add", x.operands[0], b.apply("add", x.operands[1], y))
@@ -55,7 +59,9 @@ def _rescale(b: Builder, x: Value, multiplier: Value, shift: Value) -> Value:
     return b.apply("rescale", x, multiplier, shift)
 
 
-def _less(b: Builder, sums: Value, zero_point: int, totals: np.typing.ArrayLike) -> Value:
+def _subtract_zero_point(
+    b: Builder, sums: Value, zero_point: int, totals: np.typing.ArrayLike
+) -> Value:
     return b.apply("add", sums, b.apply("multiply", b.constant(totals), -zero_point))
 
 

@@ -4,8 +4,8 @@
     %2 = add %1, bias            ->    one kernel stores %3
     %3 = tanh %2
 
-The walk goes backwards. Each use asks for its operand in some `_Demand`; a view satisfies any
-number of them, and arithmetic is fused when there is exactly one and it reads each element once.
+The walk goes backwards, and records a `_Demand` for each way in which a value is read. A view is
+fused into any number of readers. Arithmetic is fused if it has one, which reads each element once.
 """
 
 from collections import defaultdict
@@ -23,12 +23,12 @@ from rushlight.ir.types import INDEX, INT8
 _DEEPEST = 40
 _MOST_JOINS = 2
 _MOST_PARTS = 4
-_MOST_PRODUCTS = 6
+_MOST_GEMMS = 6
 
 
 @dataclass(frozen=True)
 class _Demand:
-    """Equal demands read the same element of a value for each element that they store."""
+    """How one kernel reads a value. Two uses that read it in the same order are equal demands."""
 
     kernel: Hashable
     path: Hashable = None
@@ -36,8 +36,11 @@ class _Demand:
     repeats: bool = False
     """Whether an element may be read many times."""
     joins: int = 0
+    """How many concatenations and paddings lie between the value and the kernel's result."""
     level: int = field(default=0, compare=False)
+    """The most GEMMs on any path from the parameters to the kernel's result."""
     depth: int = field(default=0, compare=False)
+    """How many operations lie between the value and the kernel's result."""
 
 
 def stored_values(body: Region) -> set[Value]:
@@ -45,19 +48,20 @@ def stored_values(body: Region) -> set[Value]:
     forced: set[Value] = set()
     while True:
         fusion = _Fusion(body, forced)
-        more = {*_scattered_operands(body, fusion.stored), *_stale_reads(body, fusion.stored)}
+        more = {*_unreadable_views(body, fusion.stored), *_stale_reads(body, fusion.stored)}
         if more <= forced:
             return fusion.stored
         forced |= more
 
 
-def same_bytes(value: Value) -> Value:
-    """The value of which this one is only a reshape."""
+def without_reshape(value: Value) -> Value:
+    """The operand of a reshape, which has the same bytes. Any other value is itself."""
     return value.operands[0] if isinstance(value.kind, kinds.Reshape) else value
 
 
-def _nest_of(product: Value) -> Hashable:
-    return geometry_of(product), product.dtype
+def _nest_of(gemm: Value) -> Hashable:
+    """GEMMs for which this is equal can share one loop nest."""
+    return geometry_of(gemm), gemm.dtype
 
 
 def _keeps_order(kind: kinds.Kind) -> bool:
@@ -77,15 +81,15 @@ class _Fusion:
         self.demands: dict[Value, dict[_Demand, _Demand]] = defaultdict(dict)
         self.gemms: dict[Hashable, list[Hashable]] = defaultdict(list)
         self.levels: dict[Value, int] = defaultdict(int)
-        """The most products on any path from the parameters."""
-        self.behind: dict[Value, set[Hashable]] = defaultdict(set)
-        """The nests of the products whose wide sums a value is made from, element by element."""
+        """The most GEMMs on any path from the parameters."""
+        self.source_gemms: dict[Value, set[Hashable]] = defaultdict(set)
+        """The nests of the GEMMs from whose sums a value follows by pointwise operations."""
         for operation in body.walk():
             if has_trait(operation.kind, Trait.CONTRACTION):
-                self.behind[operation.result] = {_nest_of(operation.result)}
+                self.source_gemms[operation.result] = {_nest_of(operation.result)}
             elif _keeps_order(operation.kind):
-                wide = (self.behind[v] for v in operation.operands if v.dtype != INT8)
-                self.behind[operation.result] = set().union(*wide)
+                wide = (self.source_gemms[v] for v in operation.operands if v.dtype != INT8)
+                self.source_gemms[operation.result] = set().union(*wide)
             level = max((self.levels[value] for value in operation.uses), default=0)
             level += has_trait(operation.kind, Trait.CONTRACTION)
             self.levels.update(dict.fromkeys(operation.results, level))
@@ -97,13 +101,13 @@ class _Fusion:
             for inner in operation.regions:
                 self.region(inner)
                 for value in inner.captures:  # an outer value is computed once, and outside
-                    self.ask(value, _Demand(inner, repeats=True))
+                    self.add_demand(value, _Demand(inner, repeats=True))
             self.operation(operation)
 
     def store(self, *values: Value) -> None:
-        self.stored.update(map(same_bytes, values))
+        self.stored.update(map(without_reshape, values))
 
-    def ask(self, value: Value, demand: _Demand) -> None:
+    def add_demand(self, value: Value, demand: _Demand) -> None:
         known = self.demands[value].get(demand, demand)
         self.demands[value][demand] = replace(demand, depth=max(demand.depth + 1, known.depth))
 
@@ -115,23 +119,23 @@ class _Fusion:
         value = operation.result
         if value not in self.stored and self.fuses(value):
             for demand in self.demands[value].values():
-                self.pass_on(operation, demand)
+                self.propagate(operation, demand)
             return
         self.stored.add(value)
         own = _Demand(value, level=self.levels[value])
         if isinstance(kind, kinds.Concat):  # each part is written straight into its place
             for number, part in enumerate(operands):
-                self.ask(part, replace(own, kernel=(value, number)))
+                self.add_demand(part, replace(own, kernel=(value, number)))
         elif has_trait(kind, Trait.UPDATE):
             self.store(operands[0])
             in_any_order = not isinstance(kind, kinds.Scatter) or kind.unique
-            self.ask(operands[-1], own if in_any_order else replace(own, path=operation))
+            self.add_demand(operands[-1], own if in_any_order else replace(own, path=operation))
             for indices in operands[1:-1]:
-                self.ask(indices, replace(own, repeats=True))
+                self.add_demand(indices, replace(own, repeats=True))
         else:
             if has_trait(kind, Trait.CONTRACTION):
                 self.gemms[value].append(_nest_of(value))
-            self.pass_on(operation, own)
+            self.propagate(operation, own)
 
     def fuses(self, value: Value) -> bool:
         demands = list(self.demands[value].values())
@@ -146,31 +150,31 @@ class _Fusion:
             return False
         (demand,) = demands
         if has_trait(value.kind, Trait.CONTRACTION):
-            return demand.path is None and self.adopts(demand.kernel, _nest_of(value))
-        # Unless their products can come too, storing codes beats storing the sums behind them.
-        nests = self.behind[value] if value.dtype == INT8 else ()
-        if any(demand.path or not self.adopts(demand.kernel, nest) for nest in nests):
+            return demand.path is None and self.try_add_gemm(demand.kernel, _nest_of(value))
+        # If its GEMMs cannot be fused too, an int8 value is stored, being smaller than their sums.
+        nests = self.source_gemms[value] if value.dtype == INT8 else ()
+        if any(demand.path or not self.try_add_gemm(demand.kernel, nest) for nest in nests):
             return False
         if has_trait(value.kind, Trait.POINTWISE):
-            # Putting it off past a product would keep several operands alive in place of one.
+            # Delaying it past a GEMM would keep several operands alive in place of one.
             spread = kinds.Broadcast(value.shape)
             whole = {v for v in value.operands if not v.is_constant and v.kind != spread}
             return len(whole) < 2 or self.levels[value] == demand.level
         return has_trait(value.kind, Trait.REDUCTION)
 
-    def adopts(self, kernel: Hashable, nest: Hashable) -> bool:
-        """Products share a kernel when one loop nest fits them all."""
+    def try_add_gemm(self, kernel: Hashable, nest: Hashable) -> bool:
+        """Adds a GEMM to the kernel, if one loop nest fits it and those already there."""
         others = self.gemms[kernel]
-        if len(others) >= _MOST_PRODUCTS or any(other != nest for other in others):
+        if len(others) >= _MOST_GEMMS or any(other != nest for other in others):
             return False
         others.append(nest)
         return True
 
-    def pass_on(self, operation: Operation, demand: _Demand) -> None:
+    def propagate(self, operation: Operation, demand: _Demand) -> None:
         kind = operation.kind
         for number, operand in enumerate(operation.operands):
             if _keeps_order(kind):
-                self.ask(operand, demand)
+                self.add_demand(operand, demand)
                 continue
             repeats = isinstance(kind, kinds.Broadcast | kinds.Attention)
             repeats |= has_trait(kind, Trait.GATHER | Trait.CONTRACTION)
@@ -178,31 +182,30 @@ class _Fusion:
                 repeats = any(window.size > window.stride for window in kind.windows)
             path = (demand.path, operation, number) if demand.path else (operation, number)
             joins = demand.joins + has_trait(kind, Trait.JOIN)
-            self.ask(
+            self.add_demand(
                 operand, replace(demand, path=path, repeats=demand.repeats or repeats, joins=joins)
             )
 
 
-def _scattered_operands(body: Region, stored: set[Value]) -> Iterator[Value]:
-    """Views that products and attention cannot read as rows in memory."""
+def _unreadable_views(body: Region, stored: set[Value]) -> Iterator[Value]:
+    """Views that GEMMs and attention cannot read as rows in memory."""
     constants = ConstantReader()
     for operation in body.walk():
-        if isinstance(operation.kind, kinds.Attention) or has_trait(
-            operation.kind, Trait.CONTRACTION
-        ):
+        kind = operation.kind
+        if isinstance(kind, kinds.Attention) or has_trait(kind, Trait.CONTRACTION):
             indexer = Indexer(lambda v: v if v in stored or not v.operation else None, constants)
-            yield from map(same_bytes, unreadable_operands(operation, indexer))
+            yield from map(without_reshape, unreadable_operands(operation, indexer))
 
 
 def _stale_reads(body: Region, stored: set[Value]) -> Iterator[Value]:
     """Small fused values that would read a tensor during or after its update in place.
 
-    Storing such a value first is cheaper than copying the tensor.
+    Storing such a value first is cheaper than copying the tensor. Sets of updates are bit masks.
     """
     updates = [op for op in body.walk() if has_trait(op.kind, Trait.UPDATE)]
     overwrites: dict[Value, int] = defaultdict(int)
     for number, update in enumerate(updates):
-        overwrites[same_bytes(update.operands[0])] |= 1 << number
+        overwrites[without_reshape(update.operands[0])] |= 1 << number
     own = {update: 1 << number for number, update in enumerate(updates)}
     follows: dict[Value, int] = defaultdict(int)  # the updates on which a value depends
     reads: dict[Value, int] = defaultdict(int, overwrites)  # the updates that destroy what it reads

@@ -17,11 +17,11 @@ from rushlight.c.index.expression import (
     as_index,
     flatten,
 )
-from rushlight.c.index.indexer import Indexer, Indices, indices_of, moved, reindex
+from rushlight.c.index.indexer import Indexer, Indices, indices_of, reindex, with_index
 from rushlight.c.index.operands import attention_operands, geometry_of, input_of, matrix_of
 from rushlight.c.passes.legalize_int8 import FilledConvolution
 from rushlight.c.schedule import steps
-from rushlight.c.schedule.fusion import same_bytes, stored_values
+from rushlight.c.schedule.fusion import stored_values, without_reshape
 from rushlight.c.schedule.scheduling import Task, schedule
 from rushlight.c.schedule.steps import Compute, Kernel, Move, Moves, Step
 from rushlight.c.weights.constant_pool import ConstantPool
@@ -59,13 +59,13 @@ class _StepBuilder:
         self.carries: dict[Value, Value] = {}
         """A loop's results are also the buffers for the parameters of both its regions."""
 
-    def holder(self, value: Value) -> Value | None:
+    def buffer_of(self, value: Value) -> Value | None:
         if value.operation is None:
             return self.carries.get(value, value)
         return value if value in self.stored else None
 
     def indexer(self) -> Indexer:
-        return Indexer(self.holder, self.pool.constants)
+        return Indexer(self.buffer_of, self.pool.constants)
 
     def region(
         self,
@@ -99,9 +99,9 @@ class _StepBuilder:
     def buffer(self, value: Value, made: list[Step], origin: Origin) -> Value:
         """Where the value's bytes are. A constant first takes a step, which goes into `made`."""
         if value.data is None:
-            holder = self.holder(same_bytes(value))
-            assert holder is not None
-            return holder
+            buffer = self.buffer_of(without_reshape(value))
+            assert buffer is not None
+            return buffer
         filled = Value(value.type)
         if value.size:
             made.append(self.whole(filled, value, origin))
@@ -142,7 +142,7 @@ class _StepBuilder:
                 start = 0
                 for part in operands:
                     kernel = self.window(operation, part, kinds.UpdateSlice(axis, start))
-                    made.append(kernel if start else replace(kernel, keeps=()))
+                    made.append(kernel if start else replace(kernel, preserved=()))
                     start += part.shape[axis]
             case kinds.UpdateSlice() | kinds.Scatter():
                 updated = Destination(operation.result, "the tensor that an update changes")
@@ -184,56 +184,59 @@ class _StepBuilder:
         work = steps.ExternalCall(
             kind.symbol, (*arguments, *operation.results[len(mutated) :]), written, partition
         )
-        return [*made, Kernel(work, origin, keeps=tuple(value for value in mutated if value.size))]
+        return [
+            *made,
+            Kernel(work, origin, preserved=tuple(value for value in mutated if value.size)),
+        ]
 
     # ---- Kernels that store ----
 
-    def whole(self, target: Value, value: Value, origin: Origin) -> Kernel:
+    def whole(self, output: Value, value: Value, origin: Origin) -> Kernel:
         def place(indexer: Indexer, at: Indices) -> tuple[Index, Expression]:
             return flatten(at, value.shape), indexer.compute(value, at)
 
-        return self.store(target, value.shape, place, origin)
+        return self.store(output, value.shape, place, origin)
 
     def window(
         self, operation: Operation, update: Value, kind: kinds.UpdateSlice | kinds.Scatter
     ) -> Kernel:
         """Writes `update` into part of the operation's result."""
-        target, axis = operation.result, kind.axis
+        output, axis = operation.result, kind.axis
 
         def place(indexer: Indexer, at: Indices) -> tuple[Index, Expression]:
             element = indexer.element(update, at)
             if isinstance(kind, kinds.UpdateSlice):
-                at = moved(at, axis, at[axis] * kind.step + kind.start)
-                return flatten(at, target.shape), element
+                at = with_index(at, axis, at[axis] * kind.step + kind.start)
+                return flatten(at, output.shape), element
             indices = operation.operands[1]
             chosen = as_index(indexer.element(indices, at[axis : axis + indices.rank]))
-            position = flatten((*at[:axis], chosen, *at[axis + indices.rank :]), target.shape)
+            position = flatten((*at[:axis], chosen, *at[axis + indices.rank :]), output.shape)
             if kind.combine:
-                there = Load(target.dtype, target, position)
-                element = Apply(target.dtype, kind.combine, (there, element))
+                there = Load(output.dtype, output, position)
+                element = Apply(output.dtype, kind.combine, (there, element))
             return position, element
 
         ordered = isinstance(kind, kinds.Scatter) and not kind.unique
-        kernel = self.store(target, update.shape, place, operation.origin, ordered)
-        return replace(kernel, keeps=(target,))
+        kernel = self.store(output, update.shape, place, operation.origin, ordered)
+        return replace(kernel, preserved=(output,))
 
     def cumulate(self, operation: Operation, kind: kinds.Cumulate) -> Kernel:
-        target, indexer = operation.result, self.indexer()
-        variables = indexer.variables(target.shape)
+        output, indexer = operation.result, self.indexer()
+        variables = indexer.variables(output.shape)
         at, along = indices_of(variables), variables[kind.axis]
         order = (*(variable for variable in variables if variable is not along), along)
         element = indexer.element(operation.operands[0], at)
-        store = Compute(target, order, flatten(at, target.shape), element, scan=kind.function)
+        store = Compute(output, order, flatten(at, output.shape), element, scan=kind.function)
         return Kernel(store, operation.origin)
 
     def store(
-        self, target: Value, shape: Shape, place: Placing, origin: Origin, ordered: bool = False
+        self, output: Value, shape: Shape, place: Placing, origin: Origin, ordered: bool = False
     ) -> Kernel:
         indexer = self.indexer()
         variables = indexer.variables(shape)
         position, element = place(indexer, indices_of(variables))
         if not indexer.gemms:
-            return Kernel(Compute(target, variables, position, element, ordered=ordered), origin)
+            return Kernel(Compute(output, variables, position, element, ordered=ordered), origin)
         # The GEMMs decide the loops. They hold their elements in the order in which we store.
         first = indexer.gemms[0]
         assert first.operation is not None
@@ -241,7 +244,7 @@ class _StepBuilder:
         variables = indexer.variables(tiled)
         position, element = place(indexer, reindex(indices_of(variables), tiled, shape))
         gemms = tuple(self.gemm(value, indexer) for value in list(indexer.gemms))
-        return Kernel(Compute(target, variables, position, element, gemms), first.operation.origin)
+        return Kernel(Compute(output, variables, position, element, gemms), first.operation.origin)
 
     def gemm(self, value: Value, indexer: Indexer) -> steps.Gemm:
         weights, x = value.operands[1], input_of(value, indexer)

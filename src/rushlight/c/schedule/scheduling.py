@@ -1,7 +1,7 @@
 """Orders the steps of one region. In falling order of importance:
 
 1. Checks go before the first write to state, so that a bad index leaves the state as it was.
-2. Readers of a buffer go before whatever would like to overwrite it.
+2. Readers of a buffer go before a step that could overwrite it in place.
 3. A step that frees as much memory as it takes goes as soon as it can.
 4. The rest keeps the model's order, or goes depth first if that needs less memory.
 """
@@ -35,7 +35,7 @@ class Task:
     reads: tuple[Value, ...]
     defines: tuple[Value, ...]
     updates: tuple[Value, ...]
-    """The buffers that it starts from, and would like to change in place."""
+    """The buffers that it moves from, which it could change in place."""
     after: tuple["Task", ...]
     """The tasks that must run before its effects happen."""
 
@@ -54,7 +54,7 @@ class Task:
 
 
 def schedule(tasks: Sequence[Task], ending: Sequence[Step], state: tuple[Value, ...]) -> list[Step]:
-    """`ending` hands the region's results on. `state` is what a failed check should leave alone."""
+    """`ending` moves the region's results out. A failed check should leave `state` alone."""
     graph = _Graph(tasks, ending)
     early = graph.early_checks(state) if state else []
     urgent = graph.ancestors(early)
@@ -64,7 +64,7 @@ def schedule(tasks: Sequence[Task], ending: Sequence[Step], state: tuple[Value, 
     for task in min(orders, key=lambda tried: tried[0])[1]:
         first, *rest = task.steps
         if task in early and isinstance(first, Kernel):
-            first = replace(first, keeps=state)
+            first = replace(first, preserved=state)
         steps += [first, *rest]
     return [*steps, *ending]
 
@@ -115,7 +115,7 @@ class _Graph:
         return [task for task in self.tasks if task.checks and task not in late]
 
     def order(self, preferred: Sequence[Task], urgent: set[Task]) -> tuple[int, list[Task]]:
-        """A valid order near the preferred one, after its peak of live bytes."""
+        """The peak of live bytes, and a valid order that stays near the preferred one."""
         rank = {task: number for number, task in enumerate(preferred)}
         waiting = {task: len(self.needs(task)) for task in self.tasks}
         unread = Counter({value: len(readers) for value, readers in self.readers.items()})

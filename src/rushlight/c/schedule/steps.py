@@ -28,7 +28,7 @@ class Gemm:
     depth: int
     """The channels that one column reads at each tap."""
     fill: int
-    """The code that padding holds."""
+    """The value of the input's padding, which for int8 is its zero point."""
 
     def matrix_number(self, batch: Index, group: Index) -> Index:
         """Packed weights have a matrix for each group, or for each batch, or only one."""
@@ -40,12 +40,12 @@ class Gemm:
 
 @dataclass(frozen=True)
 class Compute:
-    """Sets `target[position] = element` for every value of the loop variables.
+    """Sets `output[position] = element` for every value of the loop variables.
 
     With GEMMs the variables are those of their `geometry.shape`, and `element` is their epilogue.
     """
 
-    target: Value
+    output: Value
     variables: tuple[Variable, ...]
     position: Index
     element: Expression
@@ -67,7 +67,9 @@ class Assertion:
 
 @dataclass(frozen=True)
 class Attend:
-    target: Value
+    """Scaled dot-product attention, with each operand by batch, head, row and channel."""
+
+    output: Value
     query: OperandView
     keys: OperandView
     values: OperandView
@@ -77,7 +79,9 @@ class Attend:
 
 @dataclass(frozen=True)
 class Sort:
-    target: Value
+    """Stores the indices that sort each run of `length` elements, which lie `stride` apart."""
+
+    output: Value
     source: Value
     length: int
     stride: int
@@ -86,7 +90,7 @@ class Sort:
 
 @dataclass(frozen=True)
 class ExternalCall:
-    """A call of the user's function, which writes the arguments among `written`."""
+    """Calls a custom operator's C function or a TOSA partition, which writes to `written`."""
 
     symbol: str
     arguments: tuple[Value | Scalar | tuple[int, ...] | None, ...]
@@ -99,28 +103,30 @@ Work = Compute | Assertion | Attend | Sort | ExternalCall
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
+    """A step that calls one C function."""
+
     work: Work
     origin: Origin
-    keeps: tuple[Value, ...] = ()
+    preserved: tuple[Value, ...] = ()
     """Buffers whose contents must be there when it runs: one that it updates, or the state."""
 
     @property
     def writes(self) -> tuple[Value, ...]:
         if isinstance(self.work, ExternalCall):
             return self.work.written
-        return () if isinstance(self.work, Assertion) else (self.work.target,)
+        return () if isinstance(self.work, Assertion) else (self.work.output,)
 
     @property
-    def streamed(self) -> list[Load]:
+    def elementwise_loads(self) -> list[Load]:
         """The loads from buffers that a `Compute` makes for each element just before storing it."""
         if not isinstance(self.work, Compute):
             return []
         loads = _loads(self.work.element, self.work.position)
-        return [load for load in loads if load.source is not self.work.target]
+        return [load for load in loads if load.source is not self.work.output]
 
     @property
-    def gathered(self) -> list[Value]:
-        """The buffers that it may read anywhere, at any moment."""
+    def random_reads(self) -> list[Value]:
+        """The buffers of which it may read any element at any time."""
         match work := self.work:
             case Sort():
                 return [work.source]
@@ -139,6 +145,8 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Move:
+    """An assignment, which costs a copy only if the two buffers end up in different places."""
+
     destination: Value
     source: Value
     purpose: str
@@ -155,7 +163,7 @@ class Moves:
 
 @dataclass(frozen=True, eq=False)
 class Condition:
-    """Reads a bool. It starts a branch, and ends the test of a loop."""
+    """Reads the bool that decides a branch, or whether a loop goes on."""
 
     predicate: Value
     origin: Origin
@@ -195,7 +203,7 @@ def leaves(steps: Sequence[Step]) -> Iterator[Leaf]:
 
 def reads_of(leaf: Leaf) -> list[Value]:
     if isinstance(leaf, Kernel):
-        return [*leaf.gathered, *map(source_of, leaf.streamed), *leaf.keeps]
+        return [*leaf.random_reads, *map(source_of, leaf.elementwise_loads), *leaf.preserved]
     return [leaf.predicate] if isinstance(leaf, Condition) else [move.source for move in leaf.moves]
 
 

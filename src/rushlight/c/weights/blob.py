@@ -36,8 +36,8 @@ class Blob:
         return self._placed[placed.digest][0]
 
     def seal(self, code: str) -> None:
-        """Ends the layout. The code that reads the blob is its hash: it holds every offset and
-        shape, and the single numbers that never became weights."""
+        """Writes the header. The layout's hash is that of the code that reads the blob, which holds
+        every offset and shape, and the scalars that never became weights."""
         layout = hashlib.sha256(code.encode()).digest()[:8]
         self.header = MAGIC + struct.pack("<IQ", VERSION, self.size) + layout
 

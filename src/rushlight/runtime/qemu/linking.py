@@ -14,11 +14,10 @@ from rushlight.runtime.build.toolchain import C_FLAGS, Compiler, build, zig_comp
 from rushlight.runtime.runner import CannotRun
 from rushlight.targets.boards import Cross
 
-GCC = "arm-none-eabi-gcc"
 CHOICE = "RUSHLIGHT_CROSS_COMPILER"
 _INSTALL = {
     "clang": "pip install 'rushlight[zig]'",
-    "gcc": "sudo apt-get install gcc-arm-none-eabi libnewlib-arm-none-eabi",
+    "gcc": "sudo apt-get install {packages}",
 }
 _SECTIONS = ("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections")
 
@@ -44,8 +43,8 @@ def cross_compiler(cross: Cross, prefer_gcc: bool = False) -> tuple[str, Compile
     found: dict[str, Compiler | None] = {"clang": None}
     if zig := zig_compiler():
         found["clang"] = Compiler((*zig.command, *cross.clang_flags))
-    if cross.gcc_flags:
-        path = shutil.which(GCC)
+    if cross.gcc:
+        path = shutil.which(cross.gcc)
         found["gcc"] = Compiler((path, *cross.gcc_flags, "-nostartfiles")) if path else None
     chosen = os.environ.get(CHOICE, "")
     if chosen not in ("", *_INSTALL):
@@ -54,7 +53,8 @@ def cross_compiler(cross: Cross, prefer_gcc: bool = False) -> tuple[str, Compile
     for name in names:
         if compiler := found[name]:
             return name, compiler
-    raise CannotRun(f"This target needs a cross compiler. Install it with: {_INSTALL[names[0]]}")
+    command = _INSTALL[names[0]].format(packages=cross.gcc_packages)
+    raise CannotRun(f"This target needs a cross compiler. Install it with: {command}")
 
 
 def link(bundle: Bundle, cross: Cross, extra_flags: Sequence[str] = ()) -> Path:
