@@ -1,16 +1,22 @@
 """Each call of a custom operator runs once, in the model's order."""
 
+from typing import get_args
+
 import pytest
 import torch
+from functorch.experimental import control_flow
 from torch._library.effects import EffectType
 
 import rushlight
+from rushlight.ir import kinds
+from rushlight.ir.traits import TRAITS
 from tests.frontend.harness import Function
 
 SOURCE = """
 static float history;
 int tick(const float *x, float *y) { y[0] = history = history * 10 + x[0]; return 0; }
 int note(const float *x) { history = history * 10 + x[0]; return 0; }
+int fill(float *x) { x[0] = history = history * 10 + x[0]; return 0; }
 int take(const float *x, float *y) { y[0] = history + 0 * x[0]; history = 0; return 0; }
 """
 
@@ -28,13 +34,16 @@ tick = define("tick", "Tensor", lambda x: x + next(counter))
 take = define("take", "Tensor", lambda x: x.clone())
 note = define("note", "()", lambda x: None)
 note.register_effect(EffectType.ORDERED)
+fill = torch.library.custom_op(
+    "effects::fill", lambda x: None, mutates_args=("x",), schema="(Tensor(a!) x) -> ()"
+)
 
 
 @pytest.fixture
 def compile_(tmp_path):
     source = tmp_path / "effects.c"
     source.write_text(f"/* {tmp_path} */{SOURCE}")
-    ops = {"tick": tick, "note": note, "take": take}
+    ops = {"tick": tick, "note": note, "take": take, "fill": fill}
     kernels = [rushlight.CKernel(op, name, [source]) for name, op in ops.items()]
 
     def compile_(function, **options):
@@ -65,8 +74,13 @@ PROGRAMS = {
     "twice": (lambda x: (tick(x) + tick(x)) * 0 + take(x), 11),
     "unread": (lambda x: (tick(x * 3), tick(x), take(x))[2], 31),
     "without a result": (lambda x: (note(x * 2), note(x), note(x), take(x))[3], 211),
+    "writing to a temporary": (lambda x: (fill(x * 4), fill(x * 4), take(x))[2], 44),
     "on a constant": (lambda x: (note(torch.full((1,), 7.0)), take(x))[1], 7),
     "in a branch": (in_a_branch, 11),
+    "in a map": (
+        lambda x: (control_flow.map(lambda _, x: tick(x), x.repeat(3), x), take(x))[1],
+        111,
+    ),
     "in an unread loop": (in_an_unread_loop, 111),
     "in order": (the_first_has_more_to_wait_for, 21),
 }
@@ -99,3 +113,12 @@ def test_without_a_kernel_a_call_with_effects_is_not_folded_away(op):
     module = Function(lambda x: (op(torch.ones(1)), x + 1)[:: 1 if op is tick else -1][0])
     with pytest.raises(rushlight.RushlightError, match="no C kernel"):
         rushlight.compile(module, (torch.ones(1),))
+
+
+def test_an_unread_call_needs_no_kernel():
+    module = Function(lambda x: (take(x), x + 1)[1])
+    assert rushlight.compile(module, (torch.ones(1),))(torch.ones(1)).item() == 2
+
+
+def test_every_kind_has_its_traits():
+    assert set(TRAITS) == set(get_args(kinds.Kind))

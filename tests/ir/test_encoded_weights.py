@@ -111,3 +111,12 @@ def test_the_evaluator_and_the_c_decode_groups_alike():
 
     program = single_method([TensorType(INDEX, (2,)), floats(64)], body)
     agrees_with_evaluator(program, [[np.int32([5, 0]), rng.random(64, np.float32)]])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16"])
+def test_compiling_never_decodes_a_weight(dtype, monkeypatch):
+    monkeypatch.delattr(kinds.EncodedConstant, "data")
+    layers = nn.Embedding(64, 64), nn.Linear(64, 64), nn.Conv1d(32, 32, 3)
+    module, tokens = nn.Sequential(*layers).eval(), torch.arange(32)
+    model = rushlight.compile(module, (tokens,), weight_dtype=dtype)
+    assert 0 < relative_error(model(tokens), module(tokens)) < 0.02

@@ -154,7 +154,8 @@ def is_random(node: Node) -> bool:
 def calls_custom_operator(node: Node) -> bool:
     """Whether `node` or its regions call a custom operator, which may have hidden effects."""
     inner = (each for region in regions_of(node) for each in region.graph.nodes)
-    custom = name_of(node).partition("::")[0] not in _KNOWN_NAMESPACES
+    wrappers = (higher_order.auto_functionalized, higher_order.auto_functionalized_v2)
+    custom = node.target in wrappers or name_of(node).partition("::")[0] not in _KNOWN_NAMESPACES
     return custom or any(map(calls_custom_operator, inner))
 
 

@@ -27,7 +27,7 @@ FEWEST_ELEMENTS = 1024
 _ELEMENTS_AT_ONCE = 2**18
 """Weights are rounded in parts, which needs little memory."""
 _FEWEST_IN_A_LINE = 16
-_LINE_ALLOWANCE = 6
+_LINE_ALLOWANCE = 6.4
 """How many times the tolerance one row or column may lose."""
 
 
