@@ -35,7 +35,7 @@ def origin_of(node: Node) -> Origin:
     layer, _ = next(reversed(layers.values()))
     place = _parse(node.meta.get("stack_trace") or "")
     if layer and is_library(place.file):  # the layer's name says more than a line of torch
-        place = Origin()
+        place = Origin(place.file)
     return replace(place, layer=layer, operator=_operator_name(node))
 
 
