@@ -23,7 +23,7 @@ def build(case):
     """The module and calls of one case of a corpus."""
     torch.manual_seed(0)
     module, calls = case()
-    return module.eval(), calls
+    return module.eval() if isinstance(module, torch.nn.Module) else module, calls
 
 
 def close(actual, expected, rtol=1e-4, atol=1e-5):

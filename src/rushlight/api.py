@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 import torch
-from torch.export import ExportedProgram
 
 from rushlight.bundle import tosa
 from rushlight.c.backend import Options, compile_to_c
-from rushlight.capture import capture
+from rushlight.capture import Methods, Source, capture_methods
+from rushlight.capture.model import owner_of
 from rushlight.custom_kernels import CKernel, gather_user_code
 from rushlight.errors import RushlightError, refusing_what_cannot_fit
 from rushlight.frontend.lower import lower
@@ -29,11 +29,9 @@ from rushlight.tosa.compiler import compile_to_tosa
 from rushlight.tosa.devices import Npu, npu_named
 from rushlight.tosa.partitioning import compile_with_delegate
 
-Source = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
-
 
 def compile(
-    source: Source | Mapping[str, Source],
+    source: Source | Methods,
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -47,17 +45,21 @@ def compile(
     max_ram: int | None = None,
     max_flash: int | None = None,
     trust: bool = False,
+    seed: int | None = None,
 ) -> Model:
     """Compiles a model. Neither `source` nor the example arguments are changed.
 
-    `source` is a module, an exported program, the path of a `.pt2` file, or a dict from the name of
-    each method to one of those. `name` starts every name in the C, and `kernels` gives the C of
-    custom operators. `weights` are embedded in the code if they are small, and otherwise external.
+    `source` is a module, a bound method or function, an exported program, or the path of a `.pt2`
+    file. For several methods over one state it is a dict from the name of each to one of those, or
+    to a pair of one and its own example arguments.
+    `name` starts every name in the C, and `kernels` gives the C of custom operators.
+    `weights` are embedded in the code if they are small, and otherwise external.
     `weight_dtype` rounds large weights to float16 or int8, while the arithmetic stays float32.
     `delegate` moves what TOSA supports out of the C. `vela` names an NPU, such as `ethos-u85-256`,
     for which the TOSA is then compiled.
     `max_ram` and `max_flash` are limits in bytes, beyond which the compile fails.
     `trust` allows a `.pt2` file whose loading may run code from it.
+    With a `seed`, random operators draw from a generator that is part of the state.
     """
     instruction_set = None if target == tosa.TARGET else _target(target)
     if weights not in (None, "embedded", "external"):
@@ -66,19 +68,23 @@ def compile(
         raise RushlightError(f"weight_dtype must be one of {get_args(WeightType)}.")
     if not isinstance(name, str | None):
         raise RushlightError(f"name must be a string, and got {name!r}.")
+    if not isinstance(seed, int | None) or isinstance(seed, bool):
+        raise RushlightError(f"seed must be an integer, and got {seed!r}.")
     npu = _npu(target, delegate, vela)
     user_code = gather_user_code(kernels)
     if delegate or target == tosa.TARGET:
         _check_tosa_options(delegate, npu, kernels, weights, weight_dtype, max_ram)
     name = name or default_name(source)
-    methods = source if isinstance(source, Mapping) else {"forward": source}
+    methods = source if isinstance(source, Mapping) else {"forward": (source, args, kwargs)}
     if not methods or not all(isinstance(key, str) and key for key in methods):
         raise RushlightError("A dict of methods needs at least one, and each needs a name.")
     with progress() as stage, refusing_what_cannot_fit():
         stage("capturing the model")
-        programs = {key: capture(each, args, kwargs, trust=trust) for key, each in methods.items()}
+        programs = capture_methods(
+            methods, args, kwargs, trust=trust, allows_dropout=seed is not None
+        )
         stage("lowering and optimising")
-        program = lower(programs, {_overload(k.op): k.symbol for k in kernels})
+        program = lower(programs, {_overload(k.op): k.symbol for k in kernels}, seed)
         quantized, program = is_quantized(program), optimise(program)
         stage("planning memory and generating code")
         if instruction_set is None:
@@ -147,8 +153,8 @@ def _check_tosa_options(
 def default_name(source: object) -> str:
     if isinstance(source, str | os.PathLike):
         return Path(source).stem
-    if isinstance(source, torch.nn.Module):
-        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(source).__name__).lower()
+    if callable(source) and isinstance(owner := owner_of(source), torch.nn.Module):
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(owner).__name__).lower()
     return "model"
 
 

@@ -26,10 +26,7 @@ REFUSED = {
     "while_returns_carry": r"Return a \.clone",
     "scan_carry_is_output": r"Return a \.clone",
     "python_if_on_tensor": r"x\.sum\(\) > 0.*torch\.cond",
-    "python_int_counter": r"`self\.head`.*self\.head = .*register_buffer\(\"head\"",
-    "plain_attribute_rebound": r"`self\.h`.*register_buffer\(\"h\"",
-    "lazily_created_state": r"`self\.h` starts as None",
-    "growing_state": r"`self\.past` changes from float32\[1, 2\] to float32\[2, 2\]",
+    "growing_state": r"`self\.past` grows on every call",
     "overlapping_buffers": r"`self\.part`.*`self\.whole`",
     "aliased_inputs": r"`a` is written.*`b`",
     "state_written_through_data": r"`self\.s\.data`.*self\.s\.copy_",
@@ -80,30 +77,6 @@ def test_assignments_in_submodules_and_of_inputs():
     assert_matches(capture(module, X), module, noise(4))
 
 
-def test_assignment_that_ties_written_buffers_is_refused():
-    def forward(self, x):
-        self.current.add_(x)
-        y = self.current - self.previous
-        self.previous = self.current
-        return y
-
-    with pytest.raises(
-        RushlightError, match=r"`self\.previous` shares memory with `self\.current`"
-    ):
-        capture(module_of(forward, current=torch.ones(4), previous=torch.zeros(4)), X)
-
-
-def test_assignment_that_breaks_a_tie_is_refused():
-    def forward(self, x):
-        self.h = self.h + x
-        return self.h - self.first
-
-    module = module_of(forward, h=torch.ones(4))
-    module.first = module.h
-    with pytest.raises(RushlightError, match=r"`self\.h` shares memory with `self\.first`"):
-        capture(module, X)
-
-
 def test_writes_through_data_and_to_tensors_in_plain_objects():
     def forward(self, x):
         self.s.data.add_(x)
@@ -115,70 +88,6 @@ def test_writes_through_data_and_to_tensors_in_plain_objects():
     program = capture(module, X)
     assert module.cache.steps == 0
     assert_matches(program, module, noise(4))
-
-
-STEPS = 0
-
-
-def count_in_global(self, x):
-    global STEPS
-    STEPS += 1
-    return x * STEPS
-
-
-def count_in_object(self, x):
-    self.held.steps += 1
-    return x * self.held.steps
-
-
-def count_in_array(self, x):
-    self.array[0] += 1
-    return x * float(self.array[0])
-
-
-def keep_history(self, x):
-    self.history.append(x)
-    return sum(self.history)
-
-
-def warm_up(self, x):
-    self.steps += 1
-    return x if self.steps < 100 else -x
-
-
-def first_call_differs(self, x):
-    y = x if self.is_first else -x
-    self.is_first = False
-    return y
-
-
-def state_made_on_demand(self, x):
-    self.total = getattr(self, "total", 0) + x
-    return self.total * 1
-
-
-@pytest.mark.parametrize(
-    ("forward", "label"),
-    [
-        (count_in_global, "STEPS"),
-        (count_in_object, "self.held.steps"),
-        (count_in_array, "self.array"),
-        (keep_history, "self.history"),
-        (warm_up, "self.steps"),
-        (first_call_differs, "self.is_first"),
-        (state_made_on_demand, "self.total"),
-    ],
-)
-def test_python_state_is_refused_by_name_and_put_back(forward, label):
-    module = module_of(forward)
-    held = {"held": types.SimpleNamespace(steps=0), "history": [], "steps": 0, "is_first": True}
-    vars(module).update(copy.deepcopy(held), array=np.zeros(1))
-    with pytest.raises(
-        RushlightError, match=rf"(?s)test_capture.py:\d+.*`{label}`.*register_buffer"
-    ):
-        capture(module, X)
-    assert {name: getattr(module, name) for name in held} == held
-    assert (STEPS, module.array[0], hasattr(module, "total")) == (0, 0, False)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

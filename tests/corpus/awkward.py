@@ -22,6 +22,9 @@ MUST_WORK = {
     "one_value_two_buffers",
     "two_tap_delay",
     "tied_buffers",
+    "python_int_counter",
+    "plain_attribute_rebound",
+    "lazily_created_state",
 }
 
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import rushlight
 from rushlight import graph
-from rushlight.capture.tracing import export_module
+from rushlight.capture import capture
 from rushlight.frontend.lower import lower
 from rushlight.graph.quiet import quiet
 from rushlight.runtime.loading import runs_here
@@ -25,7 +25,7 @@ def check(source):
     eager, calls = build(source, EAGER)
     try:
         with quiet():
-            exported = export_module(build(source, TRACED)[0], copy.deepcopy(calls[0]), {})
+            exported = capture(build(source, TRACED)[0], copy.deepcopy(calls[0]))
     except rushlight.RushlightError as error:
         if any(sign in str(error) for sign in TORCHS_FAULTS):
             return []

@@ -1,8 +1,10 @@
-"""Turns whatever the user has into a functional `ExportedProgram`."""
+"""Turns whatever the user has into functional `ExportedProgram`s."""
 
 import inspect
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -10,58 +12,115 @@ import torch
 from torch.export import ExportedProgram
 
 from rushlight.capture.archive import load_program
+from rushlight.capture.model import Entry, owner_of, signature_of
+from rushlight.capture.modules import capture_entries
 from rushlight.capture.suitability import (
     refuse_aliased_inputs,
+    refuse_dropout,
     refuse_dynamic_shapes,
     refuse_merged_inputs,
-    refuse_training,
+    refuse_running_statistics,
 )
-from rushlight.capture.tracing import export_module
 from rushlight.errors import RushlightError
 from rushlight.graph import eliminate_common_subexpressions, fold_noops, functionalize
 from rushlight.graph.quiet import quiet
 from rushlight.graph.torch_internals import pytree
 
-Source = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
+Source = Callable[..., Any] | ExportedProgram | str | os.PathLike[str]
+"""A module, a bound method or a function; an exported program; or the path of a .pt2 file."""
+Methods = Mapping[str, Source | tuple[Any, ...]]
+"""By name, a source, or a tuple of a source, its example arguments and perhaps their keywords."""
+Keywords = Mapping[str, Any] | None
+_ARGUMENT_TYPES = (type(None), int, float, str, Enum, np.ndarray, np.generic, torch.Tensor)
 
 
 def capture(
-    source: Source, args: Any = (), kwargs: Mapping[str, Any] | None = None, *, trust: bool = False
+    source: Source, args: Any = (), kwargs: Keywords = None, *, trust: bool = False
 ) -> ExportedProgram:
     """A new functional program in which every piece of state is a mutation output.
 
     It shares its weights with `source`, and changes neither that nor the arguments. `trust` lets a
     .pt2 file run the code in its pickles.
     """
+    return capture_methods({"forward": (source, args, kwargs)}, trust=trust)["forward"]
+
+
+def capture_methods(
+    methods: Methods,
+    args: Any = (),
+    kwargs: Keywords = None,
+    *,
+    trust: bool = False,
+    allows_dropout: bool = False,
+) -> dict[str, ExportedProgram]:
+    """As `capture`, for methods over one state. `args` serve those that have none of their own."""
+    programs, entries, examples, notes = {}, {}, {}, list[str]()
     with quiet():
-        if isinstance(source, torch.nn.Module):
-            examples = example_inputs(source, args, kwargs)
-            program = export_module(source, *pytree.tree_map_only(torch.Tensor, _copy, examples))
-        else:
-            program = _exported(source, trust)
-            examples = program.example_inputs or ((), {})
-            refuse_dynamic_shapes(program)
-            refuse_merged_inputs(program)
-        refuse_training(program)
-        program = functionalize(program)
-        refuse_aliased_inputs(program, examples)
-        return eliminate_common_subexpressions(fold_noops(program))
+        for name, method in methods.items():
+            source, own_args, own_kwargs = split_method(name, method, args, kwargs)
+            if is_python(source):
+                examples[name] = example_inputs(source, own_args, own_kwargs)
+                own_args, own_kwargs = pytree.tree_map_only(torch.Tensor, _copy, examples[name])
+                entries[name] = Entry(source, own_args, dict(own_kwargs or {}), method is source)
+            else:
+                exported = _exported(source, trust)
+                examples[name] = exported.example_inputs or ((), {})
+                programs[name] = functionalize(exported)
+        if entries:
+            signatures = (program.graph_signature for program in programs.values())
+            written = {name for each in signatures for name in each.buffers_to_mutate.values()}
+            traced, notes = capture_entries(entries, written)
+            programs |= traced
+        for name, program in programs.items():
+            if not allows_dropout:
+                refuse_dropout(program)
+            refuse_aliased_inputs(program, examples[name])
+            eliminate_common_subexpressions(fold_noops(program))
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+    return {name: programs[name] for name in methods}
+
+
+def split_method(
+    name: str, method: Any, args: Any = (), kwargs: Keywords = None
+) -> tuple[Any, Any, Keywords]:
+    """One value of a dict of methods, as its source, its arguments and their keywords."""
+    if not isinstance(method, tuple | list):
+        return method, args, kwargs
+    if len(method) not in (2, 3):
+        raise RushlightError(
+            f"The method {name!r} is a tuple of {len(method)}. Give a module or a method with the "
+            f"arguments of one call, as in {{{name!r}: (module, (x,))}}."
+        )
+    return method[0], method[1], method[2] if len(method) == 3 else None
+
+
+def is_python(source: object) -> bool:
+    """Whether it is Python code to trace, and not a program or a file."""
+    is_code = callable(source) and not isinstance(source, ExportedProgram | type)
+    return is_code and not inspect.isbuiltin(source)
 
 
 def example_inputs(
-    module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None
+    function: Callable[..., Any], args: Any, kwargs: Keywords
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments of one call as a tuple and a dictionary, with arrays turned into tensors."""
-    kwargs = dict(kwargs or {})
+    if not isinstance(kwargs, Mapping | None):
+        raise RushlightError(
+            f"The third argument is for keywords, and is a {type(kwargs).__name__}. "
+            "Pass all the arguments of one call as a tuple, as in compile(module, (x, y))."
+        )
+    owner, kwargs = owner_of(function), dict(kwargs or {})
     readings = [tuple(args)] if isinstance(args, tuple | list) else []
     readings += [] if isinstance(args, tuple) else [(args,)]
-    problems = [_binding_problem(module, reading, kwargs) for reading in readings]
+    problems = [_binding_problem(function, reading, kwargs) for reading in readings]
     if all(problems):
+        label = getattr(function, "__qualname__", f"{type(owner).__name__}.forward")
         raise RushlightError(
-            f"the example arguments do not fit {type(module).__name__}.forward: {problems[0]}. "
+            f"the example arguments do not fit {label}: {problems[0]}. "
             "Pass the arguments of one call, as in compile(module, (x,))."
         )
-    tensors = (*module.parameters(), *module.buffers())
+    tensors = (*owner.parameters(), *owner.buffers()) if isinstance(owner, torch.nn.Module) else ()
     keeps_float64 = any(tensor.dtype is torch.float64 for tensor in tensors)
 
     def as_tensor(array: Any) -> torch.Tensor:
@@ -72,15 +131,25 @@ def example_inputs(
             raise RushlightError(f"an example argument is an array of {array.dtype}") from None
 
     examples = readings[problems.index("")], kwargs
+    for leaf in pytree.tree_leaves(examples):
+        if not isinstance(leaf, _ARGUMENT_TYPES):
+            raise RushlightError(
+                f"An example argument is a {type(leaf).__name__}, and compiled code takes only "
+                "tensors, in tuples, lists and dicts, and values that are fixed. To make it part "
+                "of the model and its state, keep it in an attribute, or bind it by name with "
+                "functools.partial."
+            )
     return pytree.tree_map_only((np.ndarray, np.generic), as_tensor, examples)  # type: ignore[no-any-return]
 
 
-def _binding_problem(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    if isinstance(module, torch.jit.ScriptModule):
+def _binding_problem(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> str:
+    if isinstance(function, torch.jit.ScriptModule | torch.ScriptMethod | torch.ScriptFunction):
         raise RushlightError("TorchScript cannot be exported. Pass the Python module it came from.")
     try:
-        inspect.signature(module.forward).bind(*args, **kwargs)
-    except TypeError as error:
+        signature_of(function).bind(*args, **kwargs)
+    except (TypeError, ValueError) as error:
         return str(error)
     return ""
 
@@ -93,11 +162,14 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _exported(source: object, trust: bool) -> ExportedProgram:
-    if isinstance(source, ExportedProgram):
-        return source
     if isinstance(source, str | os.PathLike):
-        return load_program(source, trust=trust)
-    raise RushlightError(
-        "a model must be a torch.nn.Module, an ExportedProgram or the path of a .pt2 file, "
-        f"not a {type(source).__name__}"
-    )
+        source = load_program(source, trust=trust)
+    if not isinstance(source, ExportedProgram):
+        raise RushlightError(
+            "a model must be a torch.nn.Module, a method or function written in Python, an "
+            f"ExportedProgram or the path of a .pt2 file, not a {type(source).__name__}"
+        )
+    refuse_dynamic_shapes(source)
+    refuse_merged_inputs(source)
+    refuse_running_statistics(source)
+    return source

@@ -1,5 +1,6 @@
 """Refuses exported programs that no compiled model could match."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from rushlight.graph.operators import (
     arguments_of,
     is_random,
     modules_in,
-    name_of,
     updates_statistics,
 )
 from rushlight.graph.origins import origin_of
@@ -42,22 +42,25 @@ def refuse_dynamic_shapes(program: ExportedProgram) -> None:
         )
 
 
-def refuse_training(program: ExportedProgram) -> None:
+def refuse_running_statistics(program: ExportedProgram) -> None:
+    _refuse_training(program, updates_statistics, "normalises each batch by its own statistics")
+
+
+def refuse_dropout(program: ExportedProgram) -> None:
+    def drops(node: Node) -> bool:
+        return is_random(node) and _has_training_switch(node)
+
+    _refuse_training(program, drops, "is random")
+
+
+def _refuse_training(
+    program: ExportedProgram, is_training: Callable[[Node], bool], problem: str
+) -> None:
     """Training mode matters only to layers that drop values or gather statistics."""
-    problems = []
-    for module in modules_in(program.graph_module):
-        for node in module.graph.nodes:
-            if updates_statistics(node):
-                problem = "normalises each batch by its own statistics"
-            elif is_random(node) and _has_training_switch(node):
-                problem = "applies random dropout" if "rrelu" not in name_of(node) else "is random"
-            else:
-                continue
-            origin = origin_of(node)
-            problems.append((origin, f"`{origin.label}` is in training mode, where it {problem}."))
-    if problems:
+    nodes = (node for module in modules_in(program.graph_module) for node in module.graph.nodes)
+    if origins := [origin_of(node) for node in nodes if is_training(node)]:
         raise refusals(
-            problems[:3],
+            [(at, f"`{at.label}` is in training mode, where it {problem}.") for at in origins[:3]],
             "Call module.eval() first, and pass training=self.training to functional dropout.",
         )
 

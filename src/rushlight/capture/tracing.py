@@ -1,255 +1,235 @@
-"""Exports a module, leaving it as it was, and refuses the state that export would silently drop."""
+"""Exports one call of a model from one phase, and finds what it leaves behind.
 
+What is exported is an empty module that holds the tensors of the heap. Its `forward` puts their
+traced stand-ins into the model's own objects, calls the model, and puts everything back.
+"""
+
+import contextvars
+import functools
+import gc
 import re
-import traceback
-from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from rushlight.capture.attributes import MISSING, Change, Snapshot
-from rushlight.errors import RushlightError, describe, refusal
-from rushlight.graph.export_faults import changing_state, lazy_state
-from rushlight.graph.operators import modules_in
-from rushlight.graph.origins import innermost, is_library, parse_frames, running_model_frames
-from rushlight.graph.quiet import first_line
+from rushlight.capture import counters, export_hooks, refusals
+from rushlight.capture.dependence import storage_of
+from rushlight.capture.former_names import former_names
+from rushlight.capture.heap import Snapshot
+from rushlight.capture.interception import Interceptor, Undecided
+from rushlight.capture.model import Entry, PythonModel, signature_of
+from rushlight.capture.model_code import running_line
+from rushlight.capture.traces import HeapChanges, HeapSlot, Trace, read_trace
+from rushlight.capture.watching import ChangeFinder, Watcher, python_tracing
+from rushlight.errors import Origin
+from rushlight.graph.operators import is_random
+from rushlight.graph.origins import origin_of, running_model_frames
 from rushlight.graph.torch_internals import (
     FakeTensor,
+    FakeTensorMode,
     extending_stack_traces,
     keeping_regions,
-    pytree,
     tracing_buffers_ourselves,
-    write_mark,
 )
-from rushlight.graph.values import same_type
 
-_KNOWN_FAULTS = {
-    "Input-to-input aliasing": (
-        "the body of this loop reads two tensors that share memory, which torch does not allow.",
-        "Take the views inside the body, or .clone() one of them before the loop.",
-    ),
-    "Encountered aliasing": (
-        "the body of this branch or loop returns one of its inputs, or one tensor twice.",
-        "Return a .clone() of it.",
-    ),
-    "Encountered input mutation": (
-        "the body of this loop writes to a tensor from outside it.",
-        "Carry the tensor through the loop and return its new value, or use torch.while_loop.",
-    ),
-    "Data-dependent branching": (
-        "Python control flow depends on the value of a tensor, which export cannot follow.",
-        "Use torch.cond or torch.where for an `if`, and torch.while_loop for a loop. "
-        "For a size or an offset, state its range with torch._check.",
-    ),
-}
+_MEMOISED = type(functools.cache(abs))
 
 
-def export_module(
-    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> ExportedProgram:
-    """The exported program, with each assignment to a buffer recorded as a write."""
-    program, changes = _export(module, args, kwargs, [])
-    if changes and not _are_never_read(changes, program, module, args, kwargs):
-        if len(changes) > 1:  # name only the ones that matter
-            culprits = [
-                change
-                for change in changes[:4]
-                if not _are_never_read([change], program, module, args, kwargs)
-            ]
-            changes = culprits or changes
-        raise RushlightError("\n".join(dict.fromkeys(map(_describe_dropped, changes))))
-    return program
+class ModelFailed(BaseException):
+    """The model's call raised an error. This carries it out through export."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
 
 
-def _are_never_read(
-    changes: list[Change],
-    program: ExportedProgram,
-    module: torch.nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> bool:
-    """An attribute that only records something is no state. Spoiling it then changes nothing."""
-    if not all(change.is_assignment for change in changes):
-        return False
-    try:
-        again, _ = _export(module, args, kwargs, changes)
-    except RushlightError:
-        return False
-    return _operations(again) == _operations(program)
+class CounterMisused(BaseException):
+    """A counter is used in a way that a symbol cannot follow."""
+
+    def __init__(self, symbols: Any, use: Origin | None) -> None:
+        self.symbols, self.use = symbols, use
 
 
-class _Spoiled:
-    """Fails whatever reads it."""
+class CallTracer:
+    """Makes one trace. `constant` gives the tensor at a path if no call is known to change it."""
 
-    def _fail(self, *arguments: Any) -> Any:
-        raise TypeError("the attribute is read before it is assigned")
+    def __init__(
+        self,
+        model: PythonModel,
+        mode: FakeTensorMode,
+        snapshot: Snapshot,
+        slots: Mapping[str, HeapSlot],
+        constant: Callable[[str], torch.Tensor | None],
+    ) -> None:
+        self.model, self.mode, self.snapshot, self.slots = model, mode, snapshot, slots
+        self.constant = constant
+        self.folded: set[str] = set()
+        self.symbols: dict[Any, str] = {}
+        """The path of each counter's symbol."""
+        self.warnings: list[str] = []
+        self.changed_argument = ""
+        self._changes = HeapChanges(None, {}, [])
+        self._is_reseeded = False
 
-    __bool__ = __eq__ = __ne__ = _fail
-    __hash__ = object.__hash__
+    def trace(
+        self,
+        entry: Entry,
+        examples: Mapping[str, torch.Tensor],
+        answers: Sequence[bool],
+        finder: ChangeFinder | None = None,
+    ) -> Trace:
+        """`examples` has a tensor for each leader, and `answers` decide the tests of the state."""
+        holder = torch.nn.Module()
+        names = _attribute_names(holder, self.model, examples)
+        for name, path in names.items():
+            if isinstance(example := examples[path], torch.nn.Parameter):
+                holder.register_parameter(name, example)
+            else:
+                holder.register_buffer(name, example.detach())
 
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            stored = {path: getattr(holder, name) for name, path in names.items()}
+            call = contextvars.copy_context().run
+            return call(self._call, entry, args, kwargs, stored, answers, finder)
 
-def _export(
-    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], spoiled: list[Change]
-) -> tuple[ExportedProgram, list[Change]]:
-    original = Snapshot(module)
-    # Export really runs some writes to tensors that are neither parameters nor buffers.
-    registered = set(map(id, (*module.parameters(), *module.buffers())))
-    loose = [
-        (tensor, write_mark(tensor), tensor.detach().clone())
-        for tensor in original.tensors.values()
-        if id(tensor) not in registered and not isinstance(tensor, FakeTensor)
-    ]
-    is_inference = any(tensor.is_inference() for tensor in original.tensors.values())
-    watcher = _Watcher(original, spoiled)
-    try:
+        forward.__signature__ = signature_of(entry.function)  # type: ignore[attr-defined]
+        holder.forward = forward
         with (
-            module.register_forward_pre_hook(watcher.enter, prepend=True),
-            module.register_forward_hook(watcher.leave),
-            watcher.patches,
             keeping_regions(),
             extending_stack_traces(running_model_frames),
-            torch.inference_mode(is_inference),
+            torch.inference_mode(any(each.is_inference() for each in examples.values())),
             torch.no_grad(),
         ):
-            return torch.export.export(module, args, kwargs, strict=False), watcher.dropped
-    except RushlightError:
-        raise
-    except Exception as error:
-        raise _explain(error) from None
-    finally:
-        original.restore()
-        for tensor, writes, contents in loose:
-            if write_mark(tensor) != writes:
-                with torch.inference_mode(is_inference):
-                    tensor.detach().copy_(contents)
+            exported = export_hooks.export_in(self.mode, holder, entry.args, entry.kwargs)
+        former = former_names(exported, names, self.snapshot)
+        trace = read_trace(exported, names, self.model, self.slots, self._changes)
+        if self._is_reseeded and (draw := next(filter(is_random, trace.program.graph.nodes), None)):
+            raise refusals.reseeded(origin_of(draw))
+        return replace(trace, former_names=former)
+
+    def _call(
+        self,
+        entry: Entry,
+        args: Any,
+        kwargs: Any,
+        stored: dict[str, torch.Tensor],
+        answers: Sequence[bool],
+        finder: ChangeFinder | None,
+    ) -> Any:
+        leaders: dict[str, Any] = {
+            p: t.item() if self.slots[p].is_number else t for p, t in stored.items()
+        }
+        given = {path: leaders[slot.leader] for path, slot in self.slots.items()}
+        numbers = {p: v.node.expr for p, v in leaders.items() if self.slots[p].is_number}
+        self.symbols = {symbol: path for path, symbol in numbers.items()}
+        arrays = [each for each in self.snapshot.values.values() if isinstance(each, np.ndarray)]
+        interceptor = Interceptor(stored, self.constant, answers, arrays)
+        interceptor.inexact = {numbers[p] for p in numbers if p + counters.REMAINDER in numbers}
+        self.folded = interceptor.folded
+        arguments = Snapshot(self.mode)
+        arguments.add(_named_arguments(entry, args, kwargs))
+        with self.model.running(self.snapshot, given):
+            if finder:
+                finder.start(self.model.heap.snapshot())
+                finder.start(arguments)
+            try:
+                result = self._run(entry, args, kwargs, interceptor, finder)
+            except Undecided as test:
+                return test.condition, {}
+            after = self.model.heap.snapshot()
+        self.changed_argument = next((r.path for r in arguments.records if r.differs()), "")
+        self._changes = self._find_changes(after, given, stored)
+        assigned = self._changes.assigned.items()
+        return result, {path: each for path, each in assigned if isinstance(each, torch.Tensor)}
+
+    def _run(
+        self,
+        entry: Entry,
+        args: Any,
+        kwargs: Any,
+        interceptor: Interceptor,
+        finder: ChangeFinder | None,
+    ) -> Any:
+        watcher, texts = Watcher(self.model.heap, finder), []
+        self.warnings = watcher.warnings
+        try:
+            with (
+                tracing_buffers_ourselves(),
+                export_hooks.naming_layers(self.model.layers),
+                counters.passing_for_numbers(lambda n: texts.append((n, running_line()))),
+                interceptor.installed(),
+                python_tracing(watcher),
+            ):
+                result = entry.run(*args, **kwargs)
+        except Exception as error:
+            raise ModelFailed(error) from None
+        finally:
+            self._is_reseeded = watcher.sets_seed
+            memoised = _forget_traced_results(self.model.heap.original)
+        for number, use in texts:
+            if not self.symbols.keys().isdisjoint(number.node.expr.free_symbols):
+                raise CounterMisused(number.node.expr.free_symbols, use)
+        unreachable = {*map(storage_of, [*interceptor.borrowed, *memoised])}
+        if written := interceptor.first_write(unreachable):
+            raise refusals.unreachable_tensor(origin_of(written))
+        return result
+
+    def _find_changes(
+        self, after: Snapshot, given: Mapping[str, Any], stored: Mapping[str, torch.Tensor]
+    ) -> HeapChanges:
+        changed = {path: new for path, new in after.tensors.items() if new is not given.get(path)}
+        owners = [(storage_of(given[p]), p) for p, slot in self.slots.items() if not slot.is_number]
+        moves = [
+            (path, source)
+            for path, tensor in changed.items()
+            for storage, source in owners
+            if storage == storage_of(tensor)
+        ]
+        parts = {
+            symbol: [stored[p] for p in (path, path + counters.REMAINDER) if p in stored]
+            for symbol, path in self.symbols.items()
+        }
+        original = self.model.heap.original.numbers
+        for path, number in after.numbers.items():
+            old = given.get(path, self.snapshot.numbers.get(path, original.get(path)))
+            if not isinstance(number, counters.SYMBOLIC):
+                if type(old) is not type(number) or repr(old) != repr(number):
+                    changed |= counters.stored_parts(path, number)
+            elif number is not old:
+                if counters.may_overflow(old, number):
+                    raise CounterMisused(number.node.expr.free_symbols, None)
+                changed |= counters.next_parts(path, number, parts)
+        return HeapChanges(after, changed, moves)
 
 
-class _Watcher:
-    """Hooks that run inside export, just before and after the module's own call."""
-
-    def __init__(self, original: Snapshot, spoiled: list[Change]) -> None:
-        self.original, self.spoiled = original, spoiled
-        self.dropped: list[Change] = []
-        self.patches = ExitStack()
-
-    def enter(self, module: torch.nn.Module, args: Any) -> None:
-        for change in self.spoiled:
-            change.put(_Spoiled())
-        self.before = Snapshot(module)
-        self.writes = {label: write_mark(tensor) for label, tensor in self.before.tensors.items()}
-        self.patches.enter_context(tracing_buffers_ourselves())
-
-    def leave(self, module: torch.nn.Module, args: Any, output: Any) -> Any:
-        self.patches.close()
-        changes = self.before.changes()
-        self.before.restore()
-        if not {change.label for change in changes} >= {change.label for change in self.spoiled}:
-            raise RushlightError("the attribute is assigned on some calls only")
-        self.dropped = [change for change in changes if not change.is_buffer]
-        assigned = [change for change in changes if change.is_buffer]
-        return self._write(assigned, output) if assigned else output
-
-    def _write(self, assigned: list[Change], output: Any) -> Any:
-        """Turns each `self.buffer = value` into a copy that leaves the old values' users alone."""
-        for change in assigned:
-            if not isinstance(change.before, torch.Tensor):
-                raise lazy_state(change.origin, f"`{change.label}`")
-            if not same_type(change.before, change.after):
-                raise changing_state(
-                    change.origin, f"`{change.label}`", change.before, change.after
-                )
-        self._refuse_changed_ties(assigned)
-        old = {_memory(change.before) for change in assigned}
-
-        def preserved(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.clone() if _memory(tensor) in old else tensor
-
-        output = pytree.tree_map_only(torch.Tensor, preserved, output)
-        values = [preserved(change.after) for change in assigned]
-        for change, value in zip(assigned, values, strict=True):
-            change.before.copy_(value)
-        return output
-
-    def _refuse_changed_ties(self, assigned: list[Change]) -> None:
-        """A copy stands for an assignment only while no write in place can tell them apart."""
-        before = self.before.tensors
-        after = before | {change.label: change.after for change in assigned}
-        sharing = defaultdict(list)
-        for label, tensor in after.items():
-            sharing[_memory(tensor)].append(label)
-        for change in assigned:
-            group = sharing[_memory(change.after)]
-            is_written = any(write_mark(before[label]) != self.writes[label] for label in group)
-            others = [label for label in group if is_written and label != change.label] + [
-                label
-                for label, tensor in self.original.tensors.items()
-                if tensor is self.original.tensors[change.label]
-                and after.get(label) is not change.after
-            ]
-            if others:
-                raise refusal(
-                    change.origin,
-                    f"this assignment changes whether `{change.label}` shares memory with "
-                    f"`{others[0]}`, and compiled state cannot follow that.",
-                    f"Write in place instead: self.{change.name}.copy_(value)",
-                )
+def _attribute_names(
+    holder: torch.nn.Module, model: PythonModel, examples: Mapping[str, Any]
+) -> dict[str, str]:
+    """For each path, a name under which a module can hold its tensor."""
+    names: dict[str, str] = {}
+    for path in examples:
+        name = re.sub(r"\W+", "_", model.name(path), flags=re.ASCII)
+        while name in names or hasattr(holder, name):
+            name += "_"
+        names[name] = path
+    return names
 
 
-def _memory(tensor: torch.Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())
+def _named_arguments(entry: Entry, args: Any, kwargs: Any) -> list[tuple[str, Any]]:
+    named = signature_of(entry.function).bind(*args, **kwargs).arguments
+    return [(name, value) for name, value in named.items() if not isinstance(value, torch.Tensor)]
 
 
-def _operations(program: ExportedProgram) -> list[str]:
-    return [
-        node.format_node() or ""
-        for module in modules_in(program.graph_module)
-        for node in module.graph.nodes
-        if node.op == "call_function"
-    ]
-
-
-def _describe_dropped(change: Change) -> str:
-    name, before = change.name, change.before
-    if isinstance(change.after, torch.Tensor):
-        what = "a tensor attribute, not a buffer, and is assigned"
-        fix = f'self.register_buffer("{name}", torch.zeros({list(change.after.shape)}))'
-    elif isinstance(before, bool | int | float):
-        what = f"a Python {type(before).__name__} that changes"
-        fix = f'self.register_buffer("{name}", torch.tensor({before}))'
-    else:
-        what = f"a Python {type(change.after).__name__} that changes"
-        fix = f'self.register_buffer("{name}", torch.zeros(...)), of a fixed shape'
-    fix = f"Make it a buffer: {fix}"
-    if before is None or before is MISSING:
-        fix += (
-            "\nIf it is a constant that the first call computes, call the module once beforehand."
-        )
-    problem = (
-        f"`{change.label}` is {what} during a call, "
-        "so the compiled model would keep its first value."
-    )
-    return describe(change.origin, problem, fix)
-
-
-def _explain(error: Exception) -> RushlightError:
-    """Says what export could not do, at the model's line."""
-    text = str(error)
-    frames = list(traceback.extract_tb(error.__traceback__))
-    frames += parse_frames(text.partition("from user code:")[2])  # inside a branch or loop
-    origin = innermost(frame for frame in frames if not is_library(frame.filename))
-    if isinstance(error, GuardOnDataDependentSymNode):
-        text = "Data-dependent branching"
-    for sign, (problem, fix) in _KNOWN_FAULTS.items():
-        if sign in text:
-            return refusal(origin, problem, fix)
-    detail = re.search(r"(?s)with fake tensors: .*?: got ([^\n]*)", text)
-    detail = detail or re.search(r"Explanation: (.*)", text)
-    return refusal(
-        origin,
-        f"torch.export failed: {detail[1][:400] if detail else first_line(error)[:400]}",
-        "Check that the module runs on the example arguments, and uses only tensor operations.",
-    )
+def _forget_traced_results(heap: Snapshot) -> list[torch.Tensor]:
+    """Empties each `functools.cache` that now holds traced tensors, and gives those tensors."""
+    traced: list[torch.Tensor] = []
+    for cache in {id(v): v for v in heap.values.values() if type(v) is _MEMOISED}.values():
+        contents = Snapshot(None)
+        results = [r for r in gc.get_referents(cache) if r is not vars(cache) and not callable(r)]
+        contents.add([("", results)])
+        if found := [each for each in contents.values.values() if isinstance(each, FakeTensor)]:
+            cache.cache_clear()
+            traced += found
+    return traced

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 import rushlight
 from rushlight.api import default_name
 from rushlight.capture.archive import load_program
-from rushlight.capture.sources import capture, example_inputs
+from rushlight.capture.sources import Source, capture, example_inputs, is_python
 from rushlight.cli.call_files import read_calls
 from rushlight.errors import RushlightError
 from rushlight.frontend.lower import lower
@@ -35,14 +35,14 @@ Calls = list[tuple[Any, ...]]
 class Subject:
     """A PyTorch model that a command works on, with its example calls."""
 
-    source: torch.nn.Module | ExportedProgram
+    source: Source
     examples: Calls
     """Successive calls. There are none for a .pt2 file that was saved without any."""
     name: str | None = None
 
     def signature(self) -> Signature:
         """The signature that compiling would give, which is needed to read calls beforehand."""
-        program = lower({"forward": capture(self.source, self.first_call)})
+        program = lower({"forward": capture(self.source, self.first_call)}, seed=0)
         return narrow_carries(program).methods[0].signature
 
     @property
@@ -100,6 +100,7 @@ def compile_model(options: Namespace) -> Compiled:
         vela=options.vela,
         max_ram=options.max_ram,
         max_flash=options.max_flash,
+        seed=options.seed,
     )
     return Compiled(model, subject, delay, error)
 
@@ -160,11 +161,7 @@ def _from_function(file: Path, function: str) -> Subject:
         raise RushlightError(f"{file}{line}: {type(error).__name__}: {first_line(error)}") from None
     if isinstance(result, ExportedProgram):
         return Subject(result, _examples_of(result), file.stem)
-    if not (
-        isinstance(result, tuple | list)
-        and len(result) == 2
-        and isinstance(result[0], torch.nn.Module)
-    ):
+    if not (isinstance(result, tuple | list) and len(result) == 2 and is_python(result[0])):
         raise RushlightError(f"{file}:{function} must return a module and its example arguments.")
     module, examples = result
     calls = examples if isinstance(examples, list) else [examples]

@@ -10,8 +10,8 @@ from rushlight import __version__
 from rushlight.targets import TARGETS
 
 _EPILOGUE = """\
-MODEL is a .pt2 file, or file.py:function. The function returns a module and either one tuple of
-example arguments or a list of them, for successive calls.
+MODEL is a .pt2 file, or file.py:function. The function returns a module or a bound method, and
+either one tuple of example arguments or a list of them, for successive calls.
 
 CALLS is an .npz file with one array for each input, under the input's name, and the calls along
 an extra first axis. It may also be one .npy file, or a folder of .npy files named so.
@@ -137,6 +137,7 @@ def _taking_a_model(parser: ArgumentParser) -> ArgumentParser:
         help="with --int8, leave this layer in float; may be repeated",
     )
     add("--int8-io", action="store_true", help="with --int8, take and give int8 codes")
+    add("--seed", type=int, metavar="N", help="compile random operators, to draw from this seed")
     add("--delegate", choices=["tosa"], help="move what TOSA supports out of the C")
     add("--vela", metavar="NPU", help="compile the TOSA for an NPU, as in ethos-u85-256")
     add("--max-ram", type=_byte_count, metavar="BYTES", help="fail beyond this, as in 64K")

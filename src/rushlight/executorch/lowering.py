@@ -11,7 +11,11 @@ from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase
 
 from rushlight.capture.archive import load_program
-from rushlight.capture.suitability import refuse_merged_inputs, refuse_training
+from rushlight.capture.suitability import (
+    refuse_dropout,
+    refuse_merged_inputs,
+    refuse_running_statistics,
+)
 from rushlight.errors import RushlightError, missing_extra
 from rushlight.executorch import workarounds
 from rushlight.executorch.configuration import split_config, with_planning
@@ -99,7 +103,8 @@ def _prepared(source: Source) -> ExportedProgram:
             "Make one with torch.export.export(module, args)."
         )
     refuse_merged_inputs(program)
-    refuse_training(program)
+    refuse_running_statistics(program)
+    refuse_dropout(program)
     refuse_while_loops(program)
     program = _simplify(program)
     rewrite_operators(program)

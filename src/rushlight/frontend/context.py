@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from rushlight.frontend.random_numbers import Generator
 from rushlight.frontend.sizes import Sizes
 from rushlight.frontend.tensors import Weights
 from rushlight.graph.torch_internals import OpOverload, pytree
@@ -20,6 +21,8 @@ class LoweringContext(ABC):
         """The C symbol of each custom operator."""
         self.weights = Weights(b)
         self.sizes = Sizes()
+        self.generator: Generator | None = None
+        """Set for a method that draws random numbers, if there is a seed."""
 
     @abstractmethod
     def run(self, module: GraphModule, arguments: Sequence[Any]) -> list[Any]:

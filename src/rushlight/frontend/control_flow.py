@@ -1,6 +1,7 @@
 """PyTorch's higher-order operators, as branches and loops of the IR."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch.fx import GraphModule
@@ -68,15 +69,28 @@ def _while_loop(
     starts: Sequence[Any],
     captured: Sequence[Any] = (),
 ) -> list[Any]:
-    def run(module: GraphModule, carries: Sequence[Value]) -> list[Any]:
-        return context.run(module, [*_unflatten(context, carries, starts), *captured])
+    b = context.b
+    # Random numbers differ from trip to trip, so a method that draws any counts the trips.
+    trips = [b.constant(0, INDEX)] if context.generator else []
 
-    values = context.b.loop(
-        _flatten(context, starts),
+    def run(module: GraphModule, carries: Sequence[Value]) -> list[Any]:
+        with _in_trip(context, carries[-1]):
+            return context.run(module, [*_unflatten(context, carries, starts), *captured])
+
+    def step(*carries: Value) -> list[Value]:
+        following = [b.apply("add", carries[-1], 1) for _ in trips]
+        return [*_flatten(context, run(body, carries)), *following]
+
+    values = b.loop(
+        [*_flatten(context, starts), *trips],
         lambda *carries: _predicate(context, run(test, carries)[0]),
-        lambda *carries: _flatten(context, run(body, carries)),
+        step,
     )
     return _unflatten(context, values, starts)
+
+
+def _in_trip(context: LoweringContext, trip: Value) -> AbstractContextManager[None]:
+    return context.generator.in_trip(trip) if context.generator else nullcontext()
 
 
 def _scan(
@@ -93,7 +107,8 @@ def _scan(
 
     def step(trip: Value, *carries: Value) -> list[Value]:
         row = _unflatten(context, [b.gather(x, 0, trip) for x in rows], sequences)
-        results[:] = context.run(body, [*_unflatten(context, carries, starts), *row, *captured])
+        with _in_trip(context, trip):
+            results[:] = context.run(body, [*_unflatten(context, carries, starts), *row, *captured])
         return _flatten(context, results)
 
     def stacking_step(trip: Value, *carries: Value) -> list[Value]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from rushlight.frontend.distributions import DISTRIBUTIONS
 from rushlight.frontend.tensors import Unsupported
 from rushlight.graph.operators import written_operands
 from rushlight.graph.torch_internals import (
@@ -31,6 +32,8 @@ class Slot:
 def decomposition_of(operator: OpOverload) -> Callable[..., Any] | None:
     if operator.namespace not in ("aten", "prims"):
         return None
+    if operator._schema.name in DISTRIBUTIONS:
+        return DISTRIBUTIONS[operator._schema.name]
     return operator.decompose if is_composite(operator) else decomposition_table.get(operator)
 
 

@@ -1,5 +1,6 @@
 """Walks an FX graph and builds its IR. Each node is folded, lowered by a rule, or decomposed."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from rushlight.frontend.context import LoweringContext
 from rushlight.frontend.control_flow import CONTROL_FLOW
 from rushlight.frontend.decompose import Slot, decompose
 from rushlight.frontend.rules import Expected, find_rule
-from rushlight.frontend.schemas import bind, is_custom, is_foldable, is_random
+from rushlight.frontend.schemas import bind, is_custom, is_foldable
 from rushlight.frontend.sizes import Sizes, shape_depends_on_data
 from rushlight.frontend.tensors import (
     Complex,
@@ -24,12 +25,11 @@ from rushlight.frontend.tensors import (
     as_learned,
     element_type,
     is_known,
-    refuse_randomness,
     same_contents,
     to_torch,
     torch_dtype_of,
 )
-from rushlight.graph.operators import is_pure, name_of, overload_of
+from rushlight.graph.operators import arguments_of, is_pure, is_random, name_of, overload_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import HigherOrderOperator, OpOverload, higher_order, pytree
 from rushlight.ir.builder import Builder
@@ -162,6 +162,8 @@ class Interpreter(LoweringContext):
         sources = [source.meta.get("val") for source in node.all_input_nodes]
         tensors = [t for t in pytree.tree_leaves((sources, traced)) if isinstance(t, torch.Tensor)]
         on_complex = any(tensor.is_complex() for tensor in tensors)
+        if is_random(node) and (drawn := self._draw(node, items)):
+            return drawn
         if rule := find_rule(target, on_complex=on_complex):
             args, kwargs = self.tensors(bind(target, node, items, self.sizes))
             result = rule(self.b, Expected(node, self.sizes), *args, **kwargs)
@@ -174,13 +176,30 @@ class Interpreter(LoweringContext):
         try:
             return self._decompose(target, node, items)
         except Unsupported:
-            if is_random(target):
-                raise refuse_randomness() from None
             if not all(map(self.sizes.is_static, traced)):
                 raise shape_depends_on_data() from None
             if on_complex and find_rule(target):
                 raise Unsupported("is not supported on complex tensors") from None
             raise
+
+    def _draw(self, node: Node, items: Items) -> Value | None:
+        """For the two random operators to which all the others are decomposed."""
+        if self.generator is None:
+            raise Unsupported(
+                "is random", "Compile with seed=0 (--seed 0), or pass random numbers as an input."
+            )
+        named = map_arg(arguments_of(node), items.__getitem__)
+        if named.get("generator") is not None:
+            raise Unsupported("draws from a generator of its own", "Leave out `generator=`.")
+        if torch_dtype_of(pytree.tree_leaves(node.meta["val"])[0]).is_complex:
+            raise Unsupported("is not supported on complex tensors")
+        size = math.prod(Expected(node, self.sizes).shape)
+        if name_of(node) == "aten::randint":
+            bounds = named.get("low", 0), named["high"]
+            if not all(isinstance(bound, int) for bound in bounds):
+                raise Unsupported("is not supported when its range depends on data")
+            return self.generator.integers(size, *bounds)
+        return self.generator.uniform(size) if name_of(node) == "aten::rand" else None
 
     def _decompose(self, target: OpOverload, node: Node, items: Items) -> Any:
         tensors = []

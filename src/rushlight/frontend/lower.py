@@ -11,11 +11,14 @@ from torch.fx import Node
 
 from rushlight.errors import Origin, RushlightError
 from rushlight.frontend.interpreter import AlreadyRefused, Interpreter
+from rushlight.frontend.random_numbers import RANDOM_STATE, Generator, random_state
 from rushlight.frontend.signature import describe_arguments, describe_results, has_port, make_port
 from rushlight.frontend.sizes import Sizes
 from rushlight.frontend.state import HOLDS_STATE, WRITES_STATE, find_states, stored_tensors
 from rushlight.frontend.tensors import Complex, Unsupported, from_pairs, to_pairs, torch_dtype_of
+from rushlight.graph.operators import is_random, modules_in
 from rushlight.graph.origins import origin_of
+from rushlight.graph.quiet import TRACING
 from rushlight.graph.torch_internals import OpOverload
 from rushlight.ir.builder import Builder
 from rushlight.ir.interface import Port, Signature
@@ -24,24 +27,33 @@ from rushlight.ir.types import TensorType
 
 
 def lower(
-    programs: Mapping[str, ExportedProgram], kernels: Mapping[OpOverload, str] | None = None
+    programs: Mapping[str, ExportedProgram],
+    kernels: Mapping[OpOverload, str] | None = None,
+    seed: int | None = None,
 ) -> Program:
     """`programs` is keyed by method name, and `kernels` gives custom operators' C symbols.
 
+    Random operators are refused unless there is a `seed`.
     Constants are views of the programs' tensors, which must not change while the result is in use.
     """
     walker = Interpreter(Builder(), kernels or {})
     states = find_states(programs)
+    if seed is not None and any(map(_draws_numbers, programs.values())):
+        states = (*states, random_state(seed))
     methods = []
     for name, program in programs.items():
         walker.sizes = Sizes()  # each program has symbols of its own
         try:
-            with suppress(AlreadyRefused):
+            with TRACING, suppress(AlreadyRefused):
                 methods.append(_MethodLowering(walker, program, states).method(name))
         except Unsupported as problem:
             walker.refuse(Origin(), f"`{name}`", problem)
     walker.check()
     return Program(states, tuple(methods))
+
+
+def _draws_numbers(program: ExportedProgram) -> bool:
+    return any(is_random(n) for each in modules_in(program.graph_module) for n in each.graph.nodes)
 
 
 class _MethodLowering:
@@ -86,9 +98,13 @@ class _MethodLowering:
         inputs = dict(zip(self.inputs, parameters, strict=False))
         pairs = zip(self.states, parameters[len(inputs) :], strict=True)
         states = {name: value for state, value in pairs for name in state.format.names}
+        following = {parameter: parameter for parameter in parameters}
+        self.walker.generator = None
+        if RANDOM_STATE in states and _draws_numbers(self.program):
+            self.walker.generator = generator = Generator(self.walker.b, states[RANDOM_STATE])
+            following[states[RANDOM_STATE]] = generator.next_state
         results = self.walker.run(self.program.graph_module, self._arguments(inputs, states))
 
-        following = {parameter: parameter for parameter in parameters}
         nodes: Any = self.program.graph.output_node().args[0]
         returned = []
         specs = self.program.graph_signature.output_specs

@@ -1,6 +1,7 @@
 """Describes a program's arguments and results as ports and structures."""
 
 from collections.abc import Iterator, Sequence
+from enum import Enum
 from functools import partial
 from itertools import count
 from typing import Any
@@ -62,6 +63,8 @@ def _structure(nesting: Any, name: str, leaves: Iterator[Any], names: list[str])
         names.append(name or "output")
         if isinstance(leaf, torch.Tensor):
             return Structure("complex" if leaf.is_complex() else "tensor")
+        if isinstance(leaf, Enum):
+            return Structure("constant", value=str(leaf), rebuild=partial(_member, leaf))
         return Structure("number") if has_port(leaf) else Structure("constant", value=leaf)
     keys = _keys(nesting)
     children = []
@@ -79,6 +82,10 @@ def _structure(nesting: Any, name: str, leaves: Iterator[Any], names: list[str])
         f"{made.__module__}.{made.__qualname__}",
         partial(_rebuild, nesting.type, nesting.context),
     )
+
+
+def _member(member: Enum, children: Sequence[Any]) -> Enum:
+    return member
 
 
 def _is_named_tuple(nesting: Any) -> bool:

@@ -1,5 +1,6 @@
 """Finds the state that several methods share, matched by buffer name."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,6 +12,7 @@ from rushlight.errors import RushlightError
 from rushlight.frontend.signature import own_type
 from rushlight.frontend.tensors import Unsupported, dtype_name, element_type, same_contents
 from rushlight.graph import buffer_aliases
+from rushlight.graph.ties import FORMER_NAMES
 from rushlight.ir.program import State
 from rushlight.ir.state_format import StateFormat
 
@@ -36,10 +38,24 @@ def find_states(programs: Mapping[str, ExportedProgram]) -> tuple[State, ...]:
         written += [spec.target for spec in specs if spec.kind in WRITES_STATE and spec.target]
     stored = {method: stored_tensors(program) for method, program in programs.items()}
     groups = dict.fromkeys(tied.get(name, (name,)) for name in written)
-    return tuple(_state(names, stored) for names in groups)
+    former = _former_names(programs)
+    return tuple(_state(names, former, stored) for names in groups)
 
 
-def _state(names: tuple[str, ...], stored: Mapping[str, Mapping[str, torch.Tensor]]) -> State:
+def _former_names(programs: Mapping[str, ExportedProgram]) -> dict[str, str]:
+    """By name, unless two methods gave one former name to different tensors."""
+    found: dict[str, str] = {}
+    for program in programs.values():
+        found = program.graph_module.meta.get(FORMER_NAMES, {}) | found
+    counts = Counter(found.values())
+    return {name: former for name, former in found.items() if counts[former] == 1}
+
+
+def _state(
+    names: tuple[str, ...],
+    former: Mapping[str, str],
+    stored: Mapping[str, Mapping[str, torch.Tensor]],
+) -> State:
     (owner, first), *others = [
         (method, tensors[name].detach().cpu())
         for method, tensors in stored.items()
@@ -66,7 +82,12 @@ def _state(names: tuple[str, ...], stored: Mapping[str, Mapping[str, torch.Tenso
     initial = np.array(
         (first.float() if first.is_floating_point() else first).numpy(), dtype, order="C"
     )
-    form = StateFormat(names, tuple(range(first.ndim)), torch_dtype=own_type(first.dtype))
+    form = StateFormat(
+        names,
+        tuple(range(first.ndim)),
+        torch_dtype=own_type(first.dtype),
+        former_names=tuple(former[name] for name in names if name in former),
+    )
     return State(form, initial)
 
 

@@ -38,10 +38,6 @@ class Unsupported(Exception):
         self.fix = fix
 
 
-def refuse_randomness() -> Unsupported:
-    return Unsupported("is random", "Call eval() on the model, or pass random numbers as an input.")
-
-
 @dataclass(frozen=True)
 class Complex:
     """A complex tensor. The IR sees only its two parts."""

@@ -12,6 +12,9 @@ from torch.fx import Node
 from rushlight.graph.pass_manager import public_pass
 from rushlight.graph.signature import inputs_of, stored_tensor
 
+FORMER_NAMES = "rushlight_former_names"
+"""In the `meta` of a graph module, maps a buffer's name to what earlier releases called it."""
+
 
 @public_pass
 def buffer_aliases(program: ExportedProgram) -> dict[str, tuple[str, ...]]:

@@ -23,6 +23,8 @@ from torch.fx.proxy import TracerBase
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper_subclass
 
+from rushlight.graph.quiet import TRACING
+
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
@@ -86,6 +88,7 @@ def trace(function: Callable[..., Any], values: Sequence[Any], mode: FakeTensorM
     """The primitive operators that `function` calls on fake values, which it leaves unchanged."""
     symbols = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else nullcontext()
     with (
+        TRACING,
         torch.inference_mode(False),
         torch.no_grad(),
         mode,

@@ -4,6 +4,7 @@ import dataclasses
 import sys
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import Enum
 from functools import cache
 from operator import itemgetter
 from typing import Any
@@ -125,6 +126,7 @@ def _leaves(structure: Structure, value: Any, path: str) -> Iterator[Any]:
         return
     if kind == "constant":
         fixed, found = structure.value, value.item() if isinstance(value, np.generic) else value
+        found = str(found) if isinstance(found, Enum) else found
         if not isinstance(found, bool | int | float | str | None) or repr(found) != repr(fixed):
             raise RushlightError(
                 f"`{path}` was fixed at {fixed!r} when the model was compiled, and got {value!r}. "
@@ -215,7 +217,7 @@ def assemble(structure: Structure, outputs: Iterator[Any]) -> Any:
     if kind == "number":
         return next(outputs).item()
     if kind == "constant":
-        return structure.value
+        return structure.rebuild([]) if structure.rebuild else structure.value
     items = [assemble(child, outputs) for child in structure.children]
     if kind in ("tuple", "list"):
         return tuple(items) if kind == "tuple" else items

@@ -25,6 +25,8 @@ def write_state(layout: Sequence[StoredState], state: Array, given: Mapping[str,
         raise RushlightError(
             f"A state dict maps names to arrays, and this is a {type(given).__name__}."
         )
+    renamed = {old: each.format.names[0] for each in layout for old in each.format.former_names}
+    given = {renamed.get(name, name): value for name, value in given.items()}
     current = read_state(layout, np.zeros_like(state))
     missing = [
         e.format.names[0]

@@ -5,7 +5,7 @@ from typing import Any
 
 from rushlight.frontend.rules.arithmetic import clamp, square
 from rushlight.frontend.rules.table import Expected, Operand, along, pointwise, rule
-from rushlight.frontend.tensors import refuse_randomness
+from rushlight.frontend.tensors import Unsupported
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 
@@ -113,13 +113,14 @@ def _glu(b: Builder, out: Expected, x: Value, axis: int) -> Value:
 @rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 def _dropout(b: Builder, out: Expected, x: Value, chance: float, train: bool | None) -> Value:
     if chance and train is not False:
-        raise refuse_randomness()
+        return NotImplemented  # type: ignore[no-any-return]
     return x
 
 
 @rule("native_dropout")
-def _native_dropout(b: Builder, out: Expected, x: Value, *options: Any) -> list[Value]:
-    return [_dropout(b, out, x, *options), b.full(x.shape, 1, x.dtype)]
+def _native_dropout(b: Builder, out: Expected, x: Value, *options: Any) -> Any:
+    kept = _dropout(b, out, x, *options)
+    return kept if kept is NotImplemented else [kept, b.full(x.shape, 1, x.dtype)]
 
 
 @rule("rrelu")
@@ -127,7 +128,7 @@ def _rrelu(
     b: Builder, out: Expected, x: Value, low: float, high: float, train: bool, generator: None
 ) -> Value:
     if train:
-        raise refuse_randomness()
+        raise Unsupported("is not supported in training mode", "Call eval() on the model.")
     return _leaky_relu(b, x, (low + high) / 2)
 
 

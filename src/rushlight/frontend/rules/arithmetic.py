@@ -54,7 +54,8 @@ def add(b: Builder, x: Value, y: Value, alpha: Operand = 1) -> Value:
 
 
 @rule("sym_sum")
-def _sum_of_numbers(b: Builder, out: Expected, terms: Sequence[Operand]) -> Value:
+def _sum_of_numbers(b: Builder, out: Expected, *given: Operand | Sequence[Operand]) -> Value:
+    terms = [term for each in given for term in (each if isinstance(each, Sequence) else [each])]
     return reduce(partial(add, b), (as_value(b, term, out.dtype) for term in terms))
 
 

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from rushlight.frontend.rules.arithmetic import add, multiply
 from rushlight.frontend.rules.movement import stretch
 from rushlight.frontend.rules.table import Expected, Operand, as_value, combiner_for, rule
-from rushlight.frontend.tensors import refuse_randomness
+from rushlight.frontend.tensors import Unsupported
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
@@ -85,7 +85,7 @@ def _attention(
     enable_gqa: bool = True,
 ) -> Value:
     if dropout:
-        raise refuse_randomness()
+        raise Unsupported("is not supported with dropout", "Call eval() on the model.")
     *batch, heads, length, _ = (1, 1, *out.shape)[-max(len(out.shape), 4) :]
     slots, depth = keys.shape[-2:]
     groups = math.lcm(*((1, *x.shape)[-3] for x in (keys, values)))

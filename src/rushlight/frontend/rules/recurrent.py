@@ -10,7 +10,7 @@ from typing import Any
 
 from rushlight.frontend.rules.activations import relu
 from rushlight.frontend.rules.table import Expected, rule
-from rushlight.frontend.tensors import refuse_randomness
+from rushlight.frontend.tensors import Unsupported
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 
@@ -133,7 +133,7 @@ def _layers(
 ) -> list[Value]:
     _, layers, dropout, train, bidirectional, batch_first = options
     if dropout and train and layers > 1:
-        raise refuse_randomness()
+        raise Unsupported("is not supported with dropout", "Call eval() on the model.")
     state = [state] if isinstance(state, Value) else state
     directions = 2 if bidirectional else 1
     share = len(parameters) // (layers * directions)

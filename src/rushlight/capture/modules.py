@@ -1,0 +1,47 @@
+"""From Python callables to one functional `ExportedProgram` for each, over the state they share."""
+
+from collections.abc import Collection, Mapping
+
+from torch.export import ExportedProgram
+
+from rushlight.capture.assembly import CapturedModel
+from rushlight.capture.equivalence import Behaviours, check_repetition, number_phases
+from rushlight.capture.exploration import Explorer
+from rushlight.capture.export_hooks import export_mode
+from rushlight.capture.first_call import without_first_phase
+from rushlight.capture.model import Entry, PythonModel
+from rushlight.capture.programs import program_of
+from rushlight.capture.variables import find_variables, phase_variable
+from rushlight.graph.ties import FORMER_NAMES
+
+
+def capture_entries(
+    entries: Mapping[str, Entry], shared_state: Collection[str]
+) -> tuple[dict[str, ExportedProgram], list[str]]:
+    """Also gives warnings. `shared_state` names the buffers that other methods write."""
+    mode = export_mode()
+    model = PythonModel({method: entry.function for method, entry in entries.items()}, mode)
+    explorer = Explorer(model, mode, entries, shared_state)
+    explored = explorer.explore()
+    kept = model.buffers.values()
+    start = without_first_phase(explored, explored.live_paths(kept))
+    machine, live = start.machine, start.machine.live_paths(kept)
+    behaviours = Behaviours(live)
+    check_repetition(machine, behaviours, start.repeated, explorer.trace_again)
+
+    by_name = {model.owners[method] for method, entry in entries.items() if entry.shares_by_name}
+    variables = find_variables(model, machine, explored.start, start.values, live, by_name)
+    numbers = number_phases(machine, behaviours)
+    captured = CapturedModel(machine, mode, variables, behaviours, numbers, phase_variable())
+    programs = {}
+    for method in entries:
+        own = {p for p in kept if model.owner(p) == model.owners[method]}
+        buffers = [variable for (path, *_), variable in variables.items() if path in own]
+        programs[method] = program = program_of(captured, method, buffers)
+        first = next(step.trace for step in explored.steps() if step.method == method)
+        program.graph_module.meta[FORMER_NAMES] = {
+            variable.names[0]: first.former_names[path]
+            for (path, *_), variable in variables.items()
+            if path in first.former_names
+        }
+    return programs, list(explorer.warnings)
