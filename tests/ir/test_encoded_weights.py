@@ -15,6 +15,7 @@ from rushlight.ir.passes.pipeline import optimise
 from rushlight.ir.types import INDEX, TensorType
 from tests.corpus.cases import Stateful
 from tests.frontend.harness import Function
+from tests.graph.harness import reloaded
 from tests.harness import agrees, agrees_with_evaluator, floats, relative_error, single_method
 
 
@@ -120,3 +121,16 @@ def test_compiling_never_decodes_a_weight(dtype, monkeypatch):
     module, tokens = nn.Sequential(*layers).eval(), torch.arange(32)
     model = rushlight.compile(module, (tokens,), weight_dtype=dtype)
     assert 0 < relative_error(model(tokens), module(tokens)) < 0.02
+
+
+def test_weights_stay_learned_through_saving_streaming_and_quantising():
+    layers = nn.Conv1d(32, 32, 3), nn.BatchNorm1d(32), nn.Conv1d(32, 2, 1)
+    module, x = nn.Sequential(*layers).eval(), torch.randn(1, 32, 8)
+    programs = (
+        torch.export.export(module, (x,)),
+        rushlight.stream(module, (x,), chunk=8)[0],
+        rushlight.quantize(module, [(x,)], keep_float=["0"]),
+    )
+    for program in programs:
+        model = rushlight.compile(reloaded(program), weight_dtype="float16")
+        assert model.report.weight_bytes < 3 * layers[0].weight.numel()

@@ -90,7 +90,7 @@ def _view(base: torch.Tensor, kwargs: Any, name: str) -> tuple[Any, Any, Any]:
 def _call(
     context: LoweringContext, node: Node, operator: OpOverload, named: dict[str, Any], traced: Any
 ) -> tuple[list[Any], dict[str, Value]]:
-    """What the function returns, and the new values of the arguments that it writes."""
+    """Emits the call. Returns its results, and the new values of the arguments that it writes."""
     seen = pytree.tree_leaves(
         [traced, *(source.meta.get("val") for source in node.all_input_nodes)]
     )

@@ -34,7 +34,7 @@ def is_custom(target: Any) -> bool:
 
 
 def is_foldable(target: Any) -> bool:
-    """Whether running it now, on constants, gives what every later run would."""
+    """Whether a call on constants can be computed once, at compile time."""
     if not isinstance(target, OpOverload):
         return callable(target)
     if target.name().startswith(_MARKERS):
@@ -48,7 +48,8 @@ def is_foldable(target: Any) -> bool:
 def bind(
     target: Any, node: Node, items: dict[Node, Any], sizes: Sizes
 ) -> tuple[list[Any], dict[str, Any]]:
-    """A rule's arguments: all of the schema's, but for the keywords that the result's type says."""
+    """The arguments for a rule: all of the schema's, except keywords such as `dtype` and
+    `device`."""
     if not isinstance(target, OpOverload):
         return list(map_arg(node.args, items.__getitem__)), {}
 

@@ -17,6 +17,11 @@ def softmax(b: Builder, x: Value, axis: int) -> Value:
     return b.apply("divide", powers, total)
 
 
+def log_softmax(b: Builder, x: Value, axis: int) -> Value:
+    peak, _, total = _softmax_terms(b, x, axis)
+    return b.apply("subtract", b.apply("subtract", x, peak), b.apply("log", total))
+
+
 def saturate(b: Builder, steps: Value, kind: kinds.Requantize | Quantization) -> Value:
     """The end of quantising or requantising: adds the zero point, clamps, and casts to int8."""
     codes = b.apply("maximum", b.apply("add", steps, kind.zero_point), kind.low)

@@ -14,6 +14,7 @@ from rushlight.graph.origins import origin_of
 from rushlight.ir.batch_norm import as_affine, fold_affine
 from rushlight.ir.builder import Builder
 from rushlight.ir.integer.roles import Role
+from rushlight.ir.program import Value
 from rushlight.quantization.dataflow import Dataflow
 from rushlight.quantization.program_editor import ProgramEditor
 from rushlight.quantization.roles import role_of, weights_of
@@ -47,6 +48,11 @@ def _can_take(product: Node, flow: Dataflow) -> bool:
     return axis is not None and len(shape) == result.dim() and shape[axis] == result.shape[1]
 
 
+def _parameter(constant: Value) -> torch.nn.Parameter:
+    """A parameter and not a buffer, so that `weight_dtype` applies if the layer stays float."""
+    return torch.nn.Parameter(torch.tensor(constant.data).contiguous(), requires_grad=False)
+
+
 def _fold(norm: Node, product: Node, flow: Dataflow, editor: ProgramEditor) -> bool:
     is_tuple = not isinstance(norm.meta["val"], torch.Tensor)
     results = list(norm.users) if is_tuple else [norm]
@@ -68,7 +74,7 @@ def _fold(norm: Node, product: Node, flow: Dataflow, editor: ProgramEditor) -> b
 
     stem = editor.name_of(flow.outermost(own["weight"]))
     added = {f"{stem}_folded": b.move_axis(weight, -1, axis), f"{stem}_bias": bias}
-    nodes = [editor.add_weight(name, torch.tensor(value.data)) for name, value in added.items()]
+    nodes = [editor.add_weight(name, _parameter(value)) for name, value in added.items()]
     product.args = (
         own["input"],
         *(editor.capture_into(n, product.graph) for n in nodes),

@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from rushlight.graph.operators import is_pure, outputs_of, overload_of, regions_of
+from rushlight.graph.operators import is_pure, nodes_in, outputs_of, overload_of, regions_of
 from rushlight.graph.signature import destinations, inputs_of, stored_tensor
 from rushlight.graph.torch_internals import higher_order, pytree
 
@@ -55,13 +55,13 @@ class Dataflow:
         outputs, specs = outputs_of(program.graph), inputs_of(program)
         writes = destinations(program)
         self.inputs = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
-        self.outputs = _nodes(node for at, node in enumerate(outputs) if at not in writes)
+        self.outputs = nodes_in([node for at, node in enumerate(outputs) if at not in writes])
         self.states = [node for node in writes.values() if node not in self.inputs]
         self.mutated_inputs = [node for node in writes.values() if node in self.inputs]
         self.carries: list[Node] = []
         self.tests: list[Node] = []
         """The result of each loop's test."""
-        self.links = {node: _nodes([outputs[at]]) for at, node in writes.items()}
+        self.links = {node: nodes_in([outputs[at]]) for at, node in writes.items()}
         """For each state, and each parameter or result of a region, where its value comes from."""
         self._captured: dict[Node, Node] = {}
         for node in self.nodes:
@@ -118,7 +118,7 @@ class Dataflow:
         results = [outputs_of(region.graph) for region in producers]
         for region in regions:
             for at, node in enumerate(placeholders_of(region)):
-                self.links[node] = _nodes([operands[at], *results[0][: len(starts)][at : at + 1]])
+                self.links[node] = nodes_in([operands[at], *results[0][: len(starts)][at : at + 1]])
                 if at >= len(operands) - captured and isinstance(operands[at], Node):
                     self._captured[node] = operands[at]
         self.carries += placeholders_of(regions[-1])[: len(starts)]
@@ -126,8 +126,4 @@ class Dataflow:
             self.tests += outputs_of(regions[0].graph)
         for user in call.users:
             at = list[Any](user.args)[1]
-            self.links[user] = _nodes([*starts[at : at + 1], *(given[at] for given in results)])
-
-
-def _nodes(items: Iterable[Any]) -> list[Node]:
-    return [item for item in items if isinstance(item, Node)]
+            self.links[user] = nodes_in([*starts[at : at + 1], *(given[at] for given in results)])

@@ -41,7 +41,8 @@ class ProgramEditor:
     def add_weight(self, name: str, data: torch.Tensor) -> Node:
         taken = {*self._tensors, *self.program.constants}
         name = next(n for k in count() if (n := f"{name}_{k}" if k else name) not in taken)
-        graph, leading = self.program.graph, (InputKind.TOKEN, *_STORED[:2])
+        kind = InputKind.PARAMETER if isinstance(data, torch.nn.Parameter) else InputKind.BUFFER
+        graph, leading = self.program.graph, (InputKind.TOKEN, InputKind.PARAMETER, kind)
         following = next(
             node
             for node in graph.nodes
@@ -51,7 +52,7 @@ class ProgramEditor:
             node = _placeholder(graph, "b_" + re.sub(r"\W", "_", name.lower()))
         self._tensors[name] = data = data.contiguous()
         set_value(node, self._mode.from_tensor(data, static_shapes=True))
-        self._specs[node] = InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, True)
+        self._specs[node] = InputSpec(kind, TensorArgument(node.name), name, True)
         return node
 
     def call_after(self, place: Node, like: Node, target: Any, *args: Any) -> Node:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from rushlight.frontend.rules.table import per_axis
 from rushlight.graph.operators import arguments_of, name_of, nodes_in
 from rushlight.graph.torch_internals import schema_of
 from rushlight.ir.kinds import Window
@@ -15,10 +16,6 @@ from rushlight.streaming.stream_editor import Chunk, StreamEditor, aten
 
 StreamRule = Callable[[StreamEditor, Node, Chunk], Chunk | None]
 _ONLY_CONSTANT = "Pad with a constant, on the left or on both sides."
-
-
-def _spread(given: Any, count: int) -> list[int]:
-    return [given] * count if isinstance(given, int) else list(given) * (count // len(given))
 
 
 def _call_with(editor: StreamEditor, node: Node, x: Node, **changes: Any) -> Node:
@@ -71,7 +68,7 @@ def _convolution(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
     sizes = whole_shape(given["weight"])[2:]
     if (at := _spatial(editor, x, len(sizes), mixes_channels=True)) is None:
         return _each_frame(editor, node, x)
-    strides, dilations = (_spread(given[key], len(sizes)) for key in ("stride", "dilation"))
+    strides, dilations = (per_axis(given[key], len(sizes)) for key in ("stride", "dilation"))
     if isinstance(given["padding"], str):
         totals = [
             (k - 1) * d * (given["padding"] == "same")
@@ -79,7 +76,7 @@ def _convolution(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
         ]
         pads = [(total // 2, total - total // 2) for total in totals]
     else:
-        pads = [(each, each) for each in _spread(given["padding"], len(sizes))]
+        pads = [(each, each) for each in per_axis(given["padding"], len(sizes))]
     window, pads[at] = Window(sizes[at], strides[at], dilations[at], *pads[at]), (0, 0)
     padding = [before for before, _ in pads]
     if given.get("transposed") or "transpose" in name_of(node):
@@ -100,7 +97,7 @@ def _transposed(
 ) -> Chunk:
     """A transposed convolution. It keeps past inputs as state, and not partial sums."""
     stride, reach = window.stride, (window.size - 1) * window.dilation
-    history, extras = reach // stride, _spread(arguments_of(node)["output_padding"], len(padding))
+    history, extras = reach // stride, per_axis(arguments_of(node)["output_padding"], len(padding))
     x = editor.delayed(x, 0)
     seen = editor.with_history(editor.padded(x, 0.0) if history else x, history, 0.0)
     tail, extras[at] = extras[at], max(stride - reach - 1, 0)
@@ -121,8 +118,8 @@ def _pool(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
         given.get("dilation", 1),
     )
     (size, stride, dilation), pads = (
-        (_spread(s, count)[at] for s in settings),
-        _spread(given["padding"], count),
+        (per_axis(s, count)[at] for s in settings),
+        per_axis(given["padding"], count),
     )
     window, pads[at] = Window(size, stride, dilation, pads[at], pads[at]), 0
     fill = -inf if "max" in name else 0.0

@@ -61,7 +61,10 @@ def _same(b: Builder, out: Expected, x: Value, *_: Any) -> Value:
 
 @rule("to", "_to_copy", "type_as", "prims.convert_element_type", "dim_order_ops._to_dim_order_copy")
 def _convert(b: Builder, out: Expected, x: Value, *_: Any) -> Value:
-    """A cast to 16 bits rounds, unless it only feeds more 16-bit work, which runs in float32."""
+    """Rounds a cast to a 16-bit float, unless only other 16-bit operators read it.
+
+    Those run in float32, so rounding before them would cost time and accuracy.
+    """
     dtype = out.traced.dtype
     following = pytree.tree_leaves([user.meta.get("val") for user in out.node.users])
     returned = any(user.op == "output" for user in out.node.users)
@@ -99,7 +102,7 @@ rule("sym_is_contiguous")(lambda b, out, x, form: out.source.is_contiguous())
 
 @rule("view.dtype")
 def _reinterpret(b: Builder, out: Expected, x: Value, dtype: torch.dtype) -> Value:
-    """A change of width goes through little-endian pieces of an integer."""
+    """Reinterprets bits. Between widths, it splits or joins little-endian integers."""
     if dtype in HALVES or out.source.dtype in HALVES:
         raise Unsupported("reads the bits of a 16-bit float, which is computed as float32")
     old, new = x.dtype.itemsize, out.dtype.itemsize

@@ -52,7 +52,7 @@ _COMBINERS: dict[str, Combiner] = {
 def checked_index(
     b: Builder, index: Value, length: int, what: str = "an index", *, wraps: bool = False
 ) -> Value:
-    """The index in the IR's type. The check comes first, since narrowing could hide a fault."""
+    """Guards the index and narrows it to int32. The check comes first, as narrowing could wrap."""
     index = index if index.dtype in (INDEX, INT64) else b.cast(index, INDEX)
     low = -length if wraps else 0
     ok = b.apply("and", b.apply("less_equal", low, index), b.apply("less", index, length))
@@ -153,7 +153,7 @@ def _put(b: Builder, out: Expected, x: Value, index: Value, update: Value, adds:
 
 
 def _flat_places(b: Builder, shape: Shape, axis: int, places: Value) -> Value:
-    """The row-major places of the elements that `torch.gather` would read."""
+    """The flat indices of the elements that `torch.gather` would read."""
     strides = strides_of(shape)
     result = b.apply("multiply", places, strides[axis])
     for other, length in enumerate(places.shape):
@@ -169,7 +169,7 @@ def take_along(b: Builder, x: Value, axis: int, places: Value) -> Value:
 
 
 def _row_index(b: Builder, x: Value, axis: int, index: Value) -> Value | None:
-    """The vector that an index merely repeats over all of the other axes of `x`, if it does."""
+    """The index as a vector, if it is that vector broadcast over all the other axes of `x`."""
     source = index.operands[0] if isinstance(index.kind, kinds.Broadcast) else index
     whole = resized(index.shape, axis % x.rank) == resized(x.shape, axis % x.rank)
     return (
@@ -287,7 +287,7 @@ def _put_under_mask(
 
 
 def _spread(b: Builder, rows: Value, axis: int, mask: Value) -> Value:
-    """Puts successive rows at the true places of a mask, and any row at the others."""
+    """Places successive rows where the mask is true. The other rows hold arbitrary values."""
     if not rows.shape[axis]:
         return b.full(resized(rows.shape, axis, mask.size), 0, rows.dtype)
     counts = b.emit(kinds.Cumulate("add", 0), b.cast(mask, INDEX))

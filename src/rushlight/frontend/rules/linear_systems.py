@@ -25,11 +25,11 @@ def _stack(b: Builder, x: Value, batch: Shape | None = None) -> Value:
     return b.reshape(whole, (prod(whole.shape[:-2]), *x.shape[-2:]))
 
 
-def _flipped(b: Builder, x: Value, when: bool = True) -> Value:
+def _transposed(b: Builder, x: Value, when: bool = True) -> Value:
     return b.move_axis(x, -1, -2) if when else x
 
 
-def _numbers(b: Builder, x: Value, axis: int) -> Value:
+def _indices(b: Builder, x: Value, axis: int) -> Value:
     return along(b, b.arange(x.shape[axis]), axis, 3)
 
 
@@ -46,7 +46,8 @@ def _identity(b: Builder, x: Value) -> Value:
     return b.broadcast(b.constant(np.eye(x.shape[ROWS], x.shape[COLUMNS]), FLOAT32), x.shape)
 
 
-def _by_order(b: Builder, lines: Value, k: Value, before: Any, at: Any, after: Any) -> Value:
+def _select_by_index(b: Builder, lines: Value, k: Value, before: Any, at: Any, after: Any) -> Value:
+    """One of three values for each row or column, as its index is below, at or above `k`."""
     later = b.apply("select", b.apply("less", k, lines), after, before)
     return b.apply("select", b.apply("equal", lines, k), at, later)
 
@@ -56,7 +57,7 @@ def _reordered(b: Builder, x: Value, order: Value) -> Value:
 
 
 def _swapped(b: Builder, x: Value, k: Value, other: Value) -> Value:
-    rows = _numbers(b, x, ROWS)
+    rows = _indices(b, x, ROWS)
     order = b.apply("select", b.apply("equal", rows, other), k, rows)
     return _reordered(b, x, b.apply("select", b.apply("equal", rows, k), other, order))
 
@@ -91,7 +92,7 @@ def _substitute(b: Builder, matrix: Value, x: Value, upper: bool, unit: bool = F
         solved = solved if unit else b.apply("divide", solved, _line(b, column, ROWS, k))
         rest = b.apply("subtract", x, b.apply("multiply", column, solved))
         above, below = (rest, x) if upper else (x, rest)
-        return [_by_order(b, _numbers(b, x, ROWS), k, above, solved, below)]
+        return [_select_by_index(b, _indices(b, x, ROWS), k, above, solved, below)]
 
     return b.repeat(x.shape[ROWS], [x], step)[0]
 
@@ -100,15 +101,15 @@ def _substitute(b: Builder, matrix: Value, x: Value, upper: bool, unit: bool = F
 def _solve_triangular(
     b: Builder, out: Expected, matrix: Value, x: Value, upper: bool, left: bool, unitriangular: bool
 ) -> Value:
-    matrix, x = (_flipped(b, _stack(b, each, out.shape[:-2]), not left) for each in (matrix, x))
-    return _flipped(b, _substitute(b, matrix, x, upper == left, unitriangular), not left)
+    matrix, x = (_transposed(b, _stack(b, each, out.shape[:-2]), not left) for each in (matrix, x))
+    return _transposed(b, _substitute(b, matrix, x, upper == left, unitriangular), not left)
 
 
 @rule("triangular_solve")
 def _triangular_solve(
     b: Builder, out: Expected, x: Value, matrix: Value, upper: bool, transpose: bool, unit: bool
 ) -> list[Value]:
-    system = _flipped(b, matrix, transpose)
+    system = _transposed(b, matrix, transpose)
     solution = _solve_triangular(b, out, system, x, upper != transpose, True, unit)
     return [solution, _stack(b, matrix, out.shape[:-2])]
 
@@ -121,13 +122,13 @@ def _cholesky(b: Builder, out: Expected, x: Value, upper: bool, check_errors: bo
     def step(k: Value, x: Value) -> list[Value]:
         column = _line(b, x, COLUMNS, k)
         column = b.apply("divide", column, b.apply("sqrt", _line(b, column, ROWS, k)))
-        rest = b.apply("subtract", x, b.apply("multiply", column, _flipped(b, column)))
-        return [_by_order(b, _numbers(b, x, COLUMNS), k, x, column, rest)]
+        rest = b.apply("subtract", x, b.apply("multiply", column, _transposed(b, column)))
+        return [_select_by_index(b, _indices(b, x, COLUMNS), k, x, column, rest)]
 
-    (factor,) = b.repeat(x.shape[-1], [_flipped(b, _stack(b, x), upper)], step)
+    (factor,) = b.repeat(x.shape[-1], [_transposed(b, _stack(b, x), upper)], step)
     status = _first_failure(b, b.apply("not", b.apply("less", 0, _diagonal(b, factor))))
     lower = b.apply("select", b.constant(np.tri(x.shape[-1], dtype=bool)), factor, 0)
-    return [_flipped(b, lower, upper), _checked(b, out, status, check_errors)]
+    return [_transposed(b, lower, upper), _checked(b, out, status, check_errors)]
 
 
 rule("cholesky")(lambda b, out, x, upper: _cholesky(b, out, x, upper, True))
@@ -135,9 +136,9 @@ rule("cholesky")(lambda b, out, x, upper: _cholesky(b, out, x, upper, True))
 
 @rule("cholesky_solve")
 def _cholesky_solve(b: Builder, out: Expected, x: Value, factor: Value, upper: bool) -> Value:
-    lower = _flipped(b, _stack(b, factor, out.shape[:-2]), upper)
+    lower = _transposed(b, _stack(b, factor, out.shape[:-2]), upper)
     halfway = _substitute(b, lower, _stack(b, x, out.shape[:-2]), upper=False)
-    return _substitute(b, _flipped(b, lower), halfway, upper=True)
+    return _substitute(b, _transposed(b, lower), halfway, upper=True)
 
 
 @rule("cholesky_inverse")
@@ -153,13 +154,15 @@ def _cholesky_inverse(b: Builder, out: Expected, factor: Value, upper: bool) -> 
 def _factor(
     b: Builder, out: Expected, x: Value, pivot: bool = True, check_errors: bool = False
 ) -> list[Value]:
-    """Both factors in one matrix, the row that each step swapped in from one, and the status."""
+    """LU with partial pivoting, as LAPACK gives it: both factors, one-based pivots and a status."""
     x = _stack(b, x)
-    steps, rows, columns = min(x.shape[1:]), _numbers(b, x, ROWS), _numbers(b, x, COLUMNS)
+    steps, rows, columns = min(x.shape[1:]), _indices(b, x, ROWS), _indices(b, x, COLUMNS)
 
     def step(k: Value, x: Value, pivots: Value) -> list[Value]:
         sizes = b.apply("abs", _line(b, x, COLUMNS, k))
-        best = b.emit(kinds.ArgReduce("maximum", ROWS), _by_order(b, rows, k, -1, sizes, sizes))
+        best = b.emit(
+            kinds.ArgReduce("maximum", ROWS), _select_by_index(b, rows, k, -1, sizes, sizes)
+        )
         x = _swapped(b, x, k, best)
         row, column = _line(b, x, ROWS, k), _line(b, x, COLUMNS, k)
         corner = _line(b, row, COLUMNS, k)
@@ -167,9 +170,9 @@ def _factor(
             "divide", column, b.apply("select", b.apply("equal", corner, 0), 1, corner)
         )
         rest = b.apply("subtract", x, b.apply("multiply", ratios, row))
-        below = _by_order(b, columns, k, x, ratios, rest)
+        below = _select_by_index(b, columns, k, x, ratios, rest)
         chosen = b.reshape(b.apply("add", best, 1), x.shape[:1])
-        return [_by_order(b, rows, k, x, x, below), b.scatter(pivots, 1, k, chosen)]
+        return [_select_by_index(b, rows, k, x, x, below), b.scatter(pivots, 1, k, chosen)]
 
     factors, pivots = b.repeat(steps, [x, b.full((x.shape[0], steps), 0, INDEX)], step)
     status = _first_failure(b, b.apply("equal", _diagonal(b, factors), 0))
@@ -210,8 +213,8 @@ def _solve_factored(b: Builder, factors: Value, pivots: Value, x: Value, transpo
     if not transposed:
         halfway = _substitute(b, factors, _pivoted(b, x, pivots), upper=False, unit=True)
         return _substitute(b, factors, halfway, upper=True)
-    halfway = _substitute(b, _flipped(b, factors), x, upper=False)
-    solved = _substitute(b, _flipped(b, factors), halfway, upper=True, unit=True)
+    halfway = _substitute(b, _transposed(b, factors), x, upper=False)
+    solved = _substitute(b, _transposed(b, factors), halfway, upper=True, unit=True)
     return _pivoted(b, solved, pivots, undo=True)
 
 
@@ -221,9 +224,9 @@ def _lu_solve(
 ) -> Value:
     batch = out.shape[:-2]
     pivots = b.broadcast(pivots, (*batch, pivots.shape[-1]))
-    x = _flipped(b, _stack(b, x, batch), not left)
+    x = _transposed(b, _stack(b, x, batch), not left)
     solution = _solve_factored(b, _stack(b, factors, batch), pivots, x, adjoint == left)
-    return _flipped(b, solution, not left)
+    return _transposed(b, solution, not left)
 
 
 @rule("_linalg_solve_ex")
@@ -237,9 +240,9 @@ def _solve(
     factors = _stack(b, b.reshape(factors, matrix.shape), batch)
     pivots = b.broadcast(b.reshape(pivots, matrix.shape[:-1]), (*batch, matrix.shape[-1]))
     solution = _solve_factored(
-        b, factors, pivots, _flipped(b, _stack(b, x, batch), not left), not left
+        b, factors, pivots, _transposed(b, _stack(b, x, batch), not left), not left
     )
-    return [_flipped(b, solution, not left), None, None, status]
+    return [_transposed(b, solution, not left), None, None, status]
 
 
 @rule("linalg_inv_ex")

@@ -13,6 +13,7 @@ from rushlight.frontend.tensors import Unsupported
 from rushlight.ir import kinds
 from rushlight.ir.batch_norm import as_affine
 from rushlight.ir.builder import Builder
+from rushlight.ir.decompositions import log_softmax
 from rushlight.ir.program import Value
 from rushlight.ir.types import FLOAT32
 
@@ -31,10 +32,7 @@ def _safe_softmax(b: Builder, out: Expected, x: Value, axis: int, *_: Any) -> Va
 
 @rule("log_softmax", "_log_softmax", "special_log_softmax")
 def _log_softmax(b: Builder, out: Expected, x: Value, axis: int, *_: Any) -> Value:
-    x = ranked(b, b.cast(x, FLOAT32))
-    shifted = b.apply("subtract", x, b.reduce("maximum", x, [axis]))
-    total = b.reduce("add", b.apply("exp", shifted), [axis])
-    return b.apply("subtract", shifted, b.apply("log", total))
+    return log_softmax(b, ranked(b, b.cast(x, FLOAT32)), axis)
 
 
 def _standardise(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> list[Value]:
@@ -119,7 +117,7 @@ def _running_norm(
     momentum: float,
     epsilon: float,
 ) -> list[Value]:
-    """One product and one sum, each with a constant that a later pass can fold into weights."""
+    """A multiplication and an addition by constants, which `fold_scales` can fold into weights."""
     return [_channel_affine(b, x, *as_affine(b, centre, variance, epsilon, weight, bias))]
 
 

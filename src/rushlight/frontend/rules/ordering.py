@@ -66,14 +66,14 @@ def _median_of_numbers(
 
 @rule("median")
 def _median(b: Builder, out: Expected, x: Value, axis: int | None = None, *_: Any) -> list[Value]:
-    """The first NaN, wherever there is one."""
+    """As in PyTorch, the median of a row that has a NaN is its first NaN."""
     if not x.size:
         return _median_of_numbers(b, out, x)
     x, axis = (flat(b, x), 0) if axis is None else (ranked(b, x), axis)
     middle = b.slice(_order(b, x, axis), axis, (x.shape[axis] - 1) // 2, 1)
     first = b.emit(kinds.ArgReduce("maximum", axis % x.rank), x)
-    spoilt = b.reduce("maximum", is_nan(b, x), [axis])
-    return _with_values(b, x, axis, b.apply("select", spoilt, first, middle))
+    has_nan = b.reduce("maximum", is_nan(b, x), [axis])
+    return _with_values(b, x, axis, b.apply("select", has_nan, first, middle))
 
 
 def _running_extreme(
@@ -143,8 +143,8 @@ def _one_hot(b: Builder, out: Expected, x: Value, classes: int) -> Value:
     return b.apply("equal", places, b.arange(count))
 
 
-def _owners(b: Builder, counts: Value, size: int) -> Value:
-    """For each of `size` places, which of the counts it falls in when they are laid end to end."""
+def _repeat_indices(b: Builder, counts: Value, size: int) -> Value:
+    """Repeats each index `i` as often as `counts[i]` says, in a vector of length `size`."""
     ends = along(b, cumulate(b, "add", b.cast(counts, INT64), 0), 1, 2)
     passed = b.apply("less_equal", ends, along(b, b.cast(b.arange(size), INT64), 0, 2))
     return flat(b, b.reduce("add", b.cast(passed, INDEX), [1]))
@@ -159,7 +159,7 @@ def _repeated_places(b: Builder, out: Expected, counts: Value, output_size: int 
     total = b.reduce("add", b.cast(counts, INT64), [0])
     ok = b.apply("and", b.apply("equal", total, output_size), b.apply("less_equal", 0, counts))
     message = f"the repeats must not be negative, and must add up to {output_size}"
-    return b.guard(_owners(b, counts, output_size), ok, "index", message)
+    return b.guard(_repeat_indices(b, counts, output_size), ok, "index", message)
 
 
 @rule("repeat_interleave.self_Tensor")
@@ -173,7 +173,7 @@ def _repeat_each(
 
 @rule("nonzero_static")
 def _first_nonzero(b: Builder, out: Expected, x: Value, size: int, fill_value: int) -> Value:
-    places = along(b, _owners(b, flat(b, b.cast(x, BOOL)), size), 0, 2)
+    places = along(b, _repeat_indices(b, flat(b, b.cast(x, BOOL)), size), 0, 2)
     strides, lengths = (b.constant(np.maximum(n, 1), INDEX) for n in (strides_of(x.shape), x.shape))
     coordinates = b.cast(b.apply("fmod", b.apply("quotient", places, strides), lengths), INT64)
     return b.apply("select", b.apply("less", places, x.size), coordinates, fill_value)

@@ -26,7 +26,7 @@ def _windows(
     padding: Numbers,
     dilation: Numbers = (1,),
 ) -> list[Window]:
-    """Windows with just the padding after them that gives `counts` positions, in either mode."""
+    """Windows whose end padding gives `counts` positions, with or without `ceil_mode`."""
     axes = len(counts)
     given = (per_axis(numbers, axes) for numbers in (size, stride or size, dilation, padding))
     return [
@@ -38,13 +38,13 @@ def _windows(
 def _pool(
     b: Builder, function: Literal["add", "maximum"], x: Value, windows: Sequence[Window]
 ) -> Value:
-    """Gives channels last."""
+    """Pools a channels-first tensor, and returns the result with its channels last."""
     batched = x if x.rank == len(windows) + 2 else b.reshape(x, (1, *x.shape))
     return b.emit(kinds.Pool(function, tuple(windows)), b.move_axis(batched, 1, -1))
 
 
 def _taps(window: Window, length: int) -> Array:
-    """The place that each position reads for each tap. It may lie in the padding."""
+    """The input index for each output position and tap. It may lie in the padding."""
     starts = np.arange(window.positions(length)) * window.stride - window.before
     return np.add.outer(starts, np.arange(window.size) * window.dilation)
 
@@ -84,11 +84,11 @@ def _maximum(axes: int, b: Builder, out: Expected, x: Value, *geometry: Any) -> 
         inside = (taps >= 0) & (taps < length)
         first = np.take_along_axis(taps, inside.argmax(1, keepdims=True), 1)
         tables.append(np.where(inside, taps, first.clip(0, length - 1)))
-    return [largest, _choose(b, x, tables)[1]]
+    return [largest, _maximum_with_indices(b, x, tables)[1]]
 
 
-def _choose(b: Builder, x: Value, tables: Sequence[Array]) -> list[Value]:
-    """The largest of each window and its place, given each axis's places by position and tap."""
+def _maximum_with_indices(b: Builder, x: Value, tables: Sequence[Array]) -> list[Value]:
+    """The maximum of each window and its flat index, from each axis's table of input indices."""
     axes = len(tables)
     places = np.zeros((1, 1), np.int64)
     for table, length in zip(tables, x.shape[-axes:], strict=True):
@@ -103,7 +103,7 @@ def _choose(b: Builder, x: Value, tables: Sequence[Array]) -> list[Value]:
 
 
 def _adaptive_spans(length: int, count: int) -> tuple[Array, Array]:
-    """Each position's places, the last repeated to fill the row, and which are not repeats."""
+    """The input indices of each adaptive window, padded by repeats, and a mask of the real ones."""
     positions = np.arange(count)[:, None]
     starts, stops = positions * length // count, -(-(positions + 1) * length // count)
     places = starts + np.arange((stops - starts).max())
@@ -131,7 +131,9 @@ def _adaptive_maximum(axes: int, b: Builder, out: Expected, x: Value, *_: Any) -
     if sizes := _even_sizes(x, out.shape[-axes:]):
         return _maximum(axes, b, out, x, sizes, sizes, [0])
     pairs = zip(x.shape[-axes:], out.shape[-axes:], strict=True)
-    return _choose(b, x, [_adaptive_spans(length, count)[0] for length, count in pairs])
+    return _maximum_with_indices(
+        b, x, [_adaptive_spans(length, count)[0] for length, count in pairs]
+    )
 
 
 for _axes in (1, 2, 3):

@@ -15,7 +15,7 @@ from rushlight.ir.simplify import uniform
 from rushlight.ir.types import FLOAT32, INT8, INT32, UINT8
 
 _OFFSETS = {INT8: 0, UINT8: 128}
-"""What each type of code exceeds its int8 form by."""
+"""What to subtract from each type of code to make it int8."""
 
 
 @rule("quantized_decomposed.quantize_per_tensor")
@@ -26,7 +26,7 @@ def _quantize(b: Builder, out: Expected, x: Value, *parameters: Operand) -> Valu
         return _rounded(b, x, scale, zero_point, low, high)
     offset = _OFFSETS[out.dtype]
     codes = b.emit(kinds.Quantize(_quantization(offset, *numbers)), x)
-    return _flipped(b, codes) if offset else codes
+    return _swap_signedness(b, codes) if offset else codes
 
 
 @rule("quantized_decomposed.dequantize_per_tensor")
@@ -82,19 +82,23 @@ def _scaled(b: Builder, codes: Value, scale: Operand, zero_point: Operand) -> Va
     return b.apply("multiply", steps, as_value(b, scale, FLOAT32))
 
 
-def _flipped(b: Builder, codes: Value) -> Value:
+def _swap_signedness(b: Builder, codes: Value) -> Value:
     """Between int8 and uint8 codes, in either direction."""
     step, dtype = (128, UINT8) if codes.dtype == INT8 else (-128, INT8)
     return b.cast(b.apply("add", b.cast(codes, INT32), step), dtype)
 
 
 def _as_int8(b: Builder, codes: Value) -> Value:
-    """Undoes `_flipped` if it made these, so that the markers meet."""
+    """The codes as int8. Undoes `_swap_signedness`, so that a dequantise meets its quantise."""
     if codes.dtype == INT8:
         return codes
     origin = codes
     for _ in range(3):
         origin = origin.operands[0] if origin.operands else origin
-    if origin.dtype == INT8 and origin.shape == codes.shape and _flipped(b, origin) is codes:
+    if (
+        origin.dtype == INT8
+        and origin.shape == codes.shape
+        and _swap_signedness(b, origin) is codes
+    ):
         return origin
-    return _flipped(b, codes)
+    return _swap_signedness(b, codes)

@@ -24,7 +24,7 @@ _LONGEST_SHORT_ROW = 4096
 
 
 def axes_of(x: Value, axes: Axes) -> list[int]:
-    """No axes at all means every axis."""
+    """The axes to reduce. In PyTorch, an empty list means every axis."""
     if not x.rank:
         return []
     return [axes] if isinstance(axes, int) else list(axes or range(x.rank))
@@ -42,14 +42,14 @@ rule("amax", "max.default")(partial(_reduce, "maximum"))
 rule("amin", "min.default")(partial(_reduce, "minimum"))
 
 
-def _truth(
+def _any_or_all(
     function: Extreme, b: Builder, out: Expected, x: Value, axes: Axes = None, *_: Any
 ) -> Value:
     return b.reduce(function, b.cast(x, BOOL), [] if axes == [] else axes_of(x, axes))
 
 
-rule("any")(partial(_truth, "maximum"))
-rule("all")(partial(_truth, "minimum"))
+rule("any")(partial(_any_or_all, "maximum"))
+rule("all")(partial(_any_or_all, "minimum"))
 
 
 def mean(b: Builder, x: Value, axes: Sequence[int]) -> Value:
@@ -84,8 +84,10 @@ def _variance(
     centre = centre_of(b, x, axes)
     squares = b.reduce("add", square(b, b.apply("subtract", x, centre)), axes)
     lost = as_value(b, 1 if correction is None else correction, FLOAT32)
-    freedom = b.apply("maximum", b.apply("subtract", prod(x.shape[axis] for axis in axes), lost), 0)
-    return [b.apply("divide", squares, freedom), centre]
+    degrees_of_freedom = b.apply(
+        "maximum", b.apply("subtract", prod(x.shape[axis] for axis in axes), lost), 0
+    )
+    return [b.apply("divide", squares, degrees_of_freedom), centre]
 
 
 @rule("std.correction", "std_mean.correction")
@@ -114,7 +116,7 @@ def _vector_norm(b: Builder, out: Expected, x: Value, order: Any, axes: Axes, *_
 # ---- Where the extreme is ----
 
 
-def _place_of(
+def _index_of_extreme(
     function: Extreme, b: Builder, out: Expected, x: Value, axis: int | None, *_: Any
 ) -> Value:
     x = b.reshape(x, (x.size,)) if axis is None else ranked(b, x)
@@ -124,11 +126,11 @@ def _place_of(
 def _extreme(
     function: Extreme, b: Builder, out: Expected, x: Value, axis: int, *_: Any
 ) -> list[Value]:
-    return [_reduce(function, b, out, x, axis), _place_of(function, b, out, x, axis)]
+    return [_reduce(function, b, out, x, axis), _index_of_extreme(function, b, out, x, axis)]
 
 
-rule("argmax")(partial(_place_of, "maximum"))
-rule("argmin")(partial(_place_of, "minimum"))
+rule("argmax")(partial(_index_of_extreme, "maximum"))
+rule("argmin")(partial(_index_of_extreme, "minimum"))
 rule("max.dim")(partial(_extreme, "maximum"))
 rule("min.dim")(partial(_extreme, "minimum"))
 
@@ -147,7 +149,7 @@ rule("cumprod")(lambda b, out, x, axis: cumulate(b, "multiply", b.cast(x, out.dt
 
 @rule("logcumsumexp")
 def _log_cumulate(b: Builder, out: Expected, x: Value, axis: int) -> Value:
-    """Adds pairs at doubling distances: one shared maximum would lose the small early terms."""
+    """A parallel scan, since subtracting one shared maximum would lose the small early terms."""
     x, distance = ranked(b, x), 1
     while distance < (length := x.shape[axis]):
         earlier = b.pad(b.slice(x, axis, 0, length - distance), axis, distance, 0, -inf)

@@ -66,10 +66,10 @@ def _along_one_axis(
 
 
 def _measure(kernel: Callable[[Array], Array], length: int, count: int) -> tuple[Array, Array]:
-    """Places and weights, by tap and position.
+    """The input index and the weight for each tap and output position.
 
-    Teeth lie too far apart for one position to see two. Teeth of height one give the weight, and
-    teeth as high as their own number say which tooth it was.
+    The kernel runs on combs of impulses, spaced so that no output sees two. Impulses of height one
+    give the weight, and impulses as high as their own number show which one it was.
     """
     spacing = min(length, _WIDEST_FILTER * ceil(2 * length / count) + 2)
     teeth, phases = np.divmod(np.arange(length), spacing)

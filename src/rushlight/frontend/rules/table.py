@@ -27,7 +27,7 @@ Rule = Callable[..., Any]
 AnyRule = TypeVar("AnyRule", bound=Rule)
 
 RULES: dict[str, Rule] = {}
-"""By `max.dim` for one overload of an ATen operator, `max` for the rest, or `prims.rev`."""
+"""Keyed as `max.dim` for one overload of an ATen operator, `max` for the rest, or `prims.rev`."""
 COMPLEX_RULES: dict[str, Rule] = {}
 """For calls that take or give a complex tensor."""
 
@@ -96,7 +96,7 @@ def combiner_for(dtype: DType, function: Combiner) -> Combiner:
 
 
 def ranked(b: Builder, x: Value) -> Value:
-    """PyTorch lets a tensor of rank 0 pass for a vector wherever an axis is named."""
+    """Reshapes a scalar to a vector, since PyTorch lets an axis of a scalar be named."""
     return x if x.rank else b.reshape(x, (1,))
 
 
@@ -106,6 +106,6 @@ def along(b: Builder, vector: Value, axis: int, rank: int) -> Value:
 
 
 def per_axis(numbers: int | Sequence[int], count: int) -> list[int]:
-    """An argument such as `stride`, for which one number may stand for every axis."""
+    """One number for each axis, from an argument such as `stride` that may give only one."""
     given = [numbers] if isinstance(numbers, int) else list(numbers)
     return given * count if len(given) == 1 else given
