@@ -15,7 +15,8 @@ from rushlight.ir.program import Method, Program, State
 from rushlight.ir.state_format import StateFormat
 from rushlight.ir.types import FLOAT32, TensorType
 from rushlight.ir.verifier import verify_program
-from rushlight.runtime.loading import host_target, start
+from rushlight.runtime.loading import start
+from rushlight.runtime.selection import host_target
 from rushlight.targets import TARGETS
 
 

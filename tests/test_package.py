@@ -14,12 +14,12 @@ from tests.c.programs import run
 ROOT = Path(__file__).parents[1]
 
 
-def needed_by(name):
-    """The installed distributions that `name` needs when no extra is asked for."""
-    for requirement in map(Requirement, importlib.metadata.requires(name) or []):
+def needed_by(distribution):
+    """The installed distributions that this one needs when no extra is asked for."""
+    for requirement in map(Requirement, distribution.requires or []):
         if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
-            yield importlib.metadata.distribution(requirement.name)
-            yield from needed_by(requirement.name)
+            yield (needed := importlib.metadata.distribution(requirement.name))
+            yield from needed_by(needed)
 
 
 def test_the_wheel_holds_every_file_and_runs_the_main_job(tmp_path):
@@ -35,7 +35,8 @@ def test_the_wheel_holds_every_file_and_runs_the_main_job(tmp_path):
     (site,) = home.glob("lib/*/site-packages")
     assert [name for name in files if not (site / name).exists()] == []
 
-    for distribution in needed_by("rushlight"):  # links, since torch is too large to copy
+    (wheel,) = importlib.metadata.distributions(name="rushlight", path=[str(site)])
+    for distribution in needed_by(wheel):  # links, since torch is too large to copy
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (site / top).exists():
                 (site / top).symlink_to(distribution.locate_file(top))

@@ -8,7 +8,7 @@ from rushlight import graph
 from rushlight.capture import capture
 from rushlight.frontend.lower import lower
 from rushlight.graph.quiet import quiet
-from rushlight.runtime.loading import runs_here
+from rushlight.runtime.selection import runs_here
 from rushlight.targets import TARGETS
 from tests.frontend.harness import assert_evaluates_like_eager
 from tests.fuzz.oracle import EAGER, TRACED, build

@@ -4,11 +4,12 @@ import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from rushlight.graph.torch_internals import FakeTensorMode, higher_order
-from rushlight.graph.values import fresh_like, set_value
+from rushlight.graph.values import set_value
 
 Results = dict[Hashable, Any]
 """Nodes and constants by key. Under the key of an input stands that input's next value."""
@@ -62,7 +63,7 @@ class GraphScope:
             self.fetch("false_graph", otherwise.finish(operands, outputs[1])),
         )
         with self.mode:
-            values = tuple(fresh_like(node.meta["val"]) for node in outputs[0])
+            values = tuple(torch.empty_like(node.meta["val"]) for node in outputs[0])
         inputs = tuple(map(self.input, operands))
         call = self.call(higher_order.cond, condition, *regions, inputs, value=values)
         return fixed | {key: self.call(operator.getitem, call, at) for at, key in enumerate(keys)}

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from rushlight.graph.torch_internals import OpOverload, TrainingIRVerifier, Verifier, schema_of
-from rushlight.graph.values import fresh_like, set_value
+from rushlight.graph.values import set_value
 
 _INHERITED = (
     "stack_trace",
@@ -58,7 +58,7 @@ def provenance(node: Node) -> dict[str, Any]:
 
 def insert_copy(program: ExportedProgram, node: Node) -> Node:
     """A copy of `node` in memory of its own, made just before its graph returns."""
-    value = fresh_like(node.meta["val"])
+    value = torch.empty_like(node.meta["val"])
     target = torch.ops.aten.clone.default
     kwargs: dict[str, Any] = {}
     if is_edge(program) and getattr(program.verifier(), "use_dim_order", False):

@@ -15,7 +15,6 @@ from rushlight.graph.dialects import insert_copy
 from rushlight.graph.functional_graph import FunctionalGraph, TrackedValue
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import higher_order, pytree
-from rushlight.graph.values import fresh_like
 
 
 def call_regions(outer: FunctionalGraph, node: Node, args: Any) -> Any:
@@ -161,7 +160,7 @@ def _write_results(
 ) -> list[TrackedValue]:
     """Extends the results of `call` with the new contents of `written`, and returns the others."""
     own = pytree.tree_leaves(call.meta["val"])
-    call.meta["val"] = (*own, *(fresh_like(value.node.meta["val"]) for value in written))
+    call.meta["val"] = (*own, *(torch.empty_like(value.node.meta["val"]) for value in written))
     results = [
         TrackedValue(outer.call(operator.getitem, (call, position), value))
         for position, value in enumerate(call.meta["val"])

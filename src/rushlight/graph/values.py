@@ -27,11 +27,6 @@ def set_value(node: Node, value: Any) -> None:
         node.meta["tensor_meta"] = tensor_metadata(value)
 
 
-def fresh_like(value: torch.Tensor) -> torch.Tensor:
-    """The value of a clone: the same shape and type, in storage of its own."""
-    return torch.empty_like(value)
-
-
 def infer_missing_values(graph: Graph) -> None:
     """Gives a value to each call that a pass added without one."""
     missing = [

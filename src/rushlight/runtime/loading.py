@@ -9,7 +9,6 @@ from rushlight.runtime.instance import Instance
 from rushlight.runtime.model import Model
 from rushlight.runtime.selection import host_target as host_target
 from rushlight.runtime.selection import runner_for
-from rushlight.runtime.selection import runs_here as runs_here
 
 
 def load(path: str | os.PathLike[str]) -> Model:

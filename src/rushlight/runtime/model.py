@@ -20,7 +20,7 @@ Calls = Iterable[Any]
 """Successive calls. Each is a tuple of arguments, or else the one argument itself."""
 
 
-class Method:
+class ModelMethod:
     """One entry point of a model."""
 
     def __init__(self, instance: Instance, number: int) -> None:
@@ -110,7 +110,7 @@ class Method:
         return bound
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Method, (self._instance, self._number)
+        return ModelMethod, (self._instance, self._number)
 
 
 class UnknownMethod(RushlightError, KeyError):
@@ -119,8 +119,8 @@ class UnknownMethod(RushlightError, KeyError):
     __str__ = RushlightError.__str__  # that of KeyError adds quotes
 
 
-class _Methods(dict[str, Method]):
-    def __missing__(self, name: str) -> Method:
+class _Methods(dict[str, ModelMethod]):
+    def __missing__(self, name: str) -> ModelMethod:
         raise UnknownMethod(f"This model has no method {name!r}. It has: {', '.join(self)}.")
 
 
@@ -149,8 +149,8 @@ class Model:
             raise RushlightError("Get a Model from rushlight.compile or rushlight.load.")
         self._instance = instance
         self.manifest = instance.runner.bundle.manifest
-        self.methods: Mapping[str, Method] = _Methods(
-            (signature.name, Method(instance, number))
+        self.methods: Mapping[str, ModelMethod] = _Methods(
+            (signature.name, ModelMethod(instance, number))
             for number, signature in enumerate(self.manifest.signatures)
         )
         only = next(iter(self.methods.values())) if len(self.methods) == 1 else None
@@ -161,7 +161,7 @@ class Model:
         return self.manifest.report
 
     @property
-    def default_method(self) -> Method:
+    def default_method(self) -> ModelMethod:
         """`forward`, or the only method."""
         if self._default is None:
             listed = ", ".join(f"model.methods[{name!r}]" for name in self.methods)

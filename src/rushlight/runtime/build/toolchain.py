@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from rushlight.bundle.contents import write_files
+from rushlight.bundle.contents import sha256_of, write_files
 from rushlight.bundle.manifest import Contents
 from rushlight.c.emit.build_files import FLOAT_FLAGS
 from rushlight.errors import RushlightError, reporting_os_errors
@@ -68,9 +68,7 @@ def build(
     """Compiles in a folder that holds the files, and gives the output's path in the cache."""
     key = hashlib.sha256(repr((compiler.identity, list(arguments), platform.machine())).encode())
     for name, contents in sorted(files.items()):
-        digest = (
-            hashlib.sha256(contents).hexdigest() if isinstance(contents, bytes) else contents.digest
-        )
+        digest = sha256_of(contents) if isinstance(contents, bytes) else contents.digest
         key.update(f"{name}\0{digest}".encode())
 
     def make(output: Path) -> None:
