@@ -21,7 +21,7 @@ from rushlight.frontend.lower import lower
 from rushlight.graph.quiet import first_line, quiet
 from rushlight.graph.torch_internals import pytree
 from rushlight.ir.interface import Signature
-from rushlight.ir.passes.narrow_carries import narrow_carries
+from rushlight.ir.passes.annotate_ports import annotate_ports
 from rushlight.progress import progress
 from rushlight.quantization.error_report import QuantizationError
 from rushlight.runtime.arguments import assemble
@@ -43,7 +43,7 @@ class Subject:
     def signature(self) -> Signature:
         """The signature that compiling would give, which is needed to read calls beforehand."""
         program = lower({"forward": capture(self.source, self.first_call)}, seed=0)
-        return narrow_carries(program).methods[0].signature
+        return annotate_ports(program).methods[0].signature
 
     @property
     def model_name(self) -> str:

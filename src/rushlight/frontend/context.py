@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from rushlight.frontend.random_numbers import Generator
 from rushlight.frontend.sizes import Sizes
-from rushlight.frontend.tensors import Weights
+from rushlight.frontend.tensors import TorchConstants
 from rushlight.graph.torch_internals import OpOverload, pytree
 from rushlight.ir.builder import Builder
 
@@ -19,7 +19,7 @@ class LoweringContext(ABC):
         self.b = b
         self.kernels = kernels
         """The C symbol of each custom operator."""
-        self.weights = Weights(b)
+        self.weights = TorchConstants(b)
         self.sizes = Sizes()
         self.generator: Generator | None = None
         """Set for a method that draws random numbers, if there is a seed."""

@@ -13,7 +13,7 @@ from rushlight.ir.types import BOOL, INDEX, TensorType
 
 
 def _flatten(context: LoweringContext, items: Sequence[Any]) -> list[Value]:
-    """The values that cross a region's edge for these items."""
+    """The IR values that carry these items into or out of a region."""
     values = []
     for item in context.tensors(list(items)):
         if isinstance(item, Complex):
@@ -116,8 +116,8 @@ def _scan(
         pairs = zip(carries[count:], values[count:], strict=True)
         return [*values[:count], *(b.scatter(stack, 0, trip, y) for stack, y in pairs)]
 
-    rehearsal = b.region([TensorType(INDEX, ()), *types_of(first)], step)
-    stacks = [b.full((trips, *y.shape), 0, y.dtype) for y in rehearsal.results[count:]]
+    trial = b.region([TensorType(INDEX, ()), *types_of(first)], step)
+    stacks = [b.full((trips, *y.shape), 0, y.dtype) for y in trial.results[count:]]
     return _unflatten(context, b.repeat(trips, [*first, *stacks], stacking_step), results)
 
 

@@ -16,6 +16,7 @@ from rushlight.graph.torch_internals import (
     decomposition_table,
     is_composite,
     pytree,
+    schema_of,
     trace_on_shapes,
 )
 from rushlight.ir.types import Shape
@@ -32,8 +33,8 @@ class Slot:
 def decomposition_of(operator: OpOverload) -> Callable[..., Any] | None:
     if operator.namespace not in ("aten", "prims"):
         return None
-    if operator._schema.name in DISTRIBUTIONS:
-        return DISTRIBUTIONS[operator._schema.name]
+    if schema_of(operator).name in DISTRIBUTIONS:
+        return DISTRIBUTIONS[schema_of(operator).name]
     return operator.decompose if is_composite(operator) else decomposition_table.get(operator)
 
 

@@ -41,13 +41,13 @@ Items = dict[Node, Any]
 """What each node gave: a `Value` or `Complex`, a constant as PyTorch has it, or a list of those."""
 
 _REFUSED = object()
-"""In place of a result that the IR cannot even hold."""
+"""Stands for a refused result whose type or shape the IR cannot represent."""
 _LEFT_OUT = object()
-"""In place of a result that a rule does not give."""
+"""Stands for a result that a rule omits, since it serves only training."""
 
 
 class AlreadyRefused(Exception):
-    """Work stops because of a problem that is on the list."""
+    """Lowering stops because of a problem that has already been recorded."""
 
 
 class Interpreter(LoweringContext):
@@ -124,7 +124,7 @@ class Interpreter(LoweringContext):
         return self._conform(self._lower(target, node, items), traced)
 
     def _call_in_order(self, node: Node, items: Items) -> list[Any]:
-        """Export threads a token through calls with side effects. The IR has no need of it."""
+        """Unwraps a call with effects. The IR keeps such calls in order without export's tokens."""
         graph = Graph()
         twins = {source: graph.placeholder(source.name) for source in node.all_input_nodes}
         for source, twin in twins.items():
@@ -224,7 +224,7 @@ class Interpreter(LoweringContext):
         return any(self.sizes.integer(length) == 0 for length in getattr(traced, "shape", ()))
 
     def _conform(self, result: Any, traced: Any) -> Any:
-        """Gives results the types and shapes that export traced, which spares every rule that."""
+        """Casts and reshapes results to what export traced, so that no rule has to."""
         if isinstance(traced, list | tuple):
             padded = [*result, *[None] * len(traced)]
             return [self._conform(*pair) for pair in zip(padded, traced, strict=False)]

@@ -11,10 +11,10 @@ from torch.fx import Node
 
 from rushlight.errors import Origin, RushlightError
 from rushlight.frontend.interpreter import AlreadyRefused, Interpreter
+from rushlight.frontend.method_state import HOLDS_STATE, WRITES_STATE, find_states, stored_tensors
+from rushlight.frontend.ports import describe_arguments, describe_results, has_port, make_port
 from rushlight.frontend.random_numbers import RANDOM_STATE, Generator, random_state
-from rushlight.frontend.signature import describe_arguments, describe_results, has_port, make_port
 from rushlight.frontend.sizes import Sizes
-from rushlight.frontend.state import HOLDS_STATE, WRITES_STATE, find_states, stored_tensors
 from rushlight.frontend.tensors import Complex, Unsupported, from_pairs, to_pairs, torch_dtype_of
 from rushlight.graph.operators import is_random, modules_in
 from rushlight.graph.origins import origin_of
@@ -36,19 +36,19 @@ def lower(
     Random operators are refused unless there is a `seed`.
     Constants are views of the programs' tensors, which must not change while the result is in use.
     """
-    walker = Interpreter(Builder(), kernels or {})
+    interpreter = Interpreter(Builder(), kernels or {})
     states = find_states(programs)
     if seed is not None and any(map(_draws_numbers, programs.values())):
         states = (*states, random_state(seed))
     methods = []
     for name, program in programs.items():
-        walker.sizes = Sizes()  # each program has symbols of its own
+        interpreter.sizes = Sizes()  # each program has symbols of its own
         try:
             with TRACING, suppress(AlreadyRefused):
-                methods.append(_MethodLowering(walker, program, states).method(name))
+                methods.append(_MethodLowering(interpreter, program, states).method(name))
         except Unsupported as problem:
-            walker.refuse(Origin(), f"`{name}`", problem)
-    walker.check()
+            interpreter.refuse(Origin(), f"`{name}`", problem)
+    interpreter.check()
     return Program(states, tuple(methods))
 
 
@@ -57,8 +57,8 @@ def _draws_numbers(program: ExportedProgram) -> bool:
 
 
 class _MethodLowering:
-    def __init__(self, walker: Interpreter, program: ExportedProgram, states: Sequence[State]):
-        self.walker = walker
+    def __init__(self, interpreter: Interpreter, program: ExportedProgram, states: Sequence[State]):
+        self.interpreter = interpreter
         self.program = program
         self.states = states
         self.port_names: set[str] = set()
@@ -73,7 +73,7 @@ class _MethodLowering:
         traced = [_traced(spec, node) for spec, node in given]
         arguments, names = describe_arguments(self.program, traced)
         for (_, node), example, label in zip(given, traced, names, strict=True):
-            if not self.walker.sizes.is_static(example):
+            if not self.interpreter.sizes.is_static(example):
                 raise RushlightError(
                     f"The input `{label}` has a dynamic dimension: its shape is "
                     f"{list(example.shape)}.\nExport with fixed shapes. For several sizes, compile "
@@ -83,15 +83,15 @@ class _MethodLowering:
                 self.inputs[node.name] = self._port("input", label, example, Origin())
 
         types = [port.type for port in self.inputs.values()] + [state.type for state in self.states]
-        body = self.walker.b.region(types, self._body)
+        body = self.interpreter.b.region(types, self._body)
         ports = tuple(self.inputs.values()), tuple(self.outputs)
         return Method(Signature(name, *ports, arguments, self.results), body)
 
     def _port(self, role: str, name: str, traced: Any, origin: Origin) -> Port:
         try:
-            return make_port(name, traced, self.walker.sizes.shape(traced), self.port_names)
+            return make_port(name, traced, self.interpreter.sizes.shape(traced), self.port_names)
         except Unsupported as problem:
-            self.walker.refuse(origin, f"The {role} `{name}`", problem)
+            self.interpreter.refuse(origin, f"The {role} `{name}`", problem)
             raise AlreadyRefused from None
 
     def _body(self, *parameters: Value) -> list[Value]:
@@ -99,11 +99,13 @@ class _MethodLowering:
         pairs = zip(self.states, parameters[len(inputs) :], strict=True)
         states = {name: value for state, value in pairs for name in state.format.names}
         following = {parameter: parameter for parameter in parameters}
-        self.walker.generator = None
+        self.interpreter.generator = None
         if RANDOM_STATE in states and _draws_numbers(self.program):
-            self.walker.generator = generator = Generator(self.walker.b, states[RANDOM_STATE])
+            self.interpreter.generator = generator = Generator(
+                self.interpreter.b, states[RANDOM_STATE]
+            )
             following[states[RANDOM_STATE]] = generator.next_state
-        results = self.walker.run(self.program.graph_module, self._arguments(inputs, states))
+        results = self.interpreter.run(self.program.graph_module, self._arguments(inputs, states))
 
         nodes: Any = self.program.graph.output_node().args[0]
         returned = []
@@ -128,7 +130,7 @@ class _MethodLowering:
         placeholders = self.program.graph.find_nodes(op="placeholder")
         for spec, node in zip(self.program.graph_signature.input_specs, placeholders, strict=True):
             if node.name in inputs and torch_dtype_of(node.meta["val"]).is_complex:
-                arguments.append(from_pairs(self.walker.b, inputs[node.name]))
+                arguments.append(from_pairs(self.interpreter.b, inputs[node.name]))
             elif spec.kind not in HOLDS_STATE or spec.target is None:
                 arguments.append(inputs.get(spec.arg.name, getattr(spec.arg, "value", None)))
             elif spec.target in states:
@@ -136,7 +138,7 @@ class _MethodLowering:
             elif stored[spec.target].is_meta:
                 raise Unsupported(f"has no data for `{spec.target}`", "Load the model's weights.")
             else:
-                arguments.append(self.walker.weights.shared(stored[spec.target]))
+                arguments.append(self.interpreter.weights.shared(stored[spec.target]))
         return arguments
 
     def _outputs(self, returned: Sequence[tuple[Any, Any, Any]]) -> list[Value]:
@@ -149,7 +151,7 @@ class _MethodLowering:
         return values
 
     def _fit(self, item: Any, wanted: TensorType) -> Value:
-        b, value = self.walker.b, self.walker.tensors(item)
+        b, value = self.interpreter.b, self.interpreter.tensors(item)
         if isinstance(value, Complex):
             return to_pairs(b, value)
         if not isinstance(value, Value):

@@ -84,14 +84,14 @@ def torch_dtype_of(example: Any) -> torch.dtype:
 
 
 def is_known(item: Any) -> bool:
-    """Whether anything that a node can give is known at compile time."""
+    """Whether a node's result is known at compile time."""
     if isinstance(item, Complex):
         return is_known(item.real) and is_known(item.imag)
     return not isinstance(item, Value) or item.data is not None
 
 
 def to_torch(item: Any, example: Any) -> Any:
-    """A known item as PyTorch has it, where `example` is what export traced in its place."""
+    """A known item as a tensor or number of the type that export traced as `example`."""
     if isinstance(item, Complex):
         return torch.complex(to_torch(item.real, example.real), to_torch(item.imag, example.real))
     if not isinstance(item, Value) or item.data is None:
@@ -116,7 +116,7 @@ def same_contents(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(*(t.contiguous().view(-1).view(torch.uint8) for t in (first, second)))
 
 
-class Weights:
+class TorchConstants:
     """Makes constants that are views of the programs' tensors, with one copy of each."""
 
     def __init__(self, b: Builder) -> None:

@@ -15,7 +15,7 @@ from torch.fx import Node
 from rushlight.ir.integer.roles import Role
 from rushlight.quantization.dataflow import Dataflow, reachable
 from rushlight.quantization.feedback import needing_precision
-from rushlight.quantization.roles import holds_floats, operands_of, role_of
+from rushlight.quantization.node_roles import holds_floats, operands_of, role_of
 
 Ranges = Mapping[Node, tuple[float, float]]
 

@@ -16,8 +16,8 @@ from rushlight.ir.builder import Builder
 from rushlight.ir.integer.roles import Role
 from rushlight.ir.program import Value
 from rushlight.quantization.dataflow import Dataflow
+from rushlight.quantization.node_roles import role_of, weights_of
 from rushlight.quantization.program_editor import ProgramEditor
-from rushlight.quantization.roles import role_of, weights_of
 
 
 def fold_batch_norms(program: ExportedProgram) -> dict[Node, str]:

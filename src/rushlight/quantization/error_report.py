@@ -20,7 +20,7 @@ from rushlight.ir.integer.roles import Role
 from rushlight.quantization.batch_norms import fold_batch_norms
 from rushlight.quantization.dataflow import Dataflow
 from rushlight.quantization.layers import layer_names
-from rushlight.quantization.roles import holds_floats, role_of
+from rushlight.quantization.node_roles import holds_floats, role_of
 from rushlight.quantization.running import as_calls, flat_inputs, run
 
 _QUANTIZE = "quantized_decomposed::quantize_per_tensor"

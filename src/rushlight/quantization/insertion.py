@@ -20,8 +20,8 @@ from rushlight.ir.quantization import Quantization
 from rushlight.quantization.annotation import Annotation
 from rushlight.quantization.calibration import weight_scales
 from rushlight.quantization.dataflow import Dataflow
+from rushlight.quantization.node_roles import weights_of
 from rushlight.quantization.program_editor import ProgramEditor
-from rushlight.quantization.roles import weights_of
 
 _OPERATORS = torch.ops.quantized_decomposed
 _LARGEST_BIAS = 2**29

@@ -19,7 +19,7 @@ from rushlight.quantization.calibration import activation_scale, observe, observ
 from rushlight.quantization.dataflow import Dataflow
 from rushlight.quantization.insertion import insert
 from rushlight.quantization.layers import check_layers, layer_names, prefixes_of
-from rushlight.quantization.roles import holds_floats
+from rushlight.quantization.node_roles import holds_floats
 from rushlight.quantization.running import as_calls, flat_inputs
 
 

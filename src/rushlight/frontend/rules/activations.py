@@ -68,8 +68,8 @@ def _hardswish(b: Builder, x: Value) -> Value:
     return b.apply("multiply", x, _hardsigmoid(b, x))
 
 
-def soft_relu(b: Builder, x: Value) -> Value:
-    """`log(1 + exp(x))`. The last term returns what adding one rounded away."""
+def log1p_exp(b: Builder, x: Value) -> Value:
+    """`log(1 + exp(x))`, with a correction for the rounding error of adding one."""
     small = b.apply("exp", b.apply("negate", b.apply("abs", x)))
     total = b.apply("add", small, 1)
     lost = b.apply("divide", b.apply("subtract", small, b.apply("subtract", total, 1)), total)
@@ -82,25 +82,25 @@ def log_add_exp(b: Builder, x: Value, y: Value) -> Value:
         "select", b.apply("equal", x, y), 0, b.apply("subtract", x, y)
     )  # of infinities too
     return b.apply(
-        "add", b.apply("maximum", x, y), soft_relu(b, b.apply("negate", b.apply("abs", gap)))
+        "add", b.apply("maximum", x, y), log1p_exp(b, b.apply("negate", b.apply("abs", gap)))
     )
 
 
 @pointwise("softplus")
 def _softplus(b: Builder, x: Value, beta: Value, threshold: Value) -> Value:
     scaled = b.apply("multiply", x, beta)
-    curved = b.apply("divide", soft_relu(b, scaled), beta)
+    curved = b.apply("divide", log1p_exp(b, scaled), beta)
     return b.apply("select", b.apply("less", threshold, scaled), x, curved)
 
 
 @pointwise("log_sigmoid")
 def _log_sigmoid(b: Builder, x: Value) -> Value:
-    return b.apply("negate", soft_relu(b, b.apply("negate", x)))
+    return b.apply("negate", log1p_exp(b, b.apply("negate", x)))
 
 
 @pointwise("mish")
 def _mish(b: Builder, x: Value) -> Value:
-    return b.apply("multiply", x, b.apply("tanh", soft_relu(b, x)))
+    return b.apply("multiply", x, b.apply("tanh", log1p_exp(b, x)))
 
 
 @rule("glu")
@@ -111,8 +111,8 @@ def _glu(b: Builder, out: Expected, x: Value, axis: int) -> Value:
 
 
 @rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-def _dropout(b: Builder, out: Expected, x: Value, chance: float, train: bool | None) -> Value:
-    if chance and train is not False:
+def _dropout(b: Builder, out: Expected, x: Value, probability: float, train: bool | None) -> Value:
+    if probability and train is not False:
         return NotImplemented  # type: ignore[no-any-return]
     return x
 

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from rushlight.errors import RushlightError
-from rushlight.frontend.signature import own_type
+from rushlight.frontend.ports import own_type
 from rushlight.frontend.tensors import Unsupported, dtype_name, element_type, same_contents
 from rushlight.graph import buffer_aliases
 from rushlight.graph.ties import FORMER_NAMES
