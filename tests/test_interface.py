@@ -13,7 +13,7 @@ from tests.models import notebook
 PYTHON = """
 compile(source, args=(), kwargs=None, *, target='host', name=None, kernels=(), weights=None,
     weight_dtype='float32', delegate=None, vela=None, max_ram=None, max_flash=None, trust=False,
-    seed=None)
+    seed=None, dump=None)
 load(path)
 verify(model, source, calls, *, rtol=None, atol=None, trust=False)
 quantize(source, calls, *, keep_float=(), int8_io=False)
@@ -42,7 +42,7 @@ graph.buffer_aliases(program)
 """.replace("\n    ", " ").split("\n")[1:-1]
 
 COMPILE_OPTIONS = """--help --json --target --name --weights --weight-dtype --stream --int8
-    --keep-float --int8-io --delegate --vela --max-ram --max-flash --trust --seed"""
+    --keep-float --int8-io --delegate --vela --max-ram --max-flash --dump --trust --seed"""
 FLAGS = {
     "compile": f"{COMPILE_OPTIONS} -o --output",
     "verify": f"{COMPILE_OPTIONS} --inputs --rtol --atol",

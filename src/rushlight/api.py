@@ -15,11 +15,13 @@ from rushlight.c.backend import Options, compile_to_c
 from rushlight.capture import Methods, Source, capture_methods
 from rushlight.capture.model import owner_of
 from rushlight.custom_kernels import CKernel, gather_user_code
+from rushlight.dump import Dump
 from rushlight.errors import RushlightError, refusing_what_cannot_fit
 from rushlight.frontend.lower import lower
 from rushlight.ir.passes.encode_weights import WeightType
 from rushlight.ir.passes.narrow_carries import is_quantized
 from rushlight.ir.passes.pipeline import optimise
+from rushlight.ir.printer import format_program
 from rushlight.progress import progress
 from rushlight.runtime.footprint import with_footprint
 from rushlight.runtime.loading import host_target, start
@@ -46,6 +48,7 @@ def compile(
     max_flash: int | None = None,
     trust: bool = False,
     seed: int | None = None,
+    dump: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Compiles a model. Neither `source` nor the example arguments are changed.
 
@@ -60,6 +63,7 @@ def compile(
     `max_ram` and `max_flash` are limits in bytes, beyond which the compile fails.
     `trust` allows a `.pt2` file whose loading may run code from it.
     With a `seed`, random operators draw from a generator that is part of the state.
+    `dump` names a folder for what each stage of the compiler gives, as text.
     """
     instruction_set = None if target == tosa.TARGET else _target(target)
     if weights not in (None, "embedded", "external"):
@@ -70,7 +74,7 @@ def compile(
         raise RushlightError(f"name must be a string, and got {name!r}.")
     if not isinstance(seed, int | None) or isinstance(seed, bool):
         raise RushlightError(f"seed must be an integer, and got {seed!r}.")
-    npu = _npu(target, delegate, vela)
+    npu, dumped = _npu(target, delegate, vela), Dump(dump)
     user_code = gather_user_code(kernels)
     if delegate or target == tosa.TARGET:
         _check_tosa_options(delegate, npu, kernels, weights, weight_dtype, max_ram)
@@ -83,9 +87,11 @@ def compile(
         programs = capture_methods(
             methods, args, kwargs, trust=trust, allows_dropout=seed is not None
         )
+        dumped.write("fx.txt", _format_programs, programs)
         stage("lowering and optimising")
         program = lower(programs, {_overload(k.op): k.symbol for k in kernels}, seed)
-        quantized, program = is_quantized(program), optimise(program)
+        dumped.write("ir.txt", format_program, program)
+        quantized, program = is_quantized(program), optimise(program, dumped)
         stage("planning memory and generating code")
         if instruction_set is None:
             bundle = compile_to_tosa(program, name, npu)
@@ -93,11 +99,16 @@ def compile(
             to_c = partial(
                 compile_to_c,
                 options=Options(name, instruction_set, weights, user_code, weight_dtype),
+                dump=dumped,
             )
             bundle = compile_with_delegate(program, npu, to_c) if delegate else to_c(program)
         stage("building")
         bundle = replace(bundle, manifest=replace(bundle.manifest, quantized=quantized))
         return start(with_footprint(bundle, max_ram, max_flash))
+
+
+def _format_programs(programs: Mapping[str, object]) -> str:
+    return "\n".join(f"{method}: {program}" for method, program in programs.items())
 
 
 def _target(name: str) -> Target:

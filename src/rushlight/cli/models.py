@@ -100,6 +100,7 @@ def compile_model(options: Namespace) -> Compiled:
         vela=options.vela,
         max_ram=options.max_ram,
         max_flash=options.max_flash,
+        dump=options.dump,
         seed=options.seed,
     )
     return Compiled(model, subject, delay, error)
