@@ -74,10 +74,15 @@ def executorch(name: str) -> dict:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
     from executorch.extension.pybindings import portable_lib
+    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
     decoder, tokens = load(name)
     portable_lib._unsafe_reset_threadpool(1)
-    program = example.export(decoder, CONTEXT, CHUNK)["decode"]
+    decoder.generation_config.use_cache = True
+    decoder.generation_config.cache_implementation = "static"
+    cached = TorchExportableModuleWithStaticCache(decoder, batch_size=1, max_cache_len=CONTEXT)
+    arguments = {"input_ids": torch.tensor([[0]]), "cache_position": torch.tensor([0])}
+    program = torch.export.export(cached, (), arguments, strict=True)
     lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
     buffer = lowered.to_executorch().buffer
     loaded = portable_lib._load_for_executorch_from_buffer(buffer)
@@ -90,13 +95,13 @@ def executorch(name: str) -> dict:
 
 def compiled(name: str, weight_dtype: str) -> dict:
     decoder, tokens = load(name)
-    methods = example.export(decoder, CONTEXT, CHUNK)
+    methods = example.methods(decoder, CONTEXT, CHUNK)
     start = time.perf_counter()
     model = rushlight.compile(methods, weight_dtype=weight_dtype)
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def step(token: int, position: int) -> np.ndarray:
-        return model.methods["decode"](np.array([[token]]), np.array([position]))
+        return model.methods["decode"](np.array([[token]]))
 
     def first_logits() -> None:
         example.prefill(model, tokens[: PROMPT_TOKENS - 1], CONTEXT)
@@ -104,7 +109,9 @@ def compiled(name: str, weight_dtype: str) -> dict:
 
     made = example.generate(model, tokens[:PROMPT_TOKENS], CONTEXT)
     greedy = list(itertools.islice(made, NEW_TOKENS))
+    model.reset()
     logits = np.stack([step(token, position) for position, token in enumerate(tokens)])
+    example.prefill(model, tokens[:PROMPT_TOKENS], CONTEXT)
     return {
         "decode ms": decode_time(step, tokens),
         "prefill ms": fastest(first_logits),

@@ -4,65 +4,56 @@ python -m examples.language_model.generate HuggingFaceTB/SmolLM2-135M-Instruct "
 """
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
-from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, StaticCache
 
 import rushlight
 
 
-class Step(torch.nn.Module):
-    """Feeds tokens to the cache. Prefill needs no logits, which spares it the largest layer."""
-
-    def __init__(self, cached: torch.nn.Module, gives_logits: bool) -> None:
-        super().__init__()
-        self.cached, self.gives_logits = cached, gives_logits
-
-    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor | None:
-        logits = self.cached(input_ids=tokens, cache_position=positions)
-        return logits[0, -1] if self.gives_logits else None
-
-
-def export(
+def methods(
     decoder: PreTrainedModel, context: int, chunk: int
-) -> dict[str, torch.export.ExportedProgram]:
+) -> dict[str, tuple[Callable, tuple]]:
     """Two methods over one cache: `prefill` takes a chunk of tokens, and `decode` takes one."""
-    decoder.generation_config.use_cache = True
-    decoder.generation_config.cache_implementation = "static"
-    cached = TorchExportableModuleWithStaticCache(
-        decoder.eval(), batch_size=1, max_cache_len=context
-    )
+    cache = StaticCache(config=decoder.eval().config, max_cache_len=context)
 
-    def method(count: int, gives_logits: bool) -> torch.export.ExportedProgram:
-        example = (torch.zeros(1, count, dtype=torch.int64), torch.arange(count))
-        with torch.no_grad():
-            return torch.export.export(Step(cached, gives_logits), example, strict=True)
+    def prefill(tokens: torch.Tensor, padding: torch.Tensor) -> None:
+        """It gives no logits, which spares it the largest layer."""
+        decoder(input_ids=tokens, cache=cache, use_cache=True)
+        count = padding.item()
+        torch._check(count >= 0)
+        cache.crop(-count)
 
-    return {"prefill": method(min(chunk, context), False), "decode": method(1, True)}
+    def decode(token: torch.Tensor) -> torch.Tensor:
+        return decoder(input_ids=token, cache=cache, use_cache=True).logits[0, -1]
+
+    tokens = torch.zeros(1, min(chunk, context), dtype=torch.int64)
+    return {"prefill": (prefill, (tokens, torch.tensor(0))), "decode": (decode, (tokens[:, :1],))}
 
 
 def prefill(model: rushlight.Model, tokens: Sequence[int], context: int) -> None:
-    """Any number of tokens that fits. Padding lands in slots that stay hidden until rewritten."""
-    method = model.methods["prefill"]
-    chunk = method.signature.inputs[1].shape[0]
-    padded = np.array([*tokens, *[0] * chunk], np.int64)
+    """Starts the cache afresh with any number of tokens that fits."""
+    model.reset()
+    chunk = model.methods["prefill"].signature.inputs[0].shape[1]
     for start in range(0, len(tokens), chunk):
-        start = min(start, context - chunk)  # the last chunk may overlap the one before
-        method(padded[None, start : start + chunk], np.arange(start, start + chunk))
+        part = tokens[start : start + chunk]
+        if start + chunk <= context:
+            padding = chunk - len(part)
+            model.methods["prefill"](np.array([[*part, *[0] * padding]]), np.array(padding))
+        else:  # the padding would pass the end of the cache
+            model.methods["decode"].run([np.array([[token]]) for token in part])
 
 
 def generate(model: rushlight.Model, prompt: Sequence[int], context: int) -> Iterator[int]:
     """Greedy tokens, until the cache is full."""
     if not 0 < len(prompt) <= context:
         raise ValueError(f"The prompt has {len(prompt)} tokens, and from 1 to {context} fit.")
-    model.reset()
     prefill(model, prompt[:-1], context)
     token = prompt[-1]
-    for position in range(len(prompt) - 1, context):
-        token = int(model.methods["decode"](np.array([[token]]), np.array([position])).argmax())
+    for _ in range(len(prompt) - 1, context):
+        token = int(model.methods["decode"](np.array([[token]])).argmax())
         yield token
 
 
@@ -82,8 +73,8 @@ def main() -> None:
     if not 0 < len(prompt) <= options.context:
         parser.error(f"the prompt has {len(prompt)} tokens, and from 1 to {options.context} fit")
     decoder = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    methods = export(decoder, options.context, options.chunk)
-    model = rushlight.compile(methods, name="decoder", weight_dtype=options.weight_dtype)
+    source = methods(decoder, options.context, options.chunk)
+    model = rushlight.compile(source, name="decoder", weight_dtype=options.weight_dtype)
     if options.save:
         model.save(options.save)
 

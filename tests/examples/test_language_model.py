@@ -1,7 +1,5 @@
 """Tiny, randomly initialised decoders of the published models' architectures."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -24,7 +22,7 @@ def built(request):
     options = {**SIZES, **CONFIGS[request.param], "initializer_range": 0.3}
     config = transformers.AutoConfig.for_model(request.param, **options)
     decoder = transformers.AutoModelForCausalLM.from_config(config)
-    return rushlight.compile(example.export(decoder, CONTEXT, CHUNK)), decoder
+    return rushlight.compile(example.methods(decoder, CONTEXT, CHUNK)), decoder
 
 
 @pytest.mark.parametrize("length", [1, 2, 5, 11, CONTEXT - 1, CONTEXT])
@@ -45,11 +43,9 @@ def test_attention_is_fused_and_caches_are_written_in_place(built):
 
 def test_a_position_past_the_cache_is_an_error_with_the_state_intact(built):
     model = built[0].clone()
-    list(itertools.islice(example.generate(model, [1, 2, 3], CONTEXT), 2))
-    before = model.state_dict()
-    for name, count in (("decode", 1), ("prefill", CHUNK)):
+    example.prefill(model, [1] * CONTEXT, CONTEXT)
+    before, tokens = model.state_dict(), np.ones((1, CHUNK), np.int64)
+    for name, args in (("decode", [tokens[:, :1]]), ("prefill", [tokens, 0])):
         with pytest.raises(rushlight.RushlightError, match=r"(?s)out of range.*state is as it was"):
-            model.methods[name](
-                np.ones((1, count), np.int64), np.arange(count) + CONTEXT + 1 - count
-            )
+            model.methods[name](*args)
     np.testing.assert_equal(model.state_dict(), before)

@@ -1,6 +1,5 @@
 """What eager PyTorch gives for each call, under the names that a compiled model uses."""
 
-import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -126,9 +125,14 @@ def _positional_count(function: Callable[..., Any], names: list[str]) -> int:
     """How many of the arguments the function takes by position."""
     if spec := getattr(function, "_in_spec", None):
         return int(spec.child(0).num_children)
-    parameters = signature_of(function).parameters.values()
-    kinds = inspect.Parameter
-    in_order = [p.name for p in parameters if p.kind <= kinds.POSITIONAL_OR_KEYWORD]
-    rest = next((p.name for p in parameters if p.kind is kinds.VAR_POSITIONAL), None)
+    parameters = signature_of(function).parameters
+    in_order = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    rest = next((name for name, p in parameters.items() if p.kind is p.VAR_POSITIONAL), None)
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     in_order += [f"{rest}_{number}" for number in range(len(names))] if rest else []
-    return next((n for n, name in enumerate(names) if in_order[n : n + 1] != [name]), len(names))
+    by_keyword = (
+        position
+        for position, name in enumerate(names)
+        if in_order[position : position + 1] != [name] and (name in parameters or takes_any)
+    )
+    return next(by_keyword, len(names))
