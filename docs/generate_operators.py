@@ -49,7 +49,7 @@ totals of a [stream](streaming.md), do not drift. None of this takes double prec
 
 ## Limits
 
-- Random operators are refused. Dropout is accepted in eval mode.
+- Random operators need a [seed](state.md#random-numbers). Without one, dropout is for eval mode.
 - A result whose shape depends on data is refused, unless that data is constant. A write under a
   mask is accepted, and so is a slice of fixed length at an offset bounded by `torch._check`.
 - An index out of range, an integer division by zero, a failed `torch._check` and the inverse of a
@@ -94,7 +94,7 @@ def treatment(operator: torch._ops.OpOverload) -> str:
     if "backward" in operator.name():
         return "Out of scope: backward"
     if is_random(operator):
-        return "Refused: random"
+        return "Random: needs a seed"
     if torch.Tag.dynamic_output_shape in operator.tags:
         return "Refused: the shape depends on data"
     return "Decomposed" if decomposition_of(operator) else "Missing"

@@ -61,7 +61,7 @@ def assert_same(actual, expected, rtol=1e-4, atol=1e-5):
 
 
 def assert_evaluates_like_eager(module, calls, program=None, **tolerances):
-    """Compares outputs, mutated inputs and state after every call."""
+    """Compares outputs, mutated inputs and buffers after every call."""
     program = program or lowered(module, *calls[0])
     (method,), eager = program.methods, copy.deepcopy(module)
     states = [state.initial for state in program.states]
@@ -70,8 +70,11 @@ def assert_evaluates_like_eager(module, calls, program=None, **tolerances):
         outputs, inputs, states = evaluate_method(method, [as_array(x) for x in arguments], states)
         with torch.no_grad():
             expected = port_leaves(method.signature.results, eager(*call))
-        buffers = [eager.get_buffer(state.format.names[0]) for state in program.states]
-        assert_same([*outputs, *inputs, *states], [*expected, *arguments, *buffers], **tolerances)
+        buffers = dict(eager.named_buffers(remove_duplicate=False))
+        names = [state.format.names[0] for state in program.states]
+        found = [each for name, each in zip(names, states, strict=True) if name in buffers]
+        wanted = [buffers[name] for name in names if name in buffers]
+        assert_same([*outputs, *inputs, *found], [*expected, *arguments, *wanted], **tolerances)
     return program
 
 

@@ -9,7 +9,7 @@ import textwrap
 import torch
 from hypothesis import strategies as st
 
-from tests.fuzz.oracle import EAGER
+from tests.fuzz.oracle import EAGER, make_model
 
 DTYPES = ["float32"] * 5 + ["int64", "int64", "int32", "int8", "uint8", "bool"]
 SIZES = [1, 2, 3, 3, 4, 5, 7, 9, 17]
@@ -75,6 +75,26 @@ WRITES = [
     "{x}.copy_(torch.cat([{x}, {part}], {axis}).narrow({axis}, {length}, {x}.shape[{axis}]))",
     "{x}.copy_({x}.roll({length}, {axis}))",
 ]
+HOLDERS = [
+    "self.s{n}",  # a registered buffer
+    "self.s{n}",
+    "self.plain{n}",
+    "self.helper.t{n}",
+    "self.record.t{n}",
+    "self.rows[{n}]",
+    "self.table['t{n}']",
+    "self.frames[{n}]",
+]
+"""Where Python holds each tensor of state. `oracle.make_model` makes these containers."""
+COUNTING = ["self.count += 1", "self.count += 2", "self.count = (self.count + 1) % 3"]
+WITH_A_COUNTER = [
+    "{x} + self.count",
+    "{x} * (self.count % 3)",
+    "{x}.movedim({axis}, 0)[self.count % {x}.shape[{axis}]]",
+    "{x}.movedim({axis}, 0)[self.count % {starts} : self.count % {starts} + {length}]",
+]
+TESTS_OF_STATE = ["self.count % 2", "self.count < 3", "self.count == 0", "self.is_first"]
+MOST_TESTS = 2
 
 
 def dtype_name(tensor):
@@ -153,6 +173,7 @@ class Body:
             "length": length,
             "index": index,
             "size": size,
+            "starts": start + 1,
         }
 
     def elementwise(self):
@@ -208,7 +229,7 @@ class Body:
             self.namespace[name] = torch.zeros(shape, dtype=getattr(torch, dtype))
         inner = Body(self.draw, self.namespace, self.readable + names, [], self.depth + 1)
         if writes:  # a region that writes a buffer and also captures a view of it is refused
-            inner.writable = state = [name for name in self.writable if name.startswith("self.")]
+            inner.writable = state = self.held()
             apart = [n for n in inner.readable if not any(self.overlaps(n, s) for s in state)]
             inner.readable = [*state, *apart]
         if loops:  # torch refuses a loop that captures two views of one tensor
@@ -255,6 +276,51 @@ class Body:
             body = self.function([carry, row], lambda b: b.fresh([carry, result]))
             self.results(2, f"scan({body}, {self.fresh([carry])}{rows})")
 
+    def held(self):
+        return [name for name in self.writable if name.startswith("self.")]
+
+    def reassign(self):
+        x = self.pick(self.held())
+        shape, dtype = self.value(x).shape, dtype_name(self.value(x))
+        alike = [
+            y
+            for y in self.held()
+            if (self.value(y).shape, dtype_name(self.value(y))) == (shape, dtype)
+        ]
+        y, new = self.pick(alike), f"own({self.fitted(shape, dtype)})"
+        self.add(
+            self.pick(
+                [f"{x} = {new}", f"{x}, {y} = {y}, {x}", f"{x}, {y} = {y}, {new}", f"{x} = {y}"]
+            )
+        )
+
+    def count(self):
+        self.add(self.pick(COUNTING))
+        self.on_an_axis(WITH_A_COUNTER)
+
+    def make_on_first_use(self):
+        (shape, dtype), *_ = self.types()
+        x = f"self.made.{self.name('t')}"
+        first = self.pick(
+            [
+                f"torch.zeros({shape}, dtype=torch.{dtype})",
+                f"table(9, {shape}, torch.{dtype})",
+                f"own({self.fitted(shape, dtype)})",
+            ]
+        )
+        self.add(f"if not hasattr(self.made, '{x.rpartition('.')[2]}'):\n    {x} = {first}")
+        self.readable.append(x)
+        self.writable.append(x)
+
+    def python_if(self):
+        """Its variables are not used afterwards, since only some calls define them."""
+        if sum(line.startswith("if self.") for line in self.lines) < MOST_TESTS:
+            inner = Body(self.draw, self.namespace, self.readable, self.writable, DEEPEST)
+            self.pick([inner.write, inner.reassign])()
+            inner.statements(2)
+            text = textwrap.indent("\n".join(inner.lines), "    ")
+            self.add(f"if {self.pick(TESTS_OF_STATE)}:\n{text}")
+
     def statements(self, most):
         plain = [
             self.write,
@@ -265,29 +331,33 @@ class Body:
         ]
         kinds = [*plain * 3, self.swap]
         kinds += [self.branch, self.loop, self.scan] * (self.depth < DEEPEST)
+        kinds += [self.reassign, self.count, self.make_on_first_use, self.python_if] * (
+            not self.depth
+        )
         for _ in range(self.draw(st.integers(0 if self.depth else 2, most))):
             self.pick(kinds)()
 
 
 @st.composite
 def programs(draw):
-    """Source that defines `BUFFERS`, `INPUTS` and `forward`."""
+    """Source that defines `BUFFERS`, `HOLDERS`, `INPUTS` and `forward`."""
     shapes = st.lists(st.sampled_from(SIZES), max_size=3).map(tuple)
     shapes = shapes.filter(lambda shape: torch.Size(shape).numel() <= LARGEST_TENSOR)
     few = draw(st.lists(st.tuples(shapes, st.sampled_from(DTYPES)), min_size=1, max_size=3))
     buffers, inputs = (draw(st.lists(st.sampled_from(few), min_size=1, max_size=3)) for _ in "bi")
-    namespace = {**EAGER, "self": torch.nn.Module()}
-    for number, (shape, dtype) in enumerate(buffers):
-        setattr(namespace["self"], f"s{number}", torch.zeros(shape, dtype=getattr(torch, dtype)))
+    holders = [draw(st.sampled_from(HOLDERS)).format(n=number) for number in range(len(buffers))]
+    namespace = {**EAGER, "self": make_model(None, buffers, holders)}
     arguments = [f"x{number}" for number in range(len(inputs))]
     for name, (shape, dtype) in zip(arguments, inputs, strict=True):
         namespace[name] = torch.zeros(shape, dtype=getattr(torch, dtype))
-    names = [*(f"self.s{number}" for number in range(len(buffers))), *arguments]
+    names = [*holders, *arguments]
     body = Body(draw, namespace, names, names)
     body.statements(12)
     outputs = [body.readable[-1], *(body.variable() for _ in range(draw(st.integers(0, 2))))]
-    text = textwrap.indent("\n".join([*body.lines, f"return {', '.join(outputs)}"]), "    ")
+    text = textwrap.indent(
+        "\n".join([*body.lines, "self.is_first = False", f"return {', '.join(outputs)}"]), "    "
+    )
     return (
-        f"BUFFERS = {buffers}\nINPUTS = {inputs}\n\n\n"
+        f"BUFFERS = {buffers}\nHOLDERS = {holders}\nINPUTS = {inputs}\n\n\n"
         f"def forward(self, {', '.join(arguments)}):\n{text}\n"
     )

@@ -1,10 +1,12 @@
 """Builds the source of a random program twice: for export, and with Python's own control flow."""
 
+import collections
+import dataclasses
 import itertools
 import linecache
 import math
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import torch
 from torch._higher_order_ops.map import map as traced_map
@@ -12,7 +14,7 @@ from torch._higher_order_ops.scan import scan as traced_scan
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-CALLS = 4
+CALLS = 6
 LARGEST_EXACT = 1 << 22
 _numbers = itertools.count()
 
@@ -59,6 +61,28 @@ TRACED = {
 }
 
 
+@dataclasses.dataclass(slots=True)
+class Record:
+    t0: object = None
+    t1: object = None
+    t2: object = None
+
+
+def make_model(forward, types, holders):
+    """A module with a tensor of each type, in the place that the expression beside it names."""
+    module = type("Program", (torch.nn.Module,), {"forward": forward})().eval()
+    vars(module).update(count=0, is_first=True, record=Record(), rows=[None] * 3, table={})
+    module.helper, module.made = SimpleNamespace(), SimpleNamespace()
+    module.frames = collections.deque([None] * 3, maxlen=3)
+    for number, ((shape, dtype), holder) in enumerate(zip(types, holders, strict=True)):
+        tensor = table(number, shape, getattr(torch, dtype))
+        if holder == f"self.s{number}":
+            module.register_buffer(f"s{number}", tensor)
+        else:
+            exec(f"{holder} = tensor", {"self": module, "tensor": tensor})
+    return module
+
+
 def build(source, helpers):
     """The module, and its calls."""
     home = ModuleType(f"program_{next(_numbers)}")  # dynamo looks globals up in a real module
@@ -66,9 +90,7 @@ def build(source, helpers):
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     namespace.update(helpers)
     exec(compile(source, file, "exec"), namespace)
-    module = type("Program", (torch.nn.Module,), {"forward": namespace["forward"]})().eval()
-    for number, (shape, dtype) in enumerate(namespace["BUFFERS"]):
-        module.register_buffer(f"s{number}", table(number, shape, getattr(torch, dtype)))
+    module = make_model(namespace["forward"], namespace["BUFFERS"], namespace["HOLDERS"])
     inputs = list(enumerate(namespace["INPUTS"]))
     calls = [
         tuple(table(3 + 4 * call + n, shape, getattr(torch, dtype)) for n, (shape, dtype) in inputs)
@@ -89,9 +111,12 @@ class _Largest(TorchDispatchMode):
 
 
 def stays_exact(source):
-    """Whether every value is small enough for float32 to hold it without rounding."""
+    """Whether it runs, and every value is small enough for float32 to hold it without rounding."""
     module, calls = build(source, EAGER)
     with _Largest() as largest:
-        for call in calls:
-            module(*call)
+        try:
+            for call in calls:
+                module(*call)
+        except RuntimeError:  # an assignment tied two tensors, and one is written from the other
+            return False
     return largest.value < LARGEST_EXACT

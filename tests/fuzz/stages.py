@@ -7,7 +7,6 @@ import rushlight
 from rushlight import graph
 from rushlight.capture import capture
 from rushlight.frontend.lower import lower
-from rushlight.graph.quiet import quiet
 from rushlight.runtime.selection import runs_here
 from rushlight.targets import TARGETS
 from tests.frontend.harness import assert_evaluates_like_eager
@@ -16,16 +15,16 @@ from tests.graph.harness import assert_matches
 from tests.harness import follows
 
 C_TARGETS = [name for name in ("c", "avx2") if runs_here(TARGETS[name])]
-TORCHS_FAULTS = ("KeyError(Max(1, u", "cond's output stride is not")
-"""Export cannot always merge the strides of the two arms of a nested `cond`."""
+TORCHS_FAULTS = ("KeyError(Max(1, u", "cond's output stride is not", "tensors that share memory")
+"""Export cannot always merge the strides of the two arms of a nested `cond`, and no loop may read
+two names that an assignment has tied."""
 
 
 def check(source):
     """Gives the stages that ran. Only torch itself and TOSA may refuse a program."""
     eager, calls = build(source, EAGER)
     try:
-        with quiet():
-            exported = capture(build(source, TRACED)[0], copy.deepcopy(calls[0]))
+        exported = capture(build(source, TRACED)[0], copy.deepcopy(calls[0]))
     except rushlight.RushlightError as error:
         if any(sign in str(error) for sign in TORCHS_FAULTS):
             return []
@@ -38,7 +37,8 @@ def check(source):
     assert_evaluates_like_eager(eager, calls, lower({"forward": program}))
     assert_matches(graph.reinplace(program), eager, calls)
     for target in C_TARGETS:
-        follows(rushlight.compile(exported, target=target), eager, calls)
+        follows(model := rushlight.compile(exported, target=target), eager, calls)
+    rushlight.verify(model, eager, calls)  # which also compares the state that is no buffer
     return ["graph passes", "evaluator", *C_TARGETS, *_on_tosa(exported, eager, calls)]
 
 
