@@ -1,6 +1,7 @@
 """The wheel, installed outside the checkout, with no extras."""
 
 import importlib.metadata
+import re
 import shutil
 import sys
 import venv
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+import rushlight
 from tests import models
 from tests.c.programs import run
 
@@ -42,3 +44,9 @@ def test_the_wheel_holds_every_file_and_runs_the_main_job(tmp_path):
                 (site / top).symlink_to(distribution.locate_file(top))
     model = f"{shutil.copy(models.__file__, tmp_path)}:notebook"
     assert b"Matches PyTorch" in run(home / "bin/rushlight", "verify", model, cwd=tmp_path)
+
+
+def test_one_file_imports_the_private_modules_of_torch():
+    private = re.compile(r"(?m)^\s*(from|import) torch[\w.]*(\._| import .*\b_[a-z])")
+    files = Path(rushlight.__file__).parent.rglob("*.py")
+    assert [file.name for file in files if private.search(file.read_text())] == ["torch_internals.py"]

@@ -13,7 +13,7 @@ import torch
 from rushlight.bundle import tosa
 from rushlight.c.backend import Options, compile_to_c
 from rushlight.capture import Methods, Source, capture_methods
-from rushlight.capture.model import owner_of
+from rushlight.capture.heap.python_model import owner_of
 from rushlight.custom_kernels import CKernel, gather_user_code
 from rushlight.dump import Dump
 from rushlight.errors import RushlightError, refusing_what_cannot_fit
@@ -24,7 +24,8 @@ from rushlight.ir.passes.pipeline import optimise
 from rushlight.ir.printer import format_program
 from rushlight.progress import progress
 from rushlight.runtime.footprint import with_footprint
-from rushlight.runtime.loading import host_target, start
+from rushlight.runtime.loading import start
+from rushlight.runtime.selection import host_target
 from rushlight.runtime.model import Model
 from rushlight.targets import TARGETS, Target
 from rushlight.tosa.compiler import compile_to_tosa

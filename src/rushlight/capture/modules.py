@@ -4,15 +4,15 @@ from collections.abc import Collection, Mapping
 
 from torch.export import ExportedProgram
 
-from rushlight.capture.assembly import CapturedModel
-from rushlight.capture.equivalence import Behaviours, check_repetition, number_phases
-from rushlight.capture.exploration import Explorer
-from rushlight.capture.export_hooks import export_mode
-from rushlight.capture.first_call import without_first_phase
-from rushlight.capture.model import Entry, PythonModel
-from rushlight.capture.programs import program_of
-from rushlight.capture.variables import find_variables, phase_variable
+from rushlight.capture.assembly.assembler import CapturedModel
+from rushlight.capture.assembly.programs import program_of
+from rushlight.capture.assembly.variables import find_variables, phase_variable
+from rushlight.capture.heap.python_model import Entry, PythonModel
+from rushlight.capture.phases.equivalence import Behaviours, check_repetition, number_phases
+from rushlight.capture.phases.exploration import Explorer
+from rushlight.capture.phases.first_call import without_first_phase
 from rushlight.graph.ties import FORMER_NAMES
+from rushlight.graph.torch_internals import export_mode
 
 
 def capture_entries(

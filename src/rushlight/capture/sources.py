@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 
 from rushlight.capture.archive import load_program
-from rushlight.capture.model import Entry, owner_of, signature_of
+from rushlight.capture.heap.python_model import Entry, owner_of, signature_of
 from rushlight.capture.modules import capture_entries
 from rushlight.capture.suitability import (
     refuse_aliased_inputs,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rushlight.capture import Methods, Source
-from rushlight.capture.variables import PHASE
+from rushlight.capture.assembly.variables import PHASE
 from rushlight.errors import RushlightError
 from rushlight.frontend.random_numbers import RANDOM_STATE
 from rushlight.graph.torch_internals import pytree

@@ -8,10 +8,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rushlight.capture import Methods, capture
-from rushlight.capture.counters import dtype_of
-from rushlight.capture.eager import EagerModel
-from rushlight.capture.model import signature_of
+from rushlight.capture.heap.eager import EagerModel
+from rushlight.capture.heap.python_model import signature_of
 from rushlight.capture.sources import is_python, split_method
+from rushlight.capture.tracing.counters import dtype_of
 from rushlight.errors import RushlightError
 from rushlight.graph.quiet import first_line, quiet
 from rushlight.graph.torch_internals import pytree

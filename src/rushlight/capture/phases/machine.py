@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from rushlight.capture.phases import Phase
+from rushlight.capture.phases.knowledge import Phase
 from rushlight.capture.refusals import export_failure
-from rushlight.capture.traces import Trace
+from rushlight.capture.tracing.traces import Trace
 from rushlight.errors import Origin, RushlightError
 from rushlight.graph.operators import calls_custom_operator, is_pure, nodes_in
 from rushlight.graph.quiet import first_line

@@ -10,16 +10,15 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from rushlight.capture import refusals
-from rushlight.capture.export_hooks import without_effect_tokens
-from rushlight.capture.heap import Snapshot
-from rushlight.capture.model import PythonModel
+from rushlight.capture.heap.python_model import PythonModel
+from rushlight.capture.heap.snapshots import Snapshot
 from rushlight.capture.suitability import refuse_running_statistics
 from rushlight.errors import Origin
 from rushlight.graph import fold_noops, functionalize
 from rushlight.graph.operators import outputs_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.signature import destinations, inputs_of, stored_tensor
-from rushlight.graph.torch_internals import FakeTensor, pytree
+from rushlight.graph.torch_internals import FakeTensor, pytree, without_effect_tokens
 
 
 @dataclass(frozen=True)

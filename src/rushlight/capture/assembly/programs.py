@@ -11,8 +11,8 @@ from torch.export import graph_signature as specs
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 from torch.fx import Node
 
-from rushlight.capture.assembly import Assembler, CapturedModel, UserInput
-from rushlight.capture.variables import ProgramVariable
+from rushlight.capture.assembly.assembler import Assembler, CapturedModel, UserInput
+from rushlight.capture.assembly.variables import ProgramVariable
 from rushlight.graph import functionalize
 from rushlight.graph.signature import inputs_of, mutation_spec
 from rushlight.graph.torch_internals import update_program

@@ -11,7 +11,7 @@ import numpy as np
 import sympy
 import torch
 
-from rushlight.capture.heap import NUMBER_TYPES
+from rushlight.capture.heap.snapshots import NUMBER_TYPES
 from rushlight.capture.model_code import is_model_file
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

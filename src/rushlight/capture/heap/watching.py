@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rushlight.capture.heap import Heap, Snapshot
+from rushlight.capture.heap.snapshots import Heap, Snapshot
 from rushlight.capture.model_code import is_model_file, running_line
 from rushlight.errors import Origin, describe
 

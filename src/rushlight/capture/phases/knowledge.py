@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from rushlight.capture import counters
-from rushlight.capture.dependence import storage_of
-from rushlight.capture.heap import Snapshot
-from rushlight.capture.model import PythonModel
-from rushlight.capture.traces import HeapSlot, Trace
+from rushlight.capture.heap.python_model import PythonModel
+from rushlight.capture.heap.snapshots import Snapshot
+from rushlight.capture.tracing import counters
+from rushlight.capture.tracing.dependence import storage_of
+from rushlight.capture.tracing.traces import HeapSlot, Trace
 from rushlight.errors import Origin
 from rushlight.graph.ties import identity, overlap
 from rushlight.graph.torch_internals import FakeTensor

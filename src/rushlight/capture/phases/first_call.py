@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rushlight.capture import counters
-from rushlight.capture.dependence import constant_value
-from rushlight.capture.machine import (
+from rushlight.capture.phases.knowledge import Phase
+from rushlight.capture.phases.machine import (
     Failure,
     Machine,
     StateTest,
@@ -24,9 +23,10 @@ from rushlight.capture.machine import (
     effects_of,
     steps_in,
 )
-from rushlight.capture.numbering import Numbering, ValueNumber, is_copy
-from rushlight.capture.phases import Phase
-from rushlight.capture.traces import HeapSlot, Trace
+from rushlight.capture.phases.numbering import Numbering, ValueNumber, is_copy
+from rushlight.capture.tracing import counters
+from rushlight.capture.tracing.dependence import constant_value
+from rushlight.capture.tracing.traces import HeapSlot, Trace
 from rushlight.graph.operators import nodes_in
 from rushlight.graph.signature import inputs_of, stored_tensor
 
@@ -138,9 +138,8 @@ class _Comparison:
                 numbering.symbol(slot.leader) if value is None else numbering.known(value)
             )
         state = dict(before)
-        guessed = {
-            trace: numbering.run(trace, before.__getitem__) for trace, _ in self.guesses.values()
-        }
+        sources = {trace for trace, _ in self.guesses.values()}
+        guessed = {trace: numbering.run(trace, before.__getitem__) for trace in sources}
         for path, value in values.items():
             trace, node = self.guesses.get(self.later.slots[path].leader, (None, None))
             state[path] = guessed[trace][node] if trace and node else numbering.known(value)
@@ -168,7 +167,7 @@ class _Comparison:
             if [*mine] != [*self._outcome(other, theirs, state, paths)]:
                 return None
             if stays and (lost := self._lost(one, ours, before)):
-                self.known -= lost
+                self.known -= lost  # a guess may have been computed from what is lost
                 return self._repeated(pairs, values) if not self.guesses else None
             repeated.append(other)
         return repeated
@@ -197,10 +196,8 @@ class _Comparison:
         yield from ((at, terms[node]) for at, node in trace.written_inputs.items())
         yield from (terms[node] for node in effects_of(trace) if not terms[node].is_known)
         for path in paths:
-            slot, new = (
-                step.target.slots.get(path) or self.later.slots[path],
-                trace.following.get(path),
-            )
+            slot = step.target.slots.get(path) or self.later.slots[path]
+            new = trace.following.get(path)
             if isinstance(new, Node):
                 yield terms[new]
             elif new is not None and slot.is_number:

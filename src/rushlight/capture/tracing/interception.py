@@ -15,12 +15,12 @@ from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from rushlight.capture import export_hooks
-from rushlight.capture.dependence import ancestry, constant_value, is_repeatable, storage_of
+from rushlight.capture.heap.watching import python_tracing
 from rushlight.capture.model_code import running_line
 from rushlight.capture.refusals import unreachable_tensor
-from rushlight.capture.slices import narrowed
-from rushlight.capture.watching import python_tracing
+from rushlight.capture.tracing.dependence import ancestry, constant_value, is_repeatable, storage_of
+from rushlight.capture.tracing.slices import narrowed
+from rushlight.graph import torch_internals
 from rushlight.graph.operators import written_operands
 from rushlight.graph.torch_internals import FakeTensor, pytree, write_mark
 
@@ -55,7 +55,7 @@ class Interceptor(TorchFunctionMode):
         """Symbols of Python floats, which float32 could put on the wrong side of a comparison."""
         self.borrowed: list[torch.Tensor] = []
         """Tensors over the memory of the model's NumPy arrays, which cannot be state."""
-        self._tracer = export_hooks.current_tracer()
+        self._tracer = torch_internals.current_tracer()
         self._paths = {self._node(tensor): path for path, tensor in stored.items()}
         self._constant, self._answers, self._arrays = constant, list(answers), arrays
         self._decided: dict[Any, bool] = {}
@@ -64,9 +64,9 @@ class Interceptor(TorchFunctionMode):
     @contextmanager
     def installed(self) -> Iterator[None]:
         with (
-            export_hooks.intercepting_operators(self._tracer, self._operator),
-            export_hooks.intercepting_conditions(self._decide),
-            export_hooks.around_region_tracing(lambda: python_tracing(None)),
+            torch_internals.intercepting_operators(self._tracer, self._operator),
+            torch_internals.intercepting_conditions(self._decide),
+            torch_internals.around_region_tracing(lambda: python_tracing(None)),
             self,
         ):
             yield
@@ -81,7 +81,7 @@ class Interceptor(TorchFunctionMode):
             if function in _INDEXING:
                 args = (*narrowed(*args[:2]), *args[2:])
             elif function in _TO_NUMPY and (known := self._value(args[0])) is not None:
-                with export_hooks.outside_the_trace():
+                with torch_internals.outside_the_trace():
                     return function(known.detach().clone(), *args[1:], **kwargs)
             return function(*args, **kwargs)
 
@@ -92,18 +92,18 @@ class Interceptor(TorchFunctionMode):
         return None
 
     def _node(self, value: Any) -> Node | None:
-        return export_hooks.traced_node(self._tracer, value)
+        return torch_internals.traced_node(self._tracer, value)
 
     def _operator(self, record: Callable[..., Any], overload: Any, args: Any, kwargs: Any) -> Any:
         if torch.Tag.data_dependent_output in overload.tags or overload is aten.is_nonzero.default:
             known = pytree.tree_map_only(torch.Tensor, self._value, args)
             if not any(each is None for each in pytree.tree_leaves(known)):
-                with export_hooks.outside_the_trace():
+                with torch_internals.outside_the_trace():
                     return overload(*known, **kwargs)
         if overload in _ITEMS:
             return self._item(args[0], lambda tensor: record(overload, (tensor,), {}))
         if overload is aten.lift_fresh.default and self._is_borrowed(args[0]):
-            with export_hooks.outside_the_trace():
+            with torch_internals.outside_the_trace():
                 copy = args[0].clone()  # the array may change before the program is built
             self.borrowed.append(record(overload, (copy,), {}))
             return self.borrowed[-1]
@@ -137,7 +137,7 @@ class Interceptor(TorchFunctionMode):
     def _is_borrowed(self, tensor: torch.Tensor) -> bool:
         if isinstance(tensor, FakeTensor) or not self._arrays:
             return False
-        with export_hooks.outside_the_trace():
+        with torch_internals.outside_the_trace():
             start = tensor.data_ptr()
         bounds = map(np.lib.array_utils.byte_bounds, self._arrays)
         return any(low <= start < high for low, high in bounds)
@@ -164,7 +164,7 @@ class Interceptor(TorchFunctionMode):
         if expression in self._decided:
             return self._decided[expression]
         if (
-            export_hooks.current_tracer() is not self._tracer
+            torch_internals.current_tracer() is not self._tracer
             or torch.compiler.is_dynamo_compiling()
         ):
             return None
@@ -177,7 +177,7 @@ class Interceptor(TorchFunctionMode):
         if not self._answers:
             raise Undecided(condition)
         answer = self._decided[expression] = self._answers.pop(0)
-        export_hooks.assume(condition if answer else torch.sym_not(condition))
+        torch_internals.assume(condition if answer else torch.sym_not(condition))
         return answer
 
 

@@ -8,22 +8,11 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from rushlight.capture.export_hooks import outside_the_trace
 from rushlight.graph.operators import is_random, name_of, nodes_in, written_operands
-from rushlight.graph.torch_internals import HigherOrderOperator, pytree
+from rushlight.graph.torch_internals import HigherOrderOperator, outside_the_trace, pytree
 
-_FILLED = {
-    f"aten::{name}"
-    for name in (
-        "zeros_like",
-        "ones_like",
-        "full_like",
-        "new_zeros",
-        "new_ones",
-        "new_full",
-        "zero",
-    )
-}
+_FILLINGS = ("empty", "full", "ones", "zeros")
+_FILLED = {name for each in _FILLINGS for name in (f"aten::{each}_like", f"aten::new_{each}")} | {"aten::zero"}
 
 
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
@@ -50,7 +39,8 @@ def run_node(node: Node, value_of: Callable[[Node], Any]) -> Any:
         like = args[0].meta["val"]
         args = (torch.empty(like.shape, dtype=like.dtype), *args[1:])
     args, kwargs = map_arg((args, node.kwargs), value_of)
-    return node.target(*args, **kwargs)  # type: ignore[operator]
+    result = node.target(*args, **kwargs)  # type: ignore[operator]
+    return result.zero_() if "empty" in name_of(node) else result
 
 
 def _takes_a_shape(node: Node) -> bool:

@@ -15,16 +15,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from rushlight.capture import counters, export_hooks, refusals
-from rushlight.capture.dependence import storage_of
-from rushlight.capture.former_names import former_names
-from rushlight.capture.heap import Snapshot
-from rushlight.capture.interception import Interceptor, Undecided
-from rushlight.capture.model import Entry, PythonModel, signature_of
+from rushlight.capture import refusals
+from rushlight.capture.heap.python_model import Entry, PythonModel, signature_of
+from rushlight.capture.heap.snapshots import Snapshot
+from rushlight.capture.heap.watching import ChangeFinder, Watcher, python_tracing
 from rushlight.capture.model_code import running_line
-from rushlight.capture.traces import HeapChanges, HeapSlot, Trace, read_trace
-from rushlight.capture.watching import ChangeFinder, Watcher, python_tracing
+from rushlight.capture.tracing import counters
+from rushlight.capture.tracing.dependence import storage_of
+from rushlight.capture.tracing.former_names import former_names
+from rushlight.capture.tracing.interception import Interceptor, Undecided
+from rushlight.capture.tracing.traces import HeapChanges, HeapSlot, Trace, read_trace
 from rushlight.errors import Origin
+from rushlight.graph import torch_internals
 from rushlight.graph.operators import is_random
 from rushlight.graph.origins import origin_of, running_model_frames
 from rushlight.graph.torch_internals import (
@@ -102,7 +104,7 @@ class CallTracer:
             torch.inference_mode(any(each.is_inference() for each in examples.values())),
             torch.no_grad(),
         ):
-            exported = export_hooks.export_in(self.mode, holder, entry.args, entry.kwargs)
+            exported = torch_internals.export_in(self.mode, holder, entry.args, entry.kwargs)
         former = former_names(exported, names, self.snapshot)
         trace = read_trace(exported, names, self.model, self.slots, self._changes)
         if self._is_reseeded and (draw := next(filter(is_random, trace.program.graph.nodes), None)):
@@ -157,7 +159,7 @@ class CallTracer:
         try:
             with (
                 tracing_buffers_ourselves(),
-                export_hooks.naming_layers(self.model.layers),
+                torch_internals.naming_layers(self.model.layers),
                 counters.passing_for_numbers(lambda n: texts.append((n, running_line()))),
                 interceptor.installed(),
                 python_tracing(watcher),

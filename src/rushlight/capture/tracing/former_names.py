@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from rushlight.capture.heap import Snapshot
+from rushlight.capture.heap.snapshots import Snapshot
 from rushlight.graph.origins import origin_of
 from rushlight.graph.signature import inputs_of
 

@@ -12,9 +12,13 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from rushlight.capture import refusals
 from rushlight.capture.containers import GENERATORS
-from rushlight.capture.eager import private_copies, run_eagerly
-from rushlight.capture.heap import FoundMore
-from rushlight.capture.machine import (
+from rushlight.capture.heap.eager import private_copies, run_eagerly
+from rushlight.capture.heap.python_model import Entry, PythonModel
+from rushlight.capture.heap.snapshots import FoundMore
+from rushlight.capture.heap.watching import ChangeFinder
+from rushlight.capture.model_code import is_model_file
+from rushlight.capture.phases.knowledge import Knowledge, Phase, sharing_memory
+from rushlight.capture.phases.machine import (
     Failure,
     Machine,
     StateTest,
@@ -23,12 +27,8 @@ from rushlight.capture.machine import (
     certain_failure,
     steps_in,
 )
-from rushlight.capture.model import Entry, PythonModel
-from rushlight.capture.model_code import is_model_file
-from rushlight.capture.phases import Knowledge, Phase, sharing_memory
-from rushlight.capture.traces import Trace
-from rushlight.capture.tracing import CallTracer, CounterMisused, ModelFailed
-from rushlight.capture.watching import ChangeFinder
+from rushlight.capture.tracing.call_tracer import CallTracer, CounterMisused, ModelFailed
+from rushlight.capture.tracing.traces import Trace
 from rushlight.errors import Origin, RushlightError, refusal
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import FakeTensorMode, pytree

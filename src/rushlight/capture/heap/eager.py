@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from rushlight.capture.heap import FoundMore, Snapshot
-from rushlight.capture.model import PythonModel
-from rushlight.capture.watching import Watcher, python_tracing
+from rushlight.capture.heap.python_model import PythonModel
+from rushlight.capture.heap.snapshots import FoundMore, Snapshot
+from rushlight.capture.heap.watching import Watcher, python_tracing
 from rushlight.graph.quiet import quiet
 from rushlight.graph.ties import identity
 from rushlight.graph.torch_internals import pytree

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
-from rushlight.capture.export_hooks import assume
+from rushlight.graph.torch_internals import assume
 
 
 def narrowed(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Interpreter
 from torch.fx.traceback import preserve_node_meta
 
-from rushlight.capture.heap import Heap, Snapshot, dotted
+from rushlight.capture.heap.snapshots import Heap, Snapshot, dotted
 from rushlight.errors import RushlightError
 from rushlight.graph.torch_internals import FakeTensorMode
 

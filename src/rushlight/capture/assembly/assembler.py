@@ -16,10 +16,12 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from rushlight.capture import refusals
-from rushlight.capture.counters import dtype_of
-from rushlight.capture.equivalence import Behaviours
-from rushlight.capture.heap import NUMBER_TYPES
-from rushlight.capture.machine import (
+from rushlight.capture.assembly.scopes import GraphScope, Results
+from rushlight.capture.assembly.variables import Key, ProgramVariable, key_of
+from rushlight.capture.heap.snapshots import NUMBER_TYPES
+from rushlight.capture.phases.equivalence import Behaviours
+from rushlight.capture.phases.knowledge import Phase
+from rushlight.capture.phases.machine import (
     Failure,
     Machine,
     StateTest,
@@ -30,10 +32,8 @@ from rushlight.capture.machine import (
     roots_of,
     steps_in,
 )
-from rushlight.capture.phases import Phase
-from rushlight.capture.scopes import GraphScope, Results
-from rushlight.capture.traces import Trace
-from rushlight.capture.variables import Key, ProgramVariable, key_of
+from rushlight.capture.tracing.counters import dtype_of
+from rushlight.capture.tracing.traces import Trace
 from rushlight.errors import Origin
 from rushlight.graph.operators import attribute_of
 from rushlight.graph.origins import origin_of

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from rushlight.capture.first_call import initial_value
-from rushlight.capture.machine import Machine
-from rushlight.capture.model import PythonModel
-from rushlight.capture.phases import Phase
-from rushlight.capture.traces import HeapSlot
+from rushlight.capture.heap.python_model import PythonModel
+from rushlight.capture.phases.first_call import initial_value
+from rushlight.capture.phases.knowledge import Phase
+from rushlight.capture.phases.machine import Machine
+from rushlight.capture.tracing.traces import HeapSlot
 
 PHASE = "rushlight.phase"
 """The state that says which phase a model is in, if it has several."""

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from torch.fx import Node
 
 from rushlight.capture import refusals
-from rushlight.capture.machine import (
+from rushlight.capture.phases.knowledge import Phase
+from rushlight.capture.phases.machine import (
     Failure,
     Machine,
     Transition,
@@ -14,9 +15,8 @@ from rushlight.capture.machine import (
     needed_nodes,
     roots_of,
 )
-from rushlight.capture.numbering import Numbering, ValueNumber
-from rushlight.capture.phases import Phase
-from rushlight.capture.traces import Trace
+from rushlight.capture.phases.numbering import Numbering, ValueNumber
+from rushlight.capture.tracing.traces import Trace
 from rushlight.errors import Origin
 from rushlight.graph.origins import origin_of
 

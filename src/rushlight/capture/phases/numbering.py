@@ -10,8 +10,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from rushlight.capture.containers import fingerprint
-from rushlight.capture.dependence import is_repeatable, operands_read, run_node
-from rushlight.capture.traces import Trace
+from rushlight.capture.tracing.dependence import is_repeatable, operands_read, run_node
+from rushlight.capture.tracing.traces import Trace
 from rushlight.graph.operators import arguments_of, attribute_of, is_pure, name_of
 from rushlight.graph.signature import inputs_of, stored_tensor
 
@@ -98,7 +98,7 @@ class Numbering:
 
     def _fold(self, node: Node, terms: Mapping[Node, ValueNumber]) -> ValueNumber | None:
         operands = (terms[each] for each in operands_read(node))
-        can_run = self._folds and is_repeatable(node) and "empty" not in name_of(node)
+        can_run = self._folds and is_repeatable(node)
         if not can_run or not all(term.is_known for term in operands):
             return None
         try:

@@ -1,0 +1,1 @@
+"""From that state machine to one `ExportedProgram` for each method."""

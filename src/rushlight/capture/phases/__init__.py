@@ -1,0 +1,1 @@
+"""Successive calls as a state machine, made as small as it can be."""
