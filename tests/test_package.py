@@ -49,4 +49,5 @@ def test_the_wheel_holds_every_file_and_runs_the_main_job(tmp_path):
 def test_one_file_imports_the_private_modules_of_torch():
     private = re.compile(r"(?m)^\s*(from|import) torch[\w.]*(\._| import .*\b_[a-z])")
     files = Path(rushlight.__file__).parent.rglob("*.py")
-    assert [file.name for file in files if private.search(file.read_text())] == ["torch_internals.py"]
+    importers = [file.name for file in files if private.search(file.read_text())]
+    assert importers == ["torch_internals.py"]

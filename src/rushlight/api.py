@@ -25,8 +25,8 @@ from rushlight.ir.printer import format_program
 from rushlight.progress import progress
 from rushlight.runtime.footprint import with_footprint
 from rushlight.runtime.loading import start
-from rushlight.runtime.selection import host_target
 from rushlight.runtime.model import Model
+from rushlight.runtime.selection import host_target
 from rushlight.targets import TARGETS, Target
 from rushlight.tosa.compiler import compile_to_tosa
 from rushlight.tosa.devices import Npu, npu_named

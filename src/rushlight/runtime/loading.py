@@ -7,7 +7,6 @@ from rushlight.bundle.manifest import Bundle
 from rushlight.errors import checked_path
 from rushlight.runtime.instance import Instance
 from rushlight.runtime.model import Model
-from rushlight.runtime.selection import host_target as host_target
 from rushlight.runtime.selection import runner_for
 
 

@@ -12,7 +12,7 @@ from rushlight.graph.operators import is_random, name_of, nodes_in, written_oper
 from rushlight.graph.torch_internals import HigherOrderOperator, outside_the_trace, pytree
 
 _FILLINGS = ("empty", "full", "ones", "zeros")
-_FILLED = {name for each in _FILLINGS for name in (f"aten::{each}_like", f"aten::new_{each}")} | {"aten::zero"}
+_FILLED = {name for each in _FILLINGS for name in (f"aten::{each}_like", f"aten::new_{each}")}
 
 
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
@@ -44,7 +44,7 @@ def run_node(node: Node, value_of: Callable[[Node], Any]) -> Any:
 
 
 def _takes_a_shape(node: Node) -> bool:
-    if name_of(node) not in _FILLED or not node.args:
+    if name_of(node) not in (*_FILLED, "aten::zero") or not node.args:
         return False
     return all(type(size) is int for size in node.all_input_nodes[0].meta["val"].shape)
 

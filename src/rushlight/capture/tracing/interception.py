@@ -22,7 +22,7 @@ from rushlight.capture.tracing.dependence import ancestry, constant_value, is_re
 from rushlight.capture.tracing.slices import narrowed
 from rushlight.graph import torch_internals
 from rushlight.graph.operators import written_operands
-from rushlight.graph.torch_internals import FakeTensor, pytree, write_mark
+from rushlight.graph.torch_internals import FakeTensor, pytree, schema_of, write_mark
 
 aten = torch.ops.aten
 _SHIFTS = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
@@ -107,7 +107,7 @@ class Interceptor(TorchFunctionMode):
                 copy = args[0].clone()  # the array may change before the program is built
             self.borrowed.append(record(overload, (copy,), {}))
             return self.borrowed[-1]
-        if overload._schema.is_mutable and args and type(args[0]) is torch.Tensor:
+        if schema_of(overload).is_mutable and args and type(args[0]) is torch.Tensor:
             raise unreachable_tensor(running_line())  # export would really write it
         result = record(overload, args, kwargs)
         if overload in _SHIFTS and not kwargs and type(args[1]) is int and _is_index(args[0]):
