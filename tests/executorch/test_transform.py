@@ -10,6 +10,7 @@ from executorch.exir.pass_base import (
     ExportPass,
     PassResult,
 )
+from executorch.exir.pass_manager import PassManager
 
 from rushlight import RushlightError, graph
 from tests.corpus.cases import indexed, noise
@@ -62,6 +63,12 @@ def transformed(route, program, functions):
         edge = exir.to_edge(program)
         passes = [HoldingTheProgram(each, edge.exported_program()) for each in functions]
         return edge.transform([ExportPass()] * (route != "held") + passes)
+    if route == "held in a PassManager":
+        edge = exir.to_edge(program)
+        passes = [HoldingTheProgram(each, edge.exported_program()) for each in functions]
+        return edge.transform(PassManager([ExportPass(), *passes]))
+    if route == "graph module in a PassManager":
+        return exir.to_edge(program).transform(PassManager([*map(Retracing, functions)]))
     if route == "held before lowering":
         passes = [HoldingTheProgram(each, program) for each in functions]
         return exir.to_edge_transform_and_lower(program, passes)
@@ -70,7 +77,16 @@ def transformed(route, program, functions):
 
 
 routes = pytest.mark.parametrize(
-    "route", ["held", "held after a retrace", "held before lowering", "graph module", "program"]
+    "route",
+    [
+        "held",
+        "held after a retrace",
+        "held before lowering",
+        "graph module",
+        "program",
+        "held in a PassManager",
+        "graph module in a PassManager",
+    ],
 )
 
 
@@ -104,6 +120,21 @@ def test_successive_passes_add_state(route):
     assert not source.state_dict
     expected = module_of(twice_summed, a=torch.zeros(4), b=torch.zeros(4))
     assert_runs_like(edge.to_executorch(), expected, noise(4))
+
+
+@routes
+def test_state_is_added_to_a_program_whose_outputs_a_retrace_renames(route):
+    def forward(self, x):
+        self.first.copy_(x.sin())
+        self.second.copy_(x.sin())
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    def summed(self, x):
+        return self.a.add_(torch.where(x.sum() > 0, x.sin(), x.cos()) + 2)
+
+    module = module_of(forward, first=torch.zeros(4), second=torch.zeros(4))
+    edge = transformed(route, export(module, (torch.ones(4),)), [accumulate("a")])
+    assert_runs_like(edge.to_executorch(), module_of(summed, a=torch.zeros(4)), noise(4))
 
 
 def cache_and_repeats():

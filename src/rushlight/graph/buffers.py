@@ -11,7 +11,7 @@ from rushlight.errors import RushlightError
 from rushlight.graph.aliases import Aliases
 from rushlight.graph.dialects import LIFTED_SCALAR
 from rushlight.graph.operators import outputs_of
-from rushlight.graph.pass_manager import public_pass
+from rushlight.graph.pass_manager import is_being_transformed, public_pass
 from rushlight.graph.signature import (
     check_counts,
     check_names,
@@ -51,6 +51,8 @@ def create_mutable_buffer(program: ExportedProgram, name: str, data: torch.Tenso
 @public_pass
 def create_buffer(program: ExportedProgram, name: str, data: torch.Tensor) -> Node:
     """Adds a buffer that holds a copy of `data` and is only read, and returns its placeholder."""
+    if is_being_transformed(program):  # an `ExportPass` renames nodes whenever it traces
+        rebuild_signature(program)
     check_names(program)
     _check_name(program, name)
     is_real = isinstance(data, torch.Tensor) and not isinstance(data, FakeTensor)

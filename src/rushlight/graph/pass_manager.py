@@ -3,7 +3,7 @@
 The manager works on a shallow copy of the program, and shows an `ExportPass` only its graph module.
 Such a pass can name the program that was given to `transform`, but the signature that must follow
 the graph is the copy's. ExecuTorch has no API for that copy, so it is read from the manager's frame
-on the call stack.
+on the call stack. The older `PassManager` makes no copy, so there the program itself is edited.
 """
 
 import inspect
@@ -24,6 +24,8 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _MANAGER = "executorch.exir.pass_manager", "ExportedProgramPassManager.__call__"
+_OLDER_MANAGER = "torch.fx.passes.infra.pass_manager", "PassManager.__call__"
+_OWN_CALL = __name__, "_run_on_current"
 _TRANSFORM_PROGRAM = "executorch.exir.program._program", "_transform_with_pass_manager"
 _LOWER = "executorch.exir.program._program", "to_edge_transform_and_lower"
 _TRANSFORM_METHODS = "executorch.exir.program._program", "EdgeProgramManager.transform"
@@ -40,7 +42,9 @@ def public_pass(
 
     @wraps(function)
     def run(program: Any, *args: Any, **kwargs: Any) -> Any:
-        current = _local(_MANAGER, "exported_program")
+        current = _current_program()
+        if current is not None and program is current:
+            _follow_older_manager(current)
         if current is not None and _stands_for(program, current):
             return _run_on_current(lambda each: function(each, *args, **kwargs), program, current)
         if not isinstance(program, ExportedProgram):
@@ -54,10 +58,25 @@ def public_pass(
     return cast(Any, run)  # type: ignore[no-any-return]
 
 
+def is_being_transformed(program: ExportedProgram) -> bool:
+    return program is _current_program()
+
+
 def allow_in_transform(operators: Iterable[Any]) -> None:
     """Makes a running `transform` accept these operators, which are outside the core set."""
     if (config := _local(_TRANSFORM_METHODS, "compile_config")) is not None:
         allow_non_core_operators(config, operators)
+
+
+def _current_program() -> Any:
+    """The program whose signature follows the graph during a transform, and otherwise None."""
+    return _local(_MANAGER, "exported_program") or _local(_TRANSFORM_PROGRAM, "self")
+
+
+def _follow_older_manager(current: ExportedProgram) -> None:
+    """That manager holds the newest graph module itself, unless a pass has just given us one."""
+    if _local(_MANAGER, "exported_program") is None and _local(_OWN_CALL, "given") is None:
+        _adopt_graph(current, _local(_OLDER_MANAGER, "module") or current.graph_module)
 
 
 def _stands_for(given: Any, current: ExportedProgram) -> bool:
