@@ -57,6 +57,26 @@ def in_a_branch(x):
     return take(x) + 0 * y
 
 
+def unread_in_a_branch(x):
+    def calls(x):
+        tick(x * 2)
+        torch.ops.effects.tick(x * 4)
+        note(x * 3)
+        return tick(x)
+
+    y = torch.cond(x.sum() > 0, calls, torch.neg, (x,))
+    return take(x) + 0 * y
+
+
+def unread_in_a_loop(x):
+    def body(n):
+        tick(x * 2)
+        return (n + 1,)
+
+    (n,) = torch.while_loop(lambda n: n < 3, body, (torch.zeros((), dtype=torch.int64),))
+    return take(x) + 0 * n
+
+
 def in_an_unread_loop(x):
     start = torch.zeros((), dtype=torch.int64)
     torch.while_loop(lambda n, y: n < 3, lambda n, y: (n + 1, tick(x)), (start, x))
@@ -77,6 +97,8 @@ PROGRAMS = {
     "writing to a temporary": (lambda x: (fill(x * 4), fill(x * 4), take(x))[2], 44),
     "on a constant": (lambda x: (note(torch.full((1,), 7.0)), take(x))[1], 7),
     "in a branch": (in_a_branch, 11),
+    "unread in a branch": (unread_in_a_branch, 2431),
+    "unread in a loop": (unread_in_a_loop, 222),
     "in a map": (
         lambda x: (control_flow.map(lambda _, x: tick(x), x.repeat(3), x), take(x))[1],
         111,

@@ -122,12 +122,22 @@ def tracing_buffers_ourselves() -> Iterator[None]:
 
 @contextmanager
 def keeping_regions() -> Iterator[None]:
-    """Stops export from deleting a nested branch or loop that is there only for what it writes."""
+    """Stops export from deleting a nested branch or loop that is there only for what it writes.
+
+    Within those, it also keeps each call of a custom operator whose result nothing reads.
+    """
+    was_impure = Node.is_impure
+
+    def is_impure(node: Node, *args: Any, **kwargs: Any) -> bool:
+        is_custom = isinstance(node.target, OpOverload) and node.target.namespace != "aten"
+        return is_custom or was_impure(node, *args, **kwargs)
+
     effectful = torch.fx.node._side_effectful_functions
     added = {higher_order.cond, higher_order.while_loop} - effectful
     effectful |= added
     try:
-        yield
+        with mock.patch.object(Node, "is_impure", is_impure):
+            yield
     finally:
         effectful -= added
 
