@@ -31,6 +31,14 @@ def test_tosa_has_the_stages_that_it_shares_with_c(tmp_path):
     assert stages(tmp_path)[-1] == f"ir-{pipeline.PASSES[-1].__name__}.txt"
 
 
+def test_a_dump_replaces_an_earlier_one_and_nothing_else(tmp_path):
+    (tmp_path / "00-notes.txt").touch()
+    for target in ("c", "tosa"):
+        rushlight.compile(torch.nn.ReLU(), (torch.ones(3),), target=target, dump=tmp_path)
+    passes = [f"ir-{each.__name__}.txt" for each in pipeline.PASSES]
+    assert stages(tmp_path) == ["notes.txt", "fx.txt", "ir.txt", *passes]
+
+
 class Everything(torch.nn.Module):
     def forward(self, x, row):
         mixed = torch.nn.functional.scaled_dot_product_attention(x, x, x).sort().values.cumsum(2)
