@@ -75,6 +75,8 @@ def compile(
         raise RushlightError(f"name must be a string, and got {name!r}.")
     if not isinstance(seed, int | None) or isinstance(seed, bool):
         raise RushlightError(f"seed must be an integer, and got {seed!r}.")
+    if isinstance(source, Model):
+        raise RushlightError("This model is compiled already. Compile its PyTorch module.")
     npu, dumped = _npu(target, delegate, vela), Dump(dump)
     user_code = gather_user_code(kernels)
     if delegate or target == tosa.TARGET:

@@ -2,15 +2,16 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rushlight.c.backend import UserCode
-from rushlight.errors import RushlightError
+from rushlight.errors import RushlightError, checked_path
 
 PathName = str | os.PathLike[str]
+_IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _HEADER_SUFFIXES = (".h", ".inc", ".inl")
 
 
@@ -34,8 +35,8 @@ def gather_user_code(kernels: Sequence[CKernel]) -> UserCode:
     for kernel in kernels:
         if not isinstance(kernel, CKernel):
             raise RushlightError(f"kernels must be a list of CKernel, and holds {kernel!r}.")
-        if not re.fullmatch(r"[A-Za-z_]\w*", kernel.symbol, re.ASCII):
-            raise RushlightError(f"The symbol {kernel.symbol!r} is not a C identifier.")
+        if not isinstance(symbol := kernel.symbol, str) or not _IDENTIFIER.fullmatch(symbol):
+            raise RushlightError(f"The symbol {symbol!r} is not a C identifier.")
     sources = _paths([kernel.sources for kernel in kernels])
     includes = _paths([kernel.include_dirs for kernel in kernels])
     for path in (*sources, *includes):
@@ -57,5 +58,6 @@ def gather_user_code(kernels: Sequence[CKernel]) -> UserCode:
 
 
 def _paths(groups: Sequence[Sequence[PathName]]) -> list[Path]:
-    listed = ([group] if isinstance(group, str | os.PathLike) else group for group in groups)
-    return list(dict.fromkeys(Path(path).resolve() for group in listed for path in group))
+    listed = (g if isinstance(g, Iterable) and not isinstance(g, str) else [g] for g in groups)
+    paths = (checked_path(path, "CKernel") for group in listed for path in group)
+    return list(dict.fromkeys(path.resolve() for path in paths))

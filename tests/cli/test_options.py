@@ -76,7 +76,9 @@ def test_a_limit_fails_the_compile_and_writes_nothing(
     assert command(*arguments, "64K").startswith("Wrote")
 
 
-@pytest.mark.parametrize("wrong", [["--stream", "4"], ["--max-ram", "lots"], ["--int8-io"]])
+@pytest.mark.parametrize(
+    "wrong", [["--stream", "4"], ["--max-ram", "lots"], ["--int8-io"], ["--inputs", "calls.npz"]]
+)
 def test_a_malformed_option_is_named(model, wrong, capfd):
     with pytest.raises(SystemExit, match="2"):
         main(["report", model, *wrong])

@@ -159,6 +159,7 @@ def test_operators_limit_the_conversion_and_give_custom_forms(chosen, expected):
     [
         (aten.add, "must be a list"),
         (["add"], "not an operator"),
+        ([[aten.sin, aten.sin_]], "is not an operator"),
         ([aten.mm], "No in-place form"),
         ([aten.unsqueeze], "No in-place form"),
         ({aten.sin.default: aten.cos.default}, "not an in-place form"),

@@ -165,6 +165,8 @@ def test_verify_allows_for_rounding_but_not_for_another_model():
         ([(torch.ones(1, 4),), (torch.ones(2, 4),)], {}, "In call 1"),
         ([(torch.full((1, 4), torch.nan),)], {}, "NaN"),
         ([(torch.ones(1, 4),)], {"keep_float": ["00"]}, "no such layer"),
+        ([(torch.ones(1, 4),)], {"keep_float": None}, "list of layers"),
+        ([(torch.ones(1, 4),), (torch.ones(1, 4).to_sparse(),)], {}, "dense"),
     ],
 )
 def test_bad_calibration_is_explained(calls, options, message):

@@ -211,11 +211,24 @@ def test_methods_share_their_state_and_weights():
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"name": 5}, "must be a string"), ({"kernels": [1]}, "of CKernel")]
+    ("options", "message"),
+    [
+        ({"name": 5}, "must be a string"),
+        ({"kernels": [1]}, "of CKernel"),
+        ({"kernels": [rushlight.CKernel("relu", torch.ops.aten.relu)]}, "not a C identifier"),
+        ({"kernels": [rushlight.CKernel("aten::relu", "relu", None)]}, "takes a path"),
+        ({"kernels": [rushlight.CKernel("aten::relu", "relu", [], [3])]}, "takes a path"),
+    ],
 )
 def test_a_bad_option_is_named(options, message):
     with pytest.raises(rushlight.RushlightError, match=message):
         rushlight.compile(torch.nn.ReLU(), (torch.ones(1),), **options)
+
+
+def test_a_compiled_model_is_no_source():
+    model = rushlight.compile(torch.nn.ReLU(), (torch.ones(1),))
+    with pytest.raises(RushlightError, match="compiled already"):
+        rushlight.compile(model, (torch.ones(1),))
 
 
 def test_a_constant_beyond_any_memory_is_a_clear_error():

@@ -100,6 +100,8 @@ def parse(arguments: Sequence[str]) -> Namespace:
     options = parser.parse_args(given)
     if "int8" in options and not options.int8 and (options.keep_float or options.int8_io):
         parser.error("--keep-float and --int8-io need --int8")
+    if options.command == "report" and options.inputs and not options.html:
+        parser.error("--inputs needs --html, whose page gives the cost of those calls")
     return options
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -45,8 +46,8 @@ def chosen_forms(operators: Operators) -> dict[OpOverload, OpOverload]:
             f"and is {operators!r}."
         )
     forms: dict[OpOverload, OpOverload] = {}
-    pairs = operators if isinstance(operators, Mapping) else dict.fromkeys(operators)
-    for operator, in_place in pairs.items():
+    pairs = operators.items() if isinstance(operators, Mapping) else zip(operators, repeat(None))
+    for operator, in_place in pairs:
         found = {
             overload: form
             for overload in overloads_of(operator)

@@ -32,6 +32,8 @@ def quantize(
     `named_modules` or `quantization_error` does. With `int8_io`, float inputs and outputs become
     int8 codes. The result's state is at its initial value.
     """
+    if not isinstance(keep_float, Iterable):
+        raise RushlightError(f"keep_float must be a list of layers' names, and is {keep_float!r}.")
     observers()
     register_quantized_operators()
     given = as_calls(calls)

@@ -62,6 +62,8 @@ def _fitted(number: int, node: Node, given: Any) -> Any:
             f"In call {number}, `{node.name}` must be {describe_value(traced)}, "
             f"and is {describe_value(value)}."
         )
+    if value.layout != torch.strided or value.is_meta:
+        raise RushlightError(f"In call {number}, `{node.name}` must be a dense tensor with data.")
     return value.detach().to(traced.dtype).contiguous()
 
 
