@@ -13,7 +13,7 @@ from tests.models import notebook
 PYTHON = """
 compile(source, args=(), kwargs=None, *, target='host', name=None, kernels=(), weights=None,
     weight_dtype='float32', delegate=None, vela=None, max_ram=None, max_flash=None, trust=False,
-    seed=None, dump=None)
+    seed=None, dump=None, threads=1)
 load(path)
 verify(model, source, calls, *, rtol=None, atol=None, trust=False)
 quantize(source, calls, *, keep_float=(), int8_io=False)
@@ -42,7 +42,8 @@ graph.buffer_aliases(program)
 """.replace("\n    ", " ").split("\n")[1:-1]
 
 COMPILE_OPTIONS = """--help --json --target --name --weights --weight-dtype --stream --int8
-    --keep-float --int8-io --delegate --vela --max-ram --max-flash --dump --trust --seed"""
+    --keep-float --int8-io --delegate --vela --max-ram --max-flash --dump --trust --seed
+    --threads"""
 FLAGS = {
     "compile": f"{COMPILE_OPTIONS} -o --output",
     "verify": f"{COMPILE_OPTIONS} --inputs --rtol --atol",
@@ -75,6 +76,15 @@ BOOK_OK = 0, BOOK_ERROR_INDEX = 1, BOOK_ERROR_DIVISION = 2, BOOK_ERROR_ASSERTION
 #define BOOK_STATE_CACHE_SIZE 24
 """.replace("\n    ", " ").split("\n")[1:-1]
 
+WITH_THREADS = """
+void *const *outputs); void *pool;
+    void (*parallel_for)(void *pool, int count, void (*task)(void *job, int n), void *job);
+    } book_context;
+int book_start_threads(book_context *context, int threads);
+void book_stop_threads(book_context *context);
+#define BOOK_THREADS 3
+""".replace("\n    ", " ").split("\n")[1:-1]
+
 
 @pytest.mark.parametrize("pinned", PYTHON)
 def test_a_function_keeps_its_parameters(pinned):
@@ -97,8 +107,11 @@ def test_a_command_keeps_its_flags(command, capsys):
     assert listed == {"-h", *FLAGS[command].split()}
 
 
-def test_the_header_keeps_its_declarations(tmp_path):
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_header_keeps_its_declarations(threads, tmp_path):
     module, calls = notebook()
-    rushlight.compile(module, calls[0], name="book", weights="external").save(tmp_path)
+    model = rushlight.compile(module, calls[0], name="book", weights="external", threads=threads)
+    model.save(tmp_path)
     header = " ".join(re.sub(r"/\*.*?\*/", "", (tmp_path / "book.h").read_text()).split())
     assert [line for line in DECLARATIONS if line not in header] == []
+    assert [line for line in WITH_THREADS if line in header] == WITH_THREADS * (threads > 1)

@@ -32,6 +32,8 @@ from rushlight.tosa.compiler import compile_to_tosa
 from rushlight.tosa.devices import Npu, npu_named
 from rushlight.tosa.partitioning import compile_with_delegate
 
+_MOST_THREADS = 1024
+
 
 def compile(
     source: Source | Methods,
@@ -50,6 +52,7 @@ def compile(
     trust: bool = False,
     seed: int | None = None,
     dump: str | os.PathLike[str] | None = None,
+    threads: int = 1,
 ) -> Model:
     """Compiles a model. Neither `source` nor the example arguments are changed.
 
@@ -65,6 +68,7 @@ def compile(
     `trust` allows a `.pt2` file whose loading may run code from it.
     With a `seed`, random operators draw from a generator that is part of the state.
     `dump` names a folder for what each stage of the compiler gives, as text.
+    `threads` is the most that one call may use. The results have the same bits for any number.
     """
     instruction_set = None if target == tosa.TARGET else _target(target)
     if weights not in (None, "embedded", "external"):
@@ -77,6 +81,7 @@ def compile(
         raise RushlightError(f"seed must be an integer, and got {seed!r}.")
     if isinstance(source, Model):
         raise RushlightError("This model is compiled already. Compile its PyTorch module.")
+    _check_threads(threads, instruction_set)
     npu, dumped = _npu(target, delegate, vela), Dump(dump)
     user_code = gather_user_code(kernels)
     if delegate or target == tosa.TARGET:
@@ -101,7 +106,9 @@ def compile(
         else:
             to_c = partial(
                 compile_to_c,
-                options=Options(name, instruction_set, weights, user_code, weight_dtype),
+                options=Options(
+                    name, instruction_set, weights, user_code, weight_dtype, threads=threads
+                ),
                 dump=dumped,
             )
             bundle = compile_with_delegate(program, npu, to_c) if delegate else to_c(program)
@@ -122,6 +129,22 @@ def _target(name: str) -> Target:
             f"There is no target {name!r}. Choose from: host, {', '.join(TARGETS)}, tosa."
         )
     return TARGETS[name]
+
+
+def _check_threads(threads: int, target: Target | None) -> None:
+    if type(threads) is not int or not 1 <= threads <= _MOST_THREADS:
+        raise RushlightError(
+            f"threads must be an integer from 1 to {_MOST_THREADS}, and got {threads!r}."
+        )
+    if threads > 1 and target is None:
+        raise RushlightError(
+            f"threads={threads} applies to C, and the device decides how TOSA runs. Leave it out."
+        )
+    if threads > 1 and target and target.cross and target.cross.board:
+        raise RushlightError(
+            f"threads={threads} needs several cores, and the target {target.name} is one. "
+            "Leave it out, or choose the target c and give the context your own parallel_for."
+        )
 
 
 def _npu(target: str, delegate: str | None, vela: str | None) -> Npu | None:

@@ -29,6 +29,8 @@ def link(source, folders, *extra, compiler="gcc"):
         manifest = json.loads((folder / "manifest.json").read_text())
         arguments += [f"-I{folder}", *TARGETS[manifest["target"]].flags]
         arguments += [folder / name for name in manifest["sources"]]
+        if manifest.get("threads", 1) > 1:
+            arguments += ["-pthread", folder / f"{manifest['name']}_threads.c"]
     program = main.with_suffix("")
     run(
         *COMPILERS[compiler],

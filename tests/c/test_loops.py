@@ -24,7 +24,7 @@ def run_backwards(monkeypatch, chooses):
         if not isinstance(each, For):
             return each
         each = replace(each, body=block(b, each.body))
-        if not chooses(each):
+        if each.trips == 1 or not chooses(each):
             return each
         reversed_loops.append(each)
         forwards = b.variable(each.variable.start, each.variable.stop)

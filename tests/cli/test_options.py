@@ -39,6 +39,11 @@ def test_stream_gives_the_delay_and_a_model_that_takes_chunks(command, model, tm
     assert command("verify", model, "--stream", "2:1").startswith("Matches PyTorch")
 
 
+def test_threads_reach_the_saved_folder(command, model, tmp_path):
+    command("compile", model, "--threads", "3", "-o", tmp_path / "out")
+    assert rushlight.load(tmp_path / "out").manifest.threads == 3
+
+
 def test_int8_reports_its_error_and_spares_a_named_layer(command, model, int8):
     every, spared = (
         command("report", model, *int8, *more, "--json")["quantization_error"]

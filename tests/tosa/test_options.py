@@ -17,6 +17,7 @@ WHOLE, DELEGATED = {"target": "tosa"}, {"delegate": "tosa"}
         (WHOLE, "weight_dtype", "int8"),
         (DELEGATED, "weight_dtype", "float16"),
         (WHOLE, "weights", "external"),
+        (WHOLE, "threads", 2),
         (WHOLE, "kernels", [rushlight.CKernel("aten::relu", "relu")]),
         (WHOLE, "max_ram", 1 << 20),
         (DELEGATED, "max_ram", 1 << 20),

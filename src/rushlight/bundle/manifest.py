@@ -97,6 +97,13 @@ class Manifest:
     quantized: bool = False
     tosa_files: tuple[TosaFile, ...] = ()
     """The file of each method on the target tosa, or of each partition with a delegate."""
+    threads: int = 1
+    """The most that one call may use."""
+
+    @property
+    def pool_file(self) -> str | None:
+        """The source of the optional pool of threads."""
+        return f"{self.name}_threads.c" if self.threads > 1 else None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self, dict_factory=_portable)

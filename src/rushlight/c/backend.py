@@ -8,9 +8,9 @@ from typing import Literal
 from rushlight.bundle.manifest import Bundle, Contents, Manifest, StoredState
 from rushlight.bundle.report import Report
 from rushlight.c.emit.accounting import arena_of, copies_of
-from rushlight.c.emit.build_files import cmake_file, source_files
+from rushlight.c.emit.build_files import cmake_file, pool_files, source_files
 from rushlight.c.emit.function_bodies import Emitter
-from rushlight.c.emit.header import header_text
+from rushlight.c.emit.header import POOL_NAMES, header_text
 from rushlight.c.emit.names import model_prefix
 from rushlight.c.emit.public_functions import PublicFunction, public_functions
 from rushlight.c.emit.renderer import KernelSet
@@ -54,6 +54,8 @@ class Options:
     user_code: UserCode = field(default_factory=UserCode)
     weight_dtype: WeightType = "float32"
     """How large float weights are stored. The arithmetic is float32 in any case."""
+    threads: int = 1
+    """The most that one call may use."""
 
 
 def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bundle:
@@ -62,7 +64,7 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
     offsets, state_bytes = lay_out_state([state.type for state in program.states])
     pool = ConstantPool(target)
     pool.share_tables(program)
-    functions = public_functions(program, offsets)
+    functions = public_functions(program, offsets, POOL_NAMES * (options.threads > 1))
     plans = [_plan(f, pool, dump if f.role == "method" else NO_DUMP) for f in functions]
     methods = [pair for pair in zip(functions, plans, strict=True) if pair[0].role == "method"]
 
@@ -70,7 +72,7 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
     large = pool.size > LARGEST_LITERAL_BYTES
     external = options.weights == "external" or (options.weights is None and large)
     storage = ExternalWeights(prefix) if external else EmbeddedWeights(prefix)
-    emitter = Emitter(kernels := KernelSet(target), storage)
+    emitter = Emitter(kernels := KernelSet(target), storage, options.threads)
     definitions = list(map(emitter.definition, functions, plans))
     code = "\n".join([*kernels.definitions(), *definitions])
     dump.write("loops.c", "\n".join, kernels.definitions())
@@ -88,6 +90,7 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
         ),
     )
     sizes = {"STATE_BYTES": state_bytes, "SCRATCH_BYTES": report.scratch_bytes, **storage.macros()}
+    sizes |= {"THREADS": options.threads} if options.threads > 1 else {}
     contents: dict[str, Contents] = {
         f"{prefix}.h": header_text(prefix, functions, sizes).encode(),
         **source_files(storage, target, kernels.headers, emitter.externals.values(), code),
@@ -107,7 +110,9 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
         include_dirs=options.user_code.include_dirs,
         weights_file=storage.external_file,
         weight_dtype=options.weight_dtype,
+        threads=options.threads,
     )
+    contents |= pool_files(manifest)
     contents |= {"CMakeLists.txt": cmake_file(manifest, target), **options.user_code.files}
     return Bundle(manifest, contents)
 

@@ -139,6 +139,7 @@ def _taking_a_model(parser: ArgumentParser) -> ArgumentParser:
         help="with --int8, leave this layer in float; may be repeated",
     )
     add("--int8-io", action="store_true", help="with --int8, take and give int8 codes")
+    add("--threads", type=int, default=1, metavar="N", help="the most that one call may use")
     add("--seed", type=int, metavar="N", help="compile random operators, to draw from this seed")
     add("--delegate", choices=["tosa"], help="move what TOSA supports out of the C")
     add("--vela", metavar="NPU", help="compile the TOSA for an NPU, as in ethos-u85-256")

@@ -40,13 +40,19 @@ def source_files(
     return {**{name: text.encode() for name, text in sources.items()}, **storage.files()}
 
 
+def pool_files(manifest: Manifest) -> dict[str, Contents]:
+    """The optional pool of threads, which is not among the model's own sources."""
+    text = included("model_threads.c").replace("@name@", manifest.name)
+    return {manifest.pool_file: text.encode()} if manifest.pool_file else {}
+
+
 def cmake_file(manifest: Manifest, target: Target) -> bytes:
     def quoted(paths: Iterable[str]) -> str:
         return " ".join(
             f"[==[{path}]==]" if set(path) & set(' $"\\;#()') else path for path in paths
         )
 
-    text = included("model.cmake")
+    text = included("model.cmake") + included("model_threads.cmake") * (manifest.threads > 1)
     for key, value in (
         ("name", manifest.name),
         ("flags", " ".join(FLOAT_FLAGS)),

@@ -38,7 +38,8 @@ _FAULTS = {
 class Emitter:
     """Gathers what the functions of one program need, as it writes them."""
 
-    def __init__(self, kernels: KernelSet, storage: WeightStorage) -> None:
+    def __init__(self, kernels: KernelSet, storage: WeightStorage, threads: int) -> None:
+        self.threads = threads
         self.prefix, self.kernels, self.storage = storage.prefix, kernels, storage
         self.sites: list[Site] = []
         self.uses: list[KernelUse] = []
@@ -127,11 +128,15 @@ class _Body:
             self.begin_step(KernelUse(self.function.subject, work.symbol, origin, 0, 0))
             self.external(work, kernel)
             return
-        invocation = self.emitter.kernels.invoke(work, self.places.__getitem__)
+        threads = self.emitter.threads if self.function.role == "method" else 1
+        invocation = self.emitter.kernels.invoke(work, self.places.__getitem__, threads)
         self.begin_step(kernel_use(self.function.subject, invocation, kernel))
-        call = f"{invocation.function}({', '.join(self.pointers(invocation.arguments, origin))})"
+        pointers = ", ".join(self.pointers(invocation.arguments, origin))
+        call = f"{invocation.function}({pointers})"
         if isinstance(work, Assertion):
             self.fail_if(call, _FAULTS[work.guard.fault], Site(origin, work.guard.message))
+        elif invocation.tasks > 1:
+            self.w.line(f"IN_PARALLEL({invocation.tasks}, {invocation.function}_task, {pointers});")
         else:
             self.w.line(f"{call};")
         self.has_written |= self.writes_persistent([kernel])

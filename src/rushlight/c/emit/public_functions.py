@@ -39,14 +39,16 @@ class PublicFunction:
     """The buffers whose memory the caller provides: arguments and state."""
 
 
-def public_functions(program: Program, offsets: Sequence[int]) -> list[PublicFunction]:
-    """`offsets` say where each state lies."""
+def public_functions(
+    program: Program, offsets: Sequence[int], reserved: Sequence[str] = ()
+) -> list[PublicFunction]:
+    """`offsets` say where each state lies. No method gets a name that is `reserved`."""
     places = [Place(STATE, offset) for offset in offsets]
     formats = list(enumerate(state.format for state in program.states))
     buffers = [(number, name) for number, each in formats for name in each.names]
     buffers += [(number, name) for number, each in formats for name in each.former_names]
     stems = distinct(name for _, name in buffers)
-    taken = ["reset", "state", "scratch", "status", "context", "weights"]
+    taken = ["reset", "state", "scratch", "status", "context", "weights", *reserved]
     taken += [f"{verb}_{stem}" for stem in stems for verb in ("get", "set")]
     names = distinct((method.name for method in program.methods), taken)
     functions = [

@@ -35,8 +35,10 @@ from rushlight.c.kernels.loop_ir import (
     Return,
     Statement,
     Store,
+    without_single_trips,
 )
 from rushlight.c.kernels.vectorisation import INTEGER_TYPES
+from rushlight.c.kernels.work_sharing import share_work
 from rushlight.c.schedule.steps import Assertion, Compute
 from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.program import Value
@@ -54,19 +56,26 @@ _STRUCTURES = {Form.MASK_ROW: "mask_row", Form.RUNNING_TOTAL: "rl_scan"}
 class Invocation:
     function: str
     arguments: tuple[Value | Weight, ...]
+    tasks: int = 1
+    """With several, it is called through its `_task`, which takes an array of pointers."""
 
 
 class KernelSet:
     def __init__(self, target: Target) -> None:
         self.target = target
+        self._entries: dict[str, str] = {}
         self.headers: set[str] = set()
         self._names: dict[tuple[str, str], str] = {}
         self._counts = Counter[str]()
 
-    def invoke(self, work: Generated, place_of: Callable[[Value], Hashable]) -> Invocation:
+    def invoke(
+        self, work: Generated, place_of: Callable[[Value], Hashable], threads: int
+    ) -> Invocation:
         kernel, family = build_kernel(work, self.target), family_of(work)
         checks = isinstance(work, Assertion)
         renderer = _Renderer(place_of, None if isinstance(work, Assertion) else work.output)
+        sharing = share_work(kernel, work, threads)
+        share = [f"idx {renderer.declare(edge)}" for edge in sharing.share] if sharing else []
         renderer.block(kernel.body)
         self.headers |= kernel.headers | renderer.headers
         small = (
@@ -75,16 +84,27 @@ class KernelSet:
             and prod(v.extent for v in work.variables) <= _SMALL_ELEMENTS
         )
         parameters = renderer.parameters.values()
-        listed = ", ".join(parameter.declaration for parameter in parameters) or "void"
+        listed = ", ".join([*(parameter.declaration for parameter in parameters), *share]) or "void"
         before = f"{'RL_SMALL_KERNEL' if small else 'RL_KERNEL'} {'int' if checks else 'void'}"
         key = before, f"({listed}) {{\n{renderer.w.text}}}\n"
         if key not in self._names:
             self._counts[family] += 1
             self._names[key] = f"{family}_{self._counts[family]}"
-        return Invocation(self._names[key], tuple(parameter.source for parameter in parameters))
+        name, sources = self._names[key], tuple(parameter.source for parameter in parameters)
+        if sharing:
+            self._entries[name] = _task_entry(name, len(sources))
+        return Invocation(name, sources, sharing.tasks if sharing else 1)
 
     def definitions(self) -> list[str]:
-        return [f"{before} {name}{after}" for (before, after), name in self._names.items()]
+        kernels = (f"{before} {name}{after}" for (before, after), name in self._names.items())
+        return [*kernels, *self._entries.values()]
+
+
+def _task_entry(kernel: str, pointers: int) -> str:
+    """Gives every kernel that threads share the same type. Only its first pointer is written to."""
+    listed = ", ".join(["(void *)(uintptr_t)p[0]", *(f"p[{n}]" for n in range(1, pointers))])
+    opening = f"static void {kernel}_task(const void *const *p, idx first, idx stop)"
+    return f"{opening} {{\n    {kernel}({listed}, first, stop);\n}}\n"
 
 
 @dataclass(frozen=True)
@@ -116,7 +136,7 @@ class _Renderer:
     def block(self, statements: Sequence[Statement]) -> None:
         """Drops each index that nothing in the block reads, of which C would warn."""
         outer, indices = self.counts.copy(), []
-        for statement in statements:
+        for statement in without_single_trips(statements):
             self.statement(statement)
             if isinstance(statement, Let) and isinstance(statement.name, Variable):
                 indices.append((self.w.last_line, self.names[statement.name]))

@@ -67,16 +67,12 @@ class KernelBuilder:
     def loop(
         self, variable: Variable, step: int = 1, bounds: Bounds | None = None, *, parallel: bool
     ) -> Iterator[Index]:
-        """By default over the variable's whole range. A single trip needs no loop."""
-        start, stop = bounds or (ZERO + variable.start, ZERO + variable.stop)
+        """By default over the variable's whole range."""
+        whole = ZERO + variable.start, ZERO + variable.stop
+        start, stop = bounds if bounds and variable.extent != 1 else whole
         with self.scope() as body:
             yield variable.index
-        if variable.extent == 1:
-            self.emit(*body)
-        elif (stop - start).bounds[1] <= step:
-            self.emit(Let(variable, start), *body)
-        else:
-            self.emit(For(variable, start, stop, step, parallel, body))
+        self.emit(For(variable, start, stop, step, parallel, body))
 
     def each(self, stop: int, *, parallel: bool) -> AbstractContextManager[Index]:
         """A loop from zero, whose variable is the value of the `with`."""

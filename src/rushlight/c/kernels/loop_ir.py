@@ -3,7 +3,7 @@
 Its operands are index expressions in which every `When` and `Reduction` has become statements.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -70,7 +70,8 @@ class For:
     """Runs the body for each value in `range(start, stop, step)`.
 
     The trips of a parallel loop are independent. They can run in any order, or at once on threads
-    that each have a copy of the arrays on the stack. A vectorised loop steps by the vector's width.
+    that each have a copy of the arrays on the stack. So can parallel loops that follow one another.
+    A vectorised loop steps by the vector's width.
     """
 
     variable: Variable
@@ -79,6 +80,11 @@ class For:
     step: int
     parallel: bool
     body: Sequence["Statement"]
+
+    @property
+    def trips(self) -> int:
+        """The most that it can make."""
+        return max(-(-(self.stop - self.start).bounds[1] // self.step), 1)
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,16 @@ Statement = Let | Store | For | IfThenElse | Return | Intrinsic
 
 def call(name: str, *arguments: Argument) -> Intrinsic:
     return Intrinsic(name, arguments)
+
+
+def without_single_trips(statements: Sequence[Statement]) -> Iterator[Statement]:
+    """Puts the body in place of each loop that makes one trip."""
+    for each in statements:
+        if isinstance(each, For) and each.trips == 1:
+            yield from [Let(each.variable, each.start)] * (each.variable.extent != 1)
+            yield from without_single_trips(each.body)
+        else:
+            yield each
 
 
 def offset_of(array: Local, position: Index) -> Address:

@@ -22,6 +22,8 @@ def entry_header(manifest: Manifest) -> bytes:
     w.lines(f'#include "{manifest.name}.h"', "")
     for part in ("context", "state", "scratch"):
         w.line(f"typedef {manifest.name}_{part} rl_{part};")
+    if manifest.pool_file:
+        w.lines(*(f"#define rl_{v}_threads {manifest.name}_{v}_threads" for v in ("start", "stop")))
     with w.block("static inline int rl_reset_frame(void *const *frame)"):
         w.line(f"return {manifest.name}_reset(frame[0], frame[1]);")
     with w.block("static inline int rl_call_frame(int method, void *const *frame)"):

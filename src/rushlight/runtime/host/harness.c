@@ -92,6 +92,11 @@ EXPORTED void rl_describe_delegate(rl_context *context, void *hook) {
     context->delegate = run_partition, context->user = hook;
 }
 
+#ifdef rl_start_threads
+EXPORTED int rl_open_pool(rl_context *context, int threads) { return rl_start_threads(context, threads); }
+EXPORTED void rl_close_pool(rl_context *context) { rl_stop_threads(context); }
+#endif
+
 EXPORTED int rl_reset(void *const *frame) { return rl_reset_frame(frame); }
 
 /* Everything is in one array, since ctypes charges for each argument: the method's number, the size

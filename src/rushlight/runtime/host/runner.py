@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_void_p
 from functools import cached_property
@@ -48,12 +49,24 @@ class HostRunner(Runner):
         if self._delegate:
             context = c_void_p(self._context.ctypes.data)
             self._library.rl_describe_delegate(context, self._delegate.hook)
+        if bundle.manifest.pool_file:
+            self._open_pool()
+
+    def _open_pool(self) -> None:
+        """Its threads start with the first call that needs them, and end with the runner."""
+        context = self._context.ctypes.data_as(c_void_p)  # which keeps the array alive
+        if self._library.rl_open_pool(context, self.bundle.manifest.threads):
+            raise MemoryError
+        # At exit, a daemon thread may still be inside a call.
+        weakref.finalize(self, self._library.rl_close_pool, context).atexit = False
 
     def _load(self, *extra_flags: str) -> ctypes.CDLL:
         harness = files(__package__).joinpath("harness.c").read_bytes()
         needed, sources = build_inputs(self.bundle, harness)
         flags = [*C_FLAGS, *TARGETS[self.bundle.manifest.target].flags, *extra_flags]
         flags += ["-shared", "-fPIC", "-fvisibility=hidden", signals.CHECK_IN_LOOPS]
+        if pool := self.bundle.manifest.pool_file:
+            sources += ["-pthread", f"./{pool}"]
         path = build(host_compiler(), [*flags, *sources, "-lm"], needed, ".so")
         try:
             library = ctypes.CDLL(str(path))
