@@ -9,17 +9,10 @@ from rushlight.frontend.context import LoweringContext
 from rushlight.frontend.rules.strides import put_strided, take_strided
 from rushlight.frontend.tensors import HALVES, Complex, Unsupported, dtype_name, element_type
 from rushlight.graph.operators import overload_of
-from rushlight.graph.torch_internals import HigherOrderOperator, OpOverload, pytree, schema_of
+from rushlight.graph.torch_internals import OpOverload, pytree, schema_of
 from rushlight.ir import kinds
 from rushlight.ir.program import Value
 from rushlight.ir.types import TensorType
-
-_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2")
-
-
-def is_wrapper(target: Any) -> bool:
-    """Whether it is the functional form of a custom operator that writes to its arguments."""
-    return isinstance(target, HigherOrderOperator) and target.name() in _WRAPPERS
 
 
 def missing_kernel(name: str = "") -> Unsupported:

@@ -29,7 +29,14 @@ from rushlight.frontend.tensors import (
     to_torch,
     torch_dtype_of,
 )
-from rushlight.graph.operators import arguments_of, is_pure, is_random, name_of, overload_of
+from rushlight.graph.operators import (
+    WRAPPERS,
+    arguments_of,
+    is_pure,
+    is_random,
+    name_of,
+    overload_of,
+)
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import HigherOrderOperator, OpOverload, higher_order, pytree
 from rushlight.ir.builder import Builder
@@ -104,7 +111,7 @@ class Interpreter(LoweringContext):
             return args[0][args[1]]
         if any(items[source] is _LEFT_OUT for source in node.all_input_nodes):
             raise Unsupported
-        if target in self.kernels or custom_operators.is_wrapper(target):
+        if target in self.kernels or target in WRAPPERS:
             return custom_operators.lower_call(self, node, self.tensors(args), self.tensors(kwargs))
         if target is higher_order.with_effects:
             return self._call_in_order(node, items)

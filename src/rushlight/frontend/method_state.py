@@ -10,9 +10,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from rushlight.errors import RushlightError
 from rushlight.frontend.ports import own_type
-from rushlight.frontend.tensors import Unsupported, dtype_name, element_type, same_contents
+from rushlight.frontend.tensors import Unsupported, element_type, same_contents
 from rushlight.graph import buffer_aliases
 from rushlight.graph.ties import FORMER_NAMES
+from rushlight.graph.values import describe_value
 from rushlight.ir.program import State
 from rushlight.ir.state_format import StateFormat
 
@@ -64,7 +65,9 @@ def _state(
     ]
     for method, other in others:
         if (first.dtype, first.shape) != (other.dtype, other.shape):
-            clash = f"is {_describe(first)} in `{owner}` but {_describe(other)} in `{method}`"
+            clash = (
+                f"is {describe_value(first)} in `{owner}` but {describe_value(other)} in `{method}`"
+            )
         elif not same_contents(first, other):
             clash = f"has different initial values in `{owner}` and `{method}`"
         else:
@@ -89,7 +92,3 @@ def _state(
         former_names=tuple(former[name] for name in names if name in former),
     )
     return State(form, initial)
-
-
-def _describe(tensor: torch.Tensor) -> str:
-    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"

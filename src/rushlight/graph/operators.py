@@ -30,6 +30,9 @@ _UNDECLARED_VIEWS = {
 }
 """These can return an operand's memory, though neither schema nor tags say so."""
 
+WRAPPERS = (higher_order.auto_functionalized, higher_order.auto_functionalized_v2)
+"""The functional forms of a custom operator that writes to its arguments."""
+
 _KNOWN_NAMESPACES = ("", "aten", "prims", "dim_order_ops", "quantized_decomposed")
 _STATISTICS_FLAGS = ("training", "use_input_stats")
 
@@ -154,8 +157,7 @@ def is_random(node: Node) -> bool:
 def calls_custom_operator(node: Node) -> bool:
     """Whether `node` or its regions call a custom operator, which may have hidden effects."""
     inner = (each for region in regions_of(node) for each in region.graph.nodes)
-    wrappers = (higher_order.auto_functionalized, higher_order.auto_functionalized_v2)
-    custom = node.target in wrappers or name_of(node).partition("::")[0] not in _KNOWN_NAMESPACES
+    custom = node.target in WRAPPERS or name_of(node).partition("::")[0] not in _KNOWN_NAMESPACES
     return custom or any(map(calls_custom_operator, inner))
 
 
@@ -171,10 +173,7 @@ def is_pure(node: Node) -> bool:
     if isinstance(node.target, HigherOrderOperator):
         regions = regions_of(node)
         if not regions:
-            return node.target in (
-                higher_order.auto_functionalized,
-                higher_order.auto_functionalized_v2,
-            )
+            return node.target in WRAPPERS
         calls = (each for region in regions for each in region.graph.nodes)
         return all(is_pure(each) for each in calls if each.op == "call_function")
     return getattr(node.target, "__module__", "") in ("_operator", "math") or (

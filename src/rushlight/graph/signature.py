@@ -129,6 +129,10 @@ def inputs_of(program: ExportedProgram) -> dict[Node, InputSpec]:
     return dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
 
 
+def user_inputs(program: ExportedProgram) -> list[Node]:
+    return [node for node, spec in inputs_of(program).items() if spec.kind is InputKind.USER_INPUT]
+
+
 def destinations(program: ExportedProgram) -> dict[int, Node]:
     """The placeholder that each mutation output is written back to, by the output's position."""
     placeholders = {

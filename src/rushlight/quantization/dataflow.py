@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from rushlight.graph.operators import is_pure, nodes_in, outputs_of, overload_of, regions_of
-from rushlight.graph.signature import destinations, inputs_of, stored_tensor
+from rushlight.graph.signature import destinations, inputs_of, stored_tensor, user_inputs
 from rushlight.graph.torch_internals import higher_order, pytree
 
 CAPTURED_AT: dict[Any, int] = {
@@ -30,10 +29,6 @@ def nodes_in_order(module: GraphModule) -> Iterator[Node]:
         for region in regions_of(node):
             yield from nodes_in_order(region)
         yield node
-
-
-def placeholders_of(module: GraphModule) -> list[Node]:
-    return [node for node in module.graph.nodes if node.op == "placeholder"]
 
 
 def reachable(starts: Iterable[Node], following: Callable[[Node], Iterable[Node]]) -> set[Node]:
@@ -54,7 +49,7 @@ class Dataflow:
         self.nodes = list(nodes_in_order(program.graph_module))
         outputs, specs = outputs_of(program.graph), inputs_of(program)
         writes = destinations(program)
-        self.inputs = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
+        self.inputs = user_inputs(program)
         self.outputs = nodes_in([node for at, node in enumerate(outputs) if at not in writes])
         self.states = [node for node in writes.values() if node not in self.inputs]
         self.mutated_inputs = [node for node in writes.values() if node in self.inputs]
@@ -117,11 +112,11 @@ class Dataflow:
         producers = regions[-1:] if loops else regions
         results = [outputs_of(region.graph) for region in producers]
         for region in regions:
-            for at, node in enumerate(placeholders_of(region)):
+            for at, node in enumerate(region.graph.find_nodes(op="placeholder")):
                 self.links[node] = nodes_in([operands[at], *results[0][: len(starts)][at : at + 1]])
                 if at >= len(operands) - captured and isinstance(operands[at], Node):
                     self._captured[node] = operands[at]
-        self.carries += placeholders_of(regions[-1])[: len(starts)]
+        self.carries += regions[-1].graph.find_nodes(op="placeholder")[: len(starts)]
         if call.target is higher_order.while_loop:
             self.tests += outputs_of(regions[0].graph)
         for user in call.users:

@@ -15,7 +15,7 @@ from rushlight.graph.origins import copy_origin
 from rushlight.graph.signature import destinations, inputs_of, rebuild_signature
 from rushlight.graph.torch_internals import reserve_names, update_program
 from rushlight.graph.values import fake_mode_of, set_value
-from rushlight.quantization.dataflow import CAPTURED_AT, nodes_in_order, placeholders_of
+from rushlight.quantization.dataflow import CAPTURED_AT, nodes_in_order
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -97,7 +97,7 @@ class ProgramEditor:
                 program.graph.erase_node(node)
                 self._tensors.pop(str(spec.target), None)
                 constants.pop(str(spec.target), None)
-        specs = [self._specs[node] for node in placeholders_of(program.graph_module)]
+        specs = [self._specs[node] for node in program.graph.find_nodes(op="placeholder")]
         signature = ExportGraphSignature(specs, program.graph_signature.output_specs)
         update_program(
             program, graph_signature=signature, state_dict=self._tensors, constants=constants
@@ -114,7 +114,7 @@ def _placeholder(graph: Graph, name: str) -> Node:
 def _drop_unused_operands(call: Node) -> None:
     at = CAPTURED_AT[call.target]
     operands = list(list[Any](call.args)[at])
-    inner = [placeholders_of(region) for region in regions_of(call)]
+    inner = [region.graph.find_nodes(op="placeholder") for region in regions_of(call)]
     kept = []
     for place, operand in enumerate(operands, -len(operands)):
         if any(nodes[place].users for nodes in inner):

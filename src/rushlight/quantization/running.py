@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from rushlight.errors import RushlightError
 from rushlight.graph.operators import attribute_of
 from rushlight.graph.quiet import first_line
-from rushlight.graph.signature import destinations, inputs_of, stored_tensor
+from rushlight.graph.signature import destinations, inputs_of, stored_tensor, user_inputs
 from rushlight.graph.torch_internals import pytree
 from rushlight.graph.values import describe_value
 
@@ -36,8 +36,7 @@ def as_calls(calls: Any) -> list[tuple[Any, ...]]:
 
 def flat_inputs(program: ExportedProgram, calls: Sequence[Sequence[Any]]) -> list[list[Any]]:
     """For each call, the values of the program's inputs, checked against what it was traced on."""
-    specs = inputs_of(program)
-    nodes = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
+    nodes = user_inputs(program)
     found = []
     for number, call in enumerate(calls):
         leaves = pytree.tree_leaves(call)
@@ -73,7 +72,7 @@ def run(
     """Yields the flat results of each call, from the initial state. It changes no argument."""
     specs, writes = inputs_of(program), destinations(program)
     held = {node: stored_tensor(program, spec) for node, spec in specs.items()}
-    inputs = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
+    inputs = user_inputs(program)
     kinds = [spec.kind for spec in program.graph_signature.output_specs]
     for number, call in enumerate(calls):
         held.update(zip(inputs, call, strict=True))

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from rushlight.capture import Source, capture
@@ -20,7 +19,7 @@ from rushlight.graph.dead_code import remove_dead_code
 from rushlight.graph.operators import name_of, outputs_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.quiet import quiet
-from rushlight.graph.signature import destinations, inputs_of, set_outputs
+from rushlight.graph.signature import destinations, inputs_of, set_outputs, user_inputs
 from rushlight.graph.torch_internals import pytree
 from rushlight.graph.values import set_value
 from rushlight.streaming import recurrence, windows
@@ -69,8 +68,7 @@ def _total_stride(whole: ExportedProgram, axis: Axes) -> int:
 
 
 def _stream(program: ExportedProgram, axis: Axes, chunk: int) -> tuple[ExportedProgram, Any]:
-    specs = inputs_of(program)
-    inputs = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
+    inputs = user_inputs(program)
     axes, editor = _axes_of_time(inputs, axis), StreamEditor(program)
     chunks: dict[Node, Chunk] = {}
     calls = [node for node in program.graph.nodes if node.op == "call_function"]
