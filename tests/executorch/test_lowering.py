@@ -231,7 +231,6 @@ def methods_over_one_state():
 
 
 @pytest.mark.parametrize("route", ["ATen", "edge", "delegated"])
-@torch.no_grad()
 def test_methods_share_their_state(route):
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
