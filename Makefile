@@ -31,7 +31,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# OpenVINO's only dependency that we lack is its telemetry.
 bench: setup
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps openvino
 	$(BIN)/python -m benchmarks.peers $(WORKLOADS)
 
 bench-scaling: setup

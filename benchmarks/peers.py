@@ -12,7 +12,6 @@ import copy
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,6 +21,8 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import workloads
 from benchmarks.tools import TOOLS, Runner
 from benchmarks.variations import VARIATIONS
+
+TURNS = 5
 
 
 @dataclass
@@ -45,7 +46,7 @@ def check(runner: Runner, module, calls) -> None:
             np.testing.assert_allclose(np.asarray(mine), theirs.numpy(), rtol=1e-3, atol=1e-4)
 
 
-def microseconds(runner: Runner, calls, seconds: float = 0.5) -> float:
+def microseconds(runner: Runner, calls, seconds: float = 0.2) -> float:
     """Mean time of a call in the fastest pass over all the calls."""
     prepared = [tuple(map(runner.convert, args)) for args in calls]
     best, deadline, passes = float("inf"), time.perf_counter() + seconds, 0
@@ -57,9 +58,10 @@ def microseconds(runner: Runner, calls, seconds: float = 0.5) -> float:
     return best / len(calls) * 1e6
 
 
-def overhead(build: Callable[..., Runner]) -> float:
+def overheads() -> dict[str, float]:
     calls = [(torch.zeros(1),)] * 64
-    return microseconds(build(torch.nn.ReLU().eval(), calls[0]), calls, 0.2)
+    runners = {tool: build(torch.nn.ReLU().eval(), calls[0]) for tool, build in TOOLS.items()}
+    return take_turns(runners, calls, dict.fromkeys(TOOLS, 0.0))
 
 
 def measure(name: str, recipe: workloads.Recipe, idle: dict[str, float]) -> Row:
@@ -75,12 +77,19 @@ def measure(name: str, recipe: workloads.Recipe, idle: dict[str, float]) -> Row:
                 raise
             reason = str(error).strip().split("\n")[0][:80]
             print(f"{name}: {tool} fails: {type(error).__name__} {reason}", file=sys.stderr)
-    for tool, runner in runners.items():
-        net = microseconds(runner, calls) - idle[tool]
-        row.times[tool] = max(net, runner.native_microseconds(calls))
-        if runner.ram:
-            row.ram[tool] = runner.ram
+    row.times = take_turns(runners, calls, idle)
+    row.ram = {tool: runner.ram for tool, runner in runners.items() if runner.ram}
     return row
+
+
+def take_turns(runners: dict[str, Runner], calls, idle: dict[str, float]) -> dict[str, float]:
+    """The best net time of each tool. In turns, a slow spell of the machine hits no tool alone."""
+    best = dict.fromkeys(runners, float("inf"))
+    for _ in range(TURNS):
+        for tool, runner in runners.items():
+            net = microseconds(runner, calls) - idle[tool]
+            best[tool] = min(best[tool], max(net, runner.native_microseconds(calls)))
+    return best
 
 
 def line(name: str, row: Row) -> str:
@@ -119,7 +128,7 @@ def main() -> None:
     names = options.names or (VARIATIONS if options.variations else workloads.ALL)
 
     torch.set_num_threads(1)
-    idle = {tool: overhead(build) for tool, build in TOOLS.items()}
+    idle = overheads()
     print("Binding overhead, us:", ", ".join(f"{tool} {us:.1f}" for tool, us in idle.items()))
     headings = ["Microseconds", *TOOLS, "Speed-up", "Our RAM", "ExecuTorch's plan"]
     print(f"| {' | '.join(headings)} |\n| --- {'| ---: ' * (len(headings) - 1)}|")

@@ -77,25 +77,58 @@ class StateAsArguments(torch.nn.Module):
         )
 
 
-def onnxruntime(module, args) -> Runner:
-    import onnxruntime as ort
-
+def to_onnx(module, args) -> tuple[bytes, list]:
+    """The file's bytes, and the initial value of the state, which leads its inputs and outputs."""
     keep = torch.export.default_decompositions()
     for op in (torch.ops.aten.linear, torch.ops.aten.scaled_dot_product_attention):
         keep.pop(op.default, None)
     wrapped = StateAsArguments(export(module, args).run_decompositions(keep)).eval()
     state = [wrapped.tensors[name] for name in wrapped.names]
     model = torch.onnx.export(wrapped, (*state, *args), dynamo=True, verbose=False).model_proto
+    return model.SerializeToString(), [tensor.numpy() for tensor in state]
+
+
+def onnxruntime(module, args) -> Runner:
+    import onnxruntime as ort
+
+    model, held = to_onnx(module, args)
     options = ort.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
-    session = ort.InferenceSession(model.SerializeToString(), options)
+    session = ort.InferenceSession(model, options)
     names = [value.name for value in session.get_inputs()]
-    held = [tensor.numpy() for tensor in state]
 
     def step(*inputs):
         results = session.run(None, dict(zip(names, (*held, *inputs), strict=True)))
         held[:] = results[: len(held)]
         return results[len(held) :]
+
+    return Runner(step, torch.Tensor.numpy)
+
+
+def openvino(module, args) -> Runner:
+    """It keeps the state itself, which is its fastest way."""
+    import openvino as ov
+    from openvino.passes import MakeStateful, Manager
+
+    data, state = to_onnx(module, args)
+    core = ov.Core()
+    model = core.read_model(data)
+    pairs = list(zip(model.get_parameters(), model.get_results(), strict=False))[: len(state)]
+    initial = {
+        parameter.friendly_name + result.friendly_name: value
+        for (parameter, result), value in zip(pairs, state, strict=True)
+    }
+    if pairs:
+        manager = Manager()
+        manager.register_pass(MakeStateful(pairs))
+        manager.run_passes(model)
+    settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    for variable in request.query_state():
+        variable.state = ov.Tensor(initial[variable.name])
+
+    def step(*inputs):
+        return request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
 
     return Runner(step, torch.Tensor.numpy)
 
@@ -120,5 +153,6 @@ TOOLS: dict[str, Callable[..., Runner]] = {
     "ExecuTorch": lambda module, args: executorch(module, args, xnnpack=False),
     "with XNNPACK": lambda module, args: executorch(module, args, xnnpack=True),
     "ONNX Runtime": onnxruntime,
+    "OpenVINO": openvino,
     "AOTInductor": aot_inductor,
 }
