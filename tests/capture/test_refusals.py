@@ -68,22 +68,30 @@ def counter_as_text(self, x, mended):
     return x * (1 + (self.at > 9) if mended else len(str(self.at)))
 
 
-@refused(r"`self\.time` changes.*self\.time > 1", time=float, steps=int)
-def float_in_a_test(self, x, mended):
-    self.steps += 1
+@refused(r"`self\.at` changes.*self\.gains\[self\.at\]", gains=lambda: [0.5, 2.0, 3.0], at=int)
+def counter_whose_error_the_model_catches(self, x, mended):
+    self.at += 1  # here
     if mended:
-        return x * 1 if self.steps > 10 else -x
-    self.time += 0.1  # here
-    return x * 1 if self.time > 1 else -x
+        return x * torch.tensor([*self.gains, 1.0])[min(self.at, 3)]
+    try:
+        return x * self.gains[self.at]
+    except Exception:
+        return x * 1
 
 
-@refused(r"`self\.seed` is multiplied.*int64 tensor", seed=lambda: 1, held=lambda: torch.tensor(1))
-def counter_that_outgrows_int64(self, x, mended):
+@refused("generator of its own.*Leave out")
+def own_generator(self, x, mended):
+    options = {} if mended else {"generator": torch.Generator().manual_seed(0)}
+    return x + torch.randn(3, **options) * 0  # here
+
+
+@refused(r"`\.grad`.*attribute", weight=X.clone, total=int)
+def gradient_as_state(self, x, mended):
     if mended:
-        self.held = self.held * 6364136223846793005 % 1000000007
-        return x * (self.held % 3)
-    self.seed = self.seed * 6364136223846793005 % 1000000007  # here
-    return x * (self.seed % 3)
+        self.total = self.total + x
+        return self.total
+    self.weight.grad = x * 1 if self.weight.grad is None else self.weight.grad + x  # here
+    return self.weight.grad
 
 
 @refused(r"`self\.array` changes.*in a tensor", array=lambda: np.zeros(3), held=X.clone)
@@ -162,12 +170,6 @@ def clock(self, x, mended):
 @refused("two calls from the same state differ")
 def entropy(self, x, mended):
     return x * (x[0] if mended else int.from_bytes(os.urandom(4)))  # here
-
-
-@refused(r"t\.item\(\)", gain=lambda: torch.tensor(1.0))
-def state_read_as_a_float(self, x, mended):
-    self.gain.mul_(0.5)
-    return x * (self.gain.item() if mended else float(self.gain))  # here
 
 
 @refused(r"torch\.where for an `if`", total=X.clone)
@@ -273,6 +275,58 @@ def test_a_slice_beyond_the_cache_is_an_error_with_the_state_intact():
     assert model.run([(X,)] * 3) == [3, 6, 9]
     with pytest.raises(RushlightError, match="state is as it was"):
         model(X)
+
+
+def test_an_integer_that_outgrows_int64_is_an_error():
+    def forward(self, x):
+        self.a, self.b = self.b, self.a + self.b
+        return x * (self.a % 7)
+
+    model, module = (make(holding(forward, a=1, b=2)) for make in (compiled, lambda m: m))
+    close(model.run([(X,)] * 85), [module(X) for _ in range(85)])
+    with pytest.raises(RushlightError, match="outgrown its 64 bits"):
+        model.run([(X,)] * 10)
+
+
+def compiled(module, **options):
+    return rushlight.compile(module, (X,), **options)
+
+
+def test_an_object_that_a_memoised_function_keeps():
+    @functools.cache
+    def kept():
+        return types.SimpleNamespace(calls=0, ones=torch.ones(3))
+
+    def forward(self, x):
+        kept().calls += 1
+        return x * kept().ones if kept().calls < 10 else -x
+
+    with pytest.raises(RushlightError, match=r"(?s)in kept: calls change.*attribute"):
+        compiled(holding(forward))
+    assert (kept().calls, type(kept().ones)) == (0, torch.Tensor)
+
+
+def test_many_tests_of_counters_are_refused_and_the_advice_works():
+    def model(wrap):
+        def forward(self, x):
+            for number, length in enumerate((2, 3, 5, 7, 11)):
+                self.heads[number] = wrap(self.heads[number] + 1, length)
+            return x * sum(self.heads)
+
+        return holding(forward, heads=[0] * 5), noise(3, calls=12)
+
+    with pytest.raises(RushlightError, match=r"(?s)too many times.*% length"):
+        compiles_like_eager(lambda: model(lambda at, length: 0 if at == length else at))
+    compiles_like_eager(lambda: model(lambda at, length: at % length))
+
+
+def test_tosa_refuses_a_python_float_by_name():
+    def forward(self, x):
+        self.time += 0.1
+        return x * self.time
+
+    with pytest.raises(RushlightError, match=r"(?s)in forward.*needs float64"):
+        compiled(holding(forward, time=0.0), target="tosa")
 
 
 def test_a_deep_chain_of_objects_compiles():

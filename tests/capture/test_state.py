@@ -40,6 +40,12 @@ def test_other_targets(name, target, monkeypatch):
     compiles_like_eager(python_state.CASES[name], target=target)
 
 
+@pytest.mark.parametrize("target", ["c", "cortex-m4", "cortex-m4 gcc", "cortex-m55"])
+def test_python_floats_on_cores_without_double_precision(target, monkeypatch):
+    case = python_state.counter_with_pythons_own_precision
+    compiles_like_eager(case, target=use_target(target, monkeypatch))
+
+
 def test_a_float_keeps_pythons_precision_over_many_calls():
     module, _ = build(python_state.float_that_advances)
     model, calls = rushlight.compile(module, (torch.ones(1),)), [(np.ones(1, np.float32),)] * 50_000
@@ -60,19 +66,19 @@ def test_the_names_of_the_first_release_still_load_and_compile(tmp_path):
     inner = holding(lambda self, x: self.totals["x"].add_(x) * 1, totals={"x": torch.zeros(2)})
     module = holding(forward, gain=torch.ones(2), inner=inner, sums=[torch.zeros(2)])
     model = rushlight.compile(module, (torch.ones(2),), name="old")
-    model.load_state_dict({"inner.lifted_tensor_1": [1.0, 2.0], "lifted_tensor_3": [3.0, 4.0]})
+    model.load_state_dict({"inner.lifted_tensor_0": [1.0, 2.0], "lifted_tensor_2": [3.0, 4.0]})
     np.testing.assert_equal(model.state_dict(), {"inner.totals.x": [1, 2], "sums.0": [3, 4]})
 
     model.save(tmp_path)
     (tmp_path / "main.c").write_text(
         '#include "old.h"\nstatic old_state state;\nint main(void) {\n'
-        "float given[OLD_STATE_LIFTED_TENSOR_3_SIZE] = {5, 6}, found[2];\n"
-        "old_set_lifted_tensor_3(&state, given); old_get_sums_0(&state, found);\n"
+        "float given[OLD_STATE_LIFTED_TENSOR_2_SIZE] = {5, 6}, found[2];\n"
+        "old_set_lifted_tensor_2(&state, given); old_get_sums_0(&state, found);\n"
         "return found[1] != 6; }\n"
     )
     subprocess.run("cc *.c -march=native -lm && ./a.out", shell=True, check=True, cwd=tmp_path)
     rushlight.load(tmp_path).load_state_dict(
-        {"inner.lifted_tensor_1": [1.0, 2.0], "sums.0": [3.0, 4.0]}
+        {"inner.lifted_tensor_0": [1.0, 2.0], "sums.0": [3.0, 4.0]}
     )
 
 

@@ -9,10 +9,12 @@ import dataclasses
 import enum
 import functools
 import math
+import queue
 import random
 import threading
 import types
 import weakref
+from math import sqrt
 
 import numpy as np
 import torch
@@ -465,13 +467,55 @@ def counter_as_the_index_of_a_list():
     return holding(forward, turn=0, frames=frames), noise(2, calls=8)
 
 
-@case("time", "time#remainder")
+@case("time")
 def float_that_advances():
     def forward(self, x):
         self.time += 0.1
         return x * self.time
 
     return holding(forward, time=0.0), noise(3, calls=6)
+
+
+@case("n")
+def counter_with_pythons_own_precision():
+    def forward(self, x):
+        self.n += 1
+        phase = (self.n + 10**8) * 440 / 16000 % 1.0
+        y = (
+            x * math.sin(2 * math.pi * phase)
+            + math.floor(self.n * 0.29)
+            + 1e-5 / (1 - 0.99999**self.n)
+        )
+        return y if self.n * 0.01 >= 0.3 else y * max(1 / self.n, 0.05)
+
+    return holding(forward, n=0), noise(3, calls=101)
+
+
+@case("n", "gain")
+def counter_through_pythons_functions():
+    def forward(self, x):
+        self.n += 1
+        whole, rest = divmod(self.n, 3)
+        kind = 2 if type(self.n) is int and np.isscalar(self.n) else 3
+        y = (
+            x / float(self.n)
+            + int(self.n * 0.7)
+            + whole * rest * kind
+            + sqrt(self.n)
+            + round(self.n / 2)
+        )
+        return y * float(self.gain.mul_(0.9)) + self.table[-self.n - 3 : -self.n]
+
+    return holding(forward, n=0, gain=torch.tensor(1.0), table=torch.randn(20)), noise(3, calls=12)
+
+
+@case("phase")
+def float_that_wraps():
+    def forward(self, x):
+        self.phase = (self.phase + 0.1) % 1.0
+        return x * self.phase * (-0.5) ** (self.phase // 0.25)
+
+    return holding(forward, phase=0.0), noise(3, calls=25)
 
 
 @case("loud")
@@ -599,6 +643,35 @@ def context_variable():
     level = contextvars.ContextVar("level")
     level.set(torch.zeros(2))
     return holding(forward, level=level), noise(2)
+
+
+@case("members.key_0.rows", "members.key_0.length", "line.0", "line.1", "array.0")
+def sets_queues_and_arrays_of_objects():
+    def forward(self, x):
+        self.line.put(self.array[0])
+        self.array[0] = x + 1
+        return sum(each.add(self.line.get()) for each in self.members)
+
+    line, array = queue.SimpleQueue(), np.empty(1, object)
+    array[0] = torch.ones(2)
+    for _ in range(2):
+        line.put(torch.randn(2))
+    return holding(forward, members={Rows()}, line=line, array=array), noise(2, calls=6)
+
+
+@case("weight.trace", "totals.0")
+def tensors_as_keys_and_holders():
+    def forward(self, x):
+        weight = self.weight
+        weight.trace = 0.5 * weight.trace + x * getattr(weight, "scale", 1) * weight._sign
+        self.totals[weight] = self.totals[weight] + weight.trace
+        return self.totals[weight] * (2 if weight in self.frozen else 3)
+
+    weight = nn.Parameter(torch.ones(3))
+    vars(weight).update(scale=3.0, trace=torch.zeros(3), _sign=-1)
+    return holding(forward, weight=weight, totals={weight: torch.ones(3)}, frozen={weight}), noise(
+        3
+    )
 
 
 # ---- What only looks like state ----

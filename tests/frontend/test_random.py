@@ -62,7 +62,8 @@ DRAWS = {
     "gumbel_softmax": lambda x: F.gumbel_softmax(WEIGHTS.sqrt() + x[:, None]).argmax(-1),
     "dropout": lambda x: F.dropout(x + 1, 0.25, training=True),
     "randperm": lambda x: (torch.randperm(SIZE) - torch.arange(SIZE)).abs(),
-    "Normal": lambda x: distributions.Normal(x, x + 2, validate_args=False).sample(),
+    "Normal": lambda x: distributions.Normal(x, x + 2).sample(),
+    "Categorical": lambda x: distributions.Categorical(WEIGHTS + x[:, None]).sample(),
     "two draws": lambda x: torch.rand(SIZE) - torch.rand(SIZE),
     "neighbours": lambda x: torch.rand(2 * SIZE).view(SIZE, 2).prod(1),
 }

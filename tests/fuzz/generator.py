@@ -90,9 +90,11 @@ COUNTING = ["self.count += 1", "self.count += 2", "self.count = (self.count + 1)
 WITH_A_COUNTER = [
     "{x} + self.count",
     "{x} * (self.count % 3)",
-    "{x}.movedim({axis}, 0)[self.count % {x}.shape[{axis}]]",
-    "{x}.movedim({axis}, 0)[self.count % {starts} : self.count % {starts} + {length}]",
+    "own({x}.movedim({axis}, 0)[self.count % {x}.shape[{axis}]])",
+    "own({x}.movedim({axis}, 0)[self.count % {starts} : self.count % {starts} + {length}])",
+    "{x} + int(self.count * 0.7)",
 ]
+"""torch lets no loop read a view whose offset is a symbol, so these take copies."""
 TESTS_OF_STATE = ["self.count % 2", "self.count < 3", "self.count == 0", "self.is_first"]
 MOST_TESTS = 2
 
@@ -297,6 +299,9 @@ class Body:
     def count(self):
         self.add(self.pick(COUNTING))
         self.on_an_axis(WITH_A_COUNTER)
+        if self.value(x := self.pick(self.held())).ndim:
+            row = self.fitted(self.value(x).shape[1:], dtype_name(self.value(x)))
+            self.add(f"{x}[self.count % {len(self.value(x))}] = own({row})")
 
     def make_on_first_use(self):
         (shape, dtype), *_ = self.types()

@@ -9,12 +9,13 @@ import enum
 import functools
 import logging
 import pickle
+import queue
 import random
 import threading
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ import numpy as np
 import torch
 
 from rushlight.capture.model_code import is_model_class, is_model_file
+from rushlight.graph.torch_internals import FAKE_TENSOR_ATTRIBUTES
 
 Contents = dict[Any, Any]
 PLAIN = (type(None), bool, int, float, complex, str, bytes)
@@ -81,6 +83,13 @@ def fingerprint(value: Any) -> Any:
     return type(value), value
 
 
+def outline_of(key: Any) -> Any:
+    """The fingerprint of a key or a set. Each trace has other tensors, so they are only counted."""
+    if isinstance(key, frozenset):
+        return len(key), frozenset(map(outline_of, key))
+    return torch.Tensor if isinstance(key, torch.Tensor) else fingerprint(key)
+
+
 def _refill(table: Any, contents: Contents, base: Any = dict) -> None:
     """Goes through `base`, since a subclass may forbid or reinterpret assignment."""
     for key in [key for key in base.keys(table) if key not in contents]:
@@ -104,6 +113,16 @@ def _sequence(base: Any) -> Accessor:
     return Accessor(lambda items: dict(enumerate(base.__iter__(items))), write, spell=_item)
 
 
+def _objects_among(keys: Callable[[Any], Iterable[Any]]) -> Accessor:
+    """For keys and members, which cannot be assigned but may hold state themselves."""
+
+    def read(holder: Any) -> Contents:
+        objects = (key for key in keys(holder) if accessors_of(type(key)))
+        return dict(enumerate(sorted(objects, key=id) if isinstance(holder, Set) else objects))
+
+    return Accessor(read, spell=lambda key, position: f".key_{position}")
+
+
 def _whole(get: Callable[[Any], Any], put: Callable[[Any, Any], Any]) -> Accessor:
     """For contents that are one immutable value, such as the bytes of an array."""
     return Accessor(lambda x: {"": get(x)}, lambda x, contents: put(x, contents[""]), spell=None)
@@ -125,6 +144,32 @@ def _rebuild_tuple(old: Any, contents: Contents) -> Any:
 def _write_set(items: set[Any], members: frozenset[Any]) -> None:
     items.clear()
     items.update(members)
+
+
+def _read_queue(items: queue.SimpleQueue[Any]) -> Contents:
+    contents = {position: items.get_nowait() for position in range(items.qsize())}
+    _write_queue(items, contents)
+    return contents
+
+
+def _write_queue(items: queue.SimpleQueue[Any], contents: Contents) -> None:
+    while not items.empty():
+        items.get_nowait()
+    for item in contents.values():
+        items.put(item)
+
+
+def _read_objects(values: Any) -> Contents:
+    return dict(enumerate(values.flat)) if values.dtype == object else {}
+
+
+def _write_objects(values: Any, contents: Contents) -> None:
+    for position, item in contents.items():
+        values[np.unravel_index(position, values.shape)] = item
+
+
+def _read_array(values: Any) -> bytes:
+    return b"" if values.dtype.hasobject else np.ndarray.tobytes(values)
 
 
 def _write_array(values: Any, data: bytes) -> None:
@@ -249,15 +294,25 @@ _BUILT_IN_METHOD = Accessor(
     rebuild=lambda old, contents: getattr(contents["__self__"], old.__name__),
 )
 _ACCESSORS: dict[Any, tuple[Accessor, ...]] = {
-    OrderedDict: (_mapping(OrderedDict),),
-    dict: (_mapping(dict),),
+    OrderedDict: (_mapping(OrderedDict), _objects_among(OrderedDict.keys)),
+    dict: (_mapping(dict), _objects_among(dict.keys)),
     list: (_sequence(list),),
     deque: (_sequence(deque),),
     tuple: (
         Accessor(lambda items: dict(enumerate(tuple.__iter__(items))), None, _rebuild_tuple, _item),
     ),
-    set: (_whole(frozenset, _write_set),),
-    np.ndarray: (_whole(np.ndarray.tobytes, _write_array),),
+    set: (_whole(frozenset, _write_set), _objects_among(set.__iter__)),
+    frozenset: (
+        Accessor(
+            lambda items: {"": items}, rebuild=lambda old, new: type(old)(new[""]), spell=None
+        ),
+        _objects_among(frozenset.__iter__),
+    ),
+    queue.SimpleQueue: (Accessor(_read_queue, _write_queue, spell=_item),),
+    np.ndarray: (
+        _whole(_read_array, _write_array),
+        Accessor(_read_objects, _write_objects, spell=_item),
+    ),
     bytearray: (_whole(bytes, _write_bytes),),
     array.array: (_whole(bytes, _write_bytes),),
     random.SystemRandom: (),
@@ -295,6 +350,14 @@ _ATTRIBUTES = Accessor(
     lambda holder: dict(_attributes_of(holder)),
     lambda holder, contents: _refill(_attributes_of(holder), contents),
 )
+TENSOR_ATTRIBUTES = Accessor(
+    lambda tensor: {
+        name: value
+        for name, value in vars(tensor).items()
+        if not name.startswith("_") and name not in FAKE_TENSOR_ATTRIBUTES
+    }
+)
+"""What a model has hung on a tensor. They are given to its stand-in, and never written back."""
 _SLOTS = _descriptors(_slots)
 _COMPLETE = (torch.nn.Module, type, Global, types.MethodType)
 """Their entries in the table already cover their attributes."""

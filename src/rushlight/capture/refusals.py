@@ -18,9 +18,8 @@ from rushlight.graph.values import describe_value
 
 _DATA_DEPENDENT = (
     "Python needs the value of a tensor here, and that value depends on data.",
-    "Use torch.cond or torch.where for an `if`, and torch.while_loop for a loop. In place of "
-    "int(t) or float(t), use t or t.item(). For a size or an offset, state its range with "
-    "torch._check.",
+    "Use torch.cond or torch.where for an `if`, and torch.while_loop for a loop. For a size or an "
+    "offset, state its range with torch._check.",
 )
 VARYING_NUMBER = (
     "this shape or text depends on data, and is kept for the next call.",
@@ -45,9 +44,15 @@ _DYNAMO_FAULTS = {
 _DRAW_WITH_TORCH = (
     "Draw with torch.rand or torch.randn and compile with seed=0, or take the numbers as an input."
 )
-_COUNTER_ADVICE = (
+MANY_TESTS = (
+    "Python tests the state too many times in one call for each way to be compiled.",
+    "Compute in place of testing: wrap a position with `% length`, and choose with min, max or "
+    "torch.where.",
+)
+VALUE_NEEDED = (
+    "this needs it at compile time.",
     "Use the counter only in arithmetic, in an `if`, and as the index of a tensor or the start of "
-    "a slice of fixed length. To read the rows so far, mask them: torch.arange(size) < counter."
+    "a slice of fixed length. To read the rows so far, mask them: torch.arange(size) < counter.",
 )
 
 
@@ -89,6 +94,9 @@ def never_settles(origin: Origin, path: str, before: Any, after: Any) -> Rushlig
             "Use a static cache: allocate it whole with torch.zeros, write each call's rows at a "
             "counter, and mask the rest."
         )
+    elif isinstance(after, deque) and after.maxlen:
+        problem = f"`{path}` takes {after.maxlen} calls to fill, and each would need its own code."
+        fix = f"Start it full: collections.deque([torch.zeros(...)] * {after.maxlen}, maxlen=...)"
     elif isinstance(after, list | tuple | deque | dict | set):
         problem = f"`{path}` grows on every call, and compiled state has a fixed size."
         fix = f"Keep a fixed number: {path} = collections.deque([torch.zeros(...)] * 8, maxlen=8)"
@@ -101,17 +109,38 @@ def never_settles(origin: Origin, path: str, before: Any, after: Any) -> Rushlig
     return refusal(origin, problem, fix)
 
 
-def untraceable_counter(origin: Origin, path: str, use: Origin) -> RushlightError:
+def untraceable_counter(origin: Origin, path: str, reason: str) -> RushlightError:
     problem = f"`{path}` changes from call to call, so it is known only at run time."
-    needs = describe(use, "this needs it at compile time.", _COUNTER_ADVICE)
-    return RushlightError(f"{describe(origin, problem)}\n{needs}")
+    return RushlightError(f"{describe(origin, problem)}\n{reason}")
 
 
-def unbounded_counter(origin: Origin, path: str) -> RushlightError:
+def memoised_state(origin: Origin) -> RushlightError:
     return refusal(
         origin,
-        f"`{path}` is multiplied on every call, and could outgrow the 64 bits that hold it.",
-        "Keep it in an int64 tensor, whose arithmetic wraps around in the same way.",
+        "calls change what this memoised function returned, where it cannot become state.",
+        "Keep that object in an attribute of the module.",
+    )
+
+
+def torchscript(origin: Origin) -> RushlightError:
+    return refusal(
+        origin,
+        "the model calls a TorchScript layer, which cannot be exported.",
+        "Use the Python module that it came from.",
+    )
+
+
+def own_generator(origin: Origin) -> RushlightError:
+    return refusal(
+        origin,
+        "this draws from a generator of its own, whose values compiled code cannot give.",
+        "Leave out `generator=` and compile with seed=0, or draw once in __init__.",
+    )
+
+
+def gradient_as_state(origin: Origin) -> RushlightError:
+    return refusal(
+        origin, "this assigns `.grad`, which cannot be state.", "Keep it in an attribute instead."
     )
 
 

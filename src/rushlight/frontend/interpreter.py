@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 from torch.nn import Parameter
 
 from rushlight.errors import Origin, describe, refusals
-from rushlight.frontend import custom_operators
+from rushlight.frontend import custom_operators, doubles
 from rushlight.frontend.context import LoweringContext
 from rushlight.frontend.control_flow import CONTROL_FLOW
 from rushlight.frontend.decompose import Slot, decompose
@@ -119,6 +119,8 @@ class Interpreter(LoweringContext):
             if target.name() not in CONTROL_FLOW:
                 raise Unsupported
             return CONTROL_FLOW[target.name()](self, *args, **kwargs)
+        if double := doubles.lower_double(self.b, node, args):
+            return double
         if is_custom(target) and not node.users and is_pure(node):
             return None  # it has no kernel, and PyTorch knows of no effect that it has
         if is_foldable(target) and all(map(is_known, pytree.tree_leaves((args, kwargs)))):
@@ -128,7 +130,8 @@ class Interpreter(LoweringContext):
                 pass  # it may lie in a branch that never runs, so it fails at run time instead
         for example in pytree.tree_leaves(traced):
             element_type(torch_dtype_of(example))
-        return self._conform(self._lower(target, node, items), traced)
+        operands = {each: doubles.narrowed(self.b, items[each]) for each in node.all_input_nodes}
+        return self._conform(self._lower(target, node, operands), traced)
 
     def _call_in_order(self, node: Node, items: Items) -> list[Any]:
         """Unwraps a call with effects. The IR keeps such calls in order without export's tokens."""
@@ -196,8 +199,6 @@ class Interpreter(LoweringContext):
                 "is random", "Compile with seed=0 (--seed 0), or pass random numbers as an input."
             )
         named = map_arg(arguments_of(node), items.__getitem__)
-        if named.get("generator") is not None:
-            raise Unsupported("draws from a generator of its own", "Leave out `generator=`.")
         if torch_dtype_of(pytree.tree_leaves(node.meta["val"])[0]).is_complex:
             raise Unsupported("is not supported on complex tensors")
         size = math.prod(Expected(node, self.sizes).shape)

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from rushlight.errors import RushlightError
+from rushlight.frontend.doubles import is_double
 from rushlight.frontend.ports import own_type
 from rushlight.frontend.tensors import Unsupported, element_type, same_contents
 from rushlight.graph import buffer_aliases
@@ -16,6 +17,7 @@ from rushlight.graph.ties import FORMER_NAMES
 from rushlight.graph.values import describe_value
 from rushlight.ir.program import State
 from rushlight.ir.state_format import StateFormat
+from rushlight.ir.types import FLOAT64
 
 WRITES_STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 HOLDS_STATE = (InputKind.BUFFER, InputKind.PARAMETER, InputKind.CONSTANT_TENSOR)
@@ -77,13 +79,13 @@ def _state(
             "from modules in the same state, or give the buffers different names."
         )
     try:
-        dtype = element_type(first.dtype)
+        dtype = FLOAT64 if is_double(first) else element_type(first.dtype)
         if first.is_complex():
             raise Unsupported("is complex state", "Store it through torch.view_as_real.")
     except Unsupported as problem:
         raise RushlightError(f"The buffer `{names[0]}` {problem}.\n{problem.fix}") from None
     initial = np.array(
-        (first.float() if first.is_floating_point() else first).numpy(), dtype, order="C"
+        (first.float() if first.dtype in HALVES else first).numpy(), dtype, order="C"
     )
     form = StateFormat(
         names,

@@ -48,6 +48,15 @@ __all__ = [
 ]
 
 higher_order = torch.ops.higher_order
+FAKE_TENSOR_ATTRIBUTES = {
+    "constant",
+    "dispatch_keys",
+    "fake_device",
+    "fake_mode",
+    "persistent",
+    "pytype",
+    "real_tensor",
+}
 
 
 def update_program(program: ExportedProgram, **fields: Any) -> None:
@@ -313,3 +322,8 @@ def around_region_tracing(context: Callable[[], AbstractContextManager[Any]]) ->
 
     with mock.patch.object(higher_order_utils, "_set_compilation_env", both):
         yield
+
+
+def without_validating_distributions() -> AbstractContextManager[Any]:
+    """`torch.distributions` checks its arguments with a Python `if`, which cannot be traced."""
+    return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)

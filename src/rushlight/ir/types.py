@@ -18,6 +18,8 @@ INT16: DType = np.dtype(np.int16)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+"""Only single numbers have this type: the Python floats that a model counts with."""
 
 FLOAT16: DType = np.dtype(np.float16)
 """Only the codes of an encoded constant have this type. No value does."""
@@ -33,6 +35,7 @@ SHORT_NAMES = {
     INT32: "i32",
     INT64: "i64",
     FLOAT32: "f32",
+    FLOAT64: "f64",
 }
 """Every element type of the IR."""
 

@@ -86,6 +86,7 @@ typedef int32_t RL_ALIAS i32;
 typedef int64_t RL_ALIAS i64;
 typedef uint16_t RL_ALIAS f16;
 typedef float RL_ALIAS f32;
+typedef double RL_ALIAS f64;
 typedef ptrdiff_t idx;
 
 #define STATE(offset) ((void *)(state->bytes + (offset)))
@@ -139,6 +140,16 @@ RL_INLINE float f_rint(float x) {
 RL_INLINE int64_t f_to_integer(float x) {
     if (x > -0x1p31f && x < 0x1p31f) return (int32_t)f_apart(x);
     return x > -0x1p63f && x < 0x1p63f ? (int64_t)x : INT64_MIN;
+}
+
+/* Doubles hold only the Python floats that a model counts with. */
+RL_INLINE int64_t d_to_integer(double x) {
+    return x > -0x1p63 && x < 0x1p63 ? (int64_t)x : INT64_MIN;
+}
+
+RL_INLINE double d_rounded(double x) {
+    volatile double stored = x;
+    return stored;
 }
 
 /* The same, for an x that is known to be small or NaN. */

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Region, Value
+from rushlight.ir.types import FLOAT64
 from rushlight.tosa.bounds import Bounds
 from rushlight.tosa.graph import BasicBlock, Graph, NotInTosa, Problems, Tensor, fresh
 from rushlight.tosa.rules import RULES
@@ -41,6 +42,8 @@ class _Translator(Graph):
         return self.block(list(inputs.values()), body)
 
     def operation(self, operation: Operation) -> Sequence[Tensor]:
+        if any(value.dtype == FLOAT64 for value in (*operation.operands, *operation.results)):
+            raise NotInTosa("a Python float that changes needs float64. Keep it in a tensor")
         if not operation.regions:
             return [RULES[type(operation.kind)](self, operation.kind, operation)]
         blocks = [self.region(region) for region in operation.regions]

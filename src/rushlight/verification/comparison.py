@@ -44,6 +44,8 @@ def verify(
             f"verify takes the compiled model first, and got a {type(model).__name__}. "
             "Call it as verify(model, module, calls)."
         )
+    if isinstance(source, Model):
+        raise RushlightError("verify compares with what the model was compiled from. Pass that.")
     for tolerance in (rtol, atol):
         if not (tolerance is None or (isinstance(tolerance, Real) and float(tolerance) >= 0)):
             raise RushlightError(f"rtol and atol must be zero or more, and got {tolerance!r}.")

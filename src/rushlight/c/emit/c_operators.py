@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rushlight.c.index.expression import Literal
-from rushlight.ir.types import BOOL, FLOAT32, SHORT_NAMES, DType
+from rushlight.ir.types import BOOL, FLOAT32, FLOAT64, SHORT_NAMES, DType
 
 C_TYPES = {**SHORT_NAMES, np.dtype(np.float16): "f16"}
 _OWN = ("exp", "log", "tanh", "sigmoid", "erf")
@@ -32,6 +32,17 @@ _FLOAT = {
     **{name: f"f_{name}({{0}}, {{1}})" for name in ("equal", "less", "less_equal")},
     **{name: f"v_first(v_{name}(v_splat({{0}})))" for name in _OWN},
 }
+# Each product is rounded by itself, as Python's is, and is never fused with a sum.
+_DOUBLE = {
+    **{name: _FLOAT[name] for name in ("negate", "add", "subtract", "divide")},
+    "abs": "RL_LIBM(fabs)({0})",
+    "multiply": "d_rounded({0} * {1})",
+    "maximum": "{1} > {0} ? {1} : {0}",
+    "minimum": "{1} < {0} ? {1} : {0}",
+    "equal": "{0} == {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+}
 # Unsigned arithmetic wraps around, where signed overflow is undefined.
 _INTEGER = {
     "negate": "0 - ({unsigned}){0}",
@@ -51,10 +62,11 @@ _INTEGER = {
 
 def literal_text(literal: Literal) -> str:
     number = literal.number
-    if literal.dtype == FLOAT32:
+    if literal.dtype.kind == "f":
         if not math.isfinite(number):
             return "RL_NAN" if math.isnan(number) else "-" * bool(number < 0) + "RL_INFINITY"
-        return f"{number!s}f"  # the shortest digits that give this float back
+        suffix = "f" * (literal.dtype == FLOAT32)
+        return f"{number!s}{suffix}"  # the shortest digits that give this float back
     return "INT64_MIN" if int(number) == -(2**63) else str(int(number))
 
 
@@ -68,6 +80,9 @@ def scalar_call(function: str, dtype: DType, result: DType, operands: Sequence[s
     if dtype == FLOAT32:
         spelling = _FLOAT.get(function)
         return spelling.format(*operands) if spelling else f"{_library_name(function)}({listed})"
+    if dtype == FLOAT64:
+        spelling = _DOUBLE.get(function)
+        return spelling.format(*operands) if spelling else f"RL_LIBM({function})({listed})"
     if dtype == BOOL and function == "not":
         return f"!{operands[0]}"
     bits = 64 if dtype.itemsize == 8 else 32
@@ -86,7 +101,9 @@ def _converted(function: str, dtype: DType, result: DType, x: str) -> str:
         return f"f_from_half({x})"
     if result == BOOL:
         return f"{x} != 0"
-    if dtype == FLOAT32:
+    if dtype == FLOAT64 and result.kind == "i":
+        x = f"d_to_integer({x})"
+    if dtype == FLOAT32 and result != FLOAT64:
         x = f"f_bits({x})" if function == "bitcast" else f"f_to_integer({x})"
     if function == "bitcast" and result == FLOAT32:
         return f"f_from_bits((uint32_t){x})"

@@ -46,7 +46,7 @@ _TAKEN_PREFIX = re.compile(
     r"|[mv]|rl|i32|i64|mask|attention|rushlight(_.*)?"  # our own
 )
 _LIBRARY_NAME = re.compile(
-    r"\w+_t|va_(arg|copy|end|list|start)|(aligned|posix)_(alloc|memalign)|(at_)?quick_exit"
+    r"(max_align|u?int_(least|fast)\d+|sig_atomic|(pthread|posix)_\w+|(thrd_start|tss_dtor))_t|va_(arg|copy|end|list|start)|(aligned|posix)_(alloc|memalign)|(at_)?quick_exit"
     r"|atomic_(init|load|store|exchange)|call_once|jmp_buf"
     r"|clock_(get|set)time|time(r_(create|delete)|spec_get)|sem_(init|open|close|post|wait)"
 )

@@ -28,11 +28,11 @@ from rushlight.capture.phases.machine import (
     Transition,
     Tree,
     certain_failure,
-    needed_nodes,
     roots_of,
     steps_in,
 )
 from rushlight.capture.tracing.counters import dtype_of
+from rushlight.capture.tracing.dependence import needed_nodes
 from rushlight.capture.tracing.traces import Trace
 from rushlight.errors import Origin
 from rushlight.graph.operators import attribute_of

@@ -75,7 +75,7 @@ def find_variables(
 
 
 def _holds(phase: Phase, path: str) -> Hashable:
-    return phase.slots.get(path) or repr(phase.snapshot.numbers.get(path.partition("#")[0]))
+    return phase.slots.get(path) or repr(phase.snapshot.numbers.get(path))
 
 
 def _names(

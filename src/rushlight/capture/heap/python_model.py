@@ -71,11 +71,6 @@ class PythonModel:
 
     def _add_modules(self, label: str, owner: Any, roots: dict[int, tuple[str, Any]]) -> None:
         for name, module in _modules(owner):
-            if isinstance(module, torch.jit.ScriptModule):
-                raise RushlightError(
-                    f"The layer `{name}` is TorchScript, which cannot be exported. "
-                    "Use the Python module that it came from."
-                )
             if any(map(torch.nn.parameter.is_lazy, module.parameters(recurse=False))):
                 raise RushlightError(
                     f"The lazy layer `{name or type(module).__name__}` has no weights yet. "
@@ -110,9 +105,18 @@ class PythonModel:
         try:
             self.heap.restore(snapshot)
             snapshot.replace({**snapshot.iterators, **replacements})
+            for path, tensor in self.heap.original.tensors.items():
+                _copy_private_attributes(tensor, replacements.get(path))
             yield
         finally:
             self.heap.restore()
+
+
+def _copy_private_attributes(tensor: torch.Tensor, stand_in: Any) -> None:
+    """These are taken to be constant, since they cannot be told from those that torch adds."""
+    if isinstance(stand_in, torch.Tensor):
+        for name in (name for name in vars(tensor) if name.startswith("_")):
+            vars(stand_in).setdefault(name, vars(tensor)[name])
 
 
 def _modules(owner: Any) -> Sequence[tuple[str, torch.nn.Module]]:

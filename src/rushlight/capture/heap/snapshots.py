@@ -3,6 +3,7 @@
 A snapshot records what those objects hold, and can put it back. Tensors are never copied.
 """
 
+import functools
 import re
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -15,11 +16,13 @@ import torch
 
 from rushlight.capture.containers import (
     PLAIN,
+    TENSOR_ATTRIBUTES,
     Accessor,
     Contents,
     Global,
     accessors_of,
     fingerprint,
+    outline_of,
 )
 from rushlight.capture.model_code import globals_used, is_model_class, running_line
 from rushlight.capture.refusals import advancing_iterator
@@ -34,6 +37,8 @@ NUMBER_TYPES: dict[type, type] = {
     torch.SymBool: bool,
 }
 """What may become state like a tensor, with the type that the model sees."""
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+_MEMOISED = type(functools.cache(abs))
 _LONGEST_PATH = 400
 
 
@@ -88,6 +93,16 @@ def _same(old: Any, new: Any) -> bool:
     return is_value and fingerprint(old) == fingerprint(new)
 
 
+def _with_keys_replaced(contents: Contents, stand_ins: Mapping[int, Any]) -> Contents:
+    """For a dict whose keys are tensors, and a set whose members are."""
+    members = contents.get("")
+    if isinstance(members, frozenset) and not stand_ins.keys().isdisjoint(map(id, members)):
+        return {"": frozenset(stand_ins.get(id(each), each) for each in members)}
+    if stand_ins.keys().isdisjoint(map(id, contents)):
+        return contents
+    return {stand_ins.get(id(key), key): value for key, value in contents.items()}
+
+
 class Snapshot:
     """The heap at one moment. Every table is keyed by path."""
 
@@ -102,6 +117,8 @@ class Snapshot:
         self.parents: dict[str, tuple[Record, Any]] = {}
         """The container that holds each value, and its key there."""
         self.records: list[Record] = []
+        self.memoised: list[Any] = []
+        """Each function under `functools.cache` or `lru_cache`."""
         self.python_modules: list[ModuleType] = []
         """Those that objects hold, whose globals any code could reach."""
         self._mode = mode
@@ -131,13 +148,19 @@ class Snapshot:
                 record, key = self.parents[path]
                 edits.setdefault(record, dict(record.contents))[key] = value
 
+        stand_ins = {
+            id(old): replacements[p] for p, old in self.tensors.items() if p in replacements
+        }
         for path, value in replacements.items():
             put(path, value)
         for record in reversed(self.records):  # so a tuple is rebuilt before what holds it
-            if record in edits and record.accessor.rebuild:
-                put(record.path, record.accessor.rebuild(record.holder, edits[record]))
-            elif record in edits and record.accessor.write:
-                record.accessor.write(record.holder, edits[record])
+            contents = _with_keys_replaced(edits.get(record, record.contents), stand_ins)
+            if record.accessor is TENSOR_ATTRIBUTES and id(record.holder) in stand_ins:
+                vars(stand_ins[id(record.holder)]).update(contents)
+            elif contents is not record.contents and record.accessor.rebuild:
+                put(record.path, record.accessor.rebuild(record.holder, contents))
+            elif contents is not record.contents and record.accessor.write:
+                record.accessor.write(record.holder, contents)
 
     def ancestors(self, path: str) -> Iterator[tuple[Record, Any]]:
         """The containers that lead to a value, innermost first, each with the next one's key."""
@@ -167,15 +190,18 @@ class Snapshot:
     def _open(self, path: str, holder: Any) -> None:
         kind: Any = type(holder)
         outline: list[Hashable] = [holder.__code__ if kind is FunctionType else kind]
+        if kind is _MEMOISED:
+            self.memoised.append(holder)
         if isinstance(holder, np.ndarray):
             outline += [holder.shape, holder.dtype]
-        for accessor in accessors_of(kind):
+        is_tensor = issubclass(kind, torch.Tensor)
+        for accessor in (TENSOR_ATTRIBUTES,) if is_tensor else accessors_of(kind):
             record = Record(path, holder, accessor, accessor.read(holder))
             self.records.append(record)
             if accessor.spell is None:
-                outline += map(fingerprint, record.contents.values())
+                outline += map(outline_of, record.contents.values())
                 continue
-            keys = map(fingerprint, record.contents)
+            keys = map(outline_of, record.contents)
             outline.append(tuple(keys) if accessor.ordered else frozenset(keys))
             for position, (key, value) in enumerate(record.contents.items()):
                 inner = self._unused(
@@ -183,6 +209,9 @@ class Snapshot:
                 )
                 self.values[inner], self.parents[inner] = value, (record, key)
                 self._classify(inner, value)
+        if is_tensor:
+            self.outline[f"{path}.__dict__"] = outline[-1]
+            return
         self.outline[f"global {id(holder)}" if kind is Global else path] = tuple(outline)
         for base in holder.__mro__ if issubclass(kind, type) else (kind,):
             if id(base) not in self._opened and is_model_class(base):
@@ -195,6 +224,10 @@ class Snapshot:
             self.outline[path] = value if kind is bool else NUMBER_TYPES[kind]
         elif issubclass(kind, torch.Tensor) and self._is_traceable(value):
             self.tensors[path], self.outline[path] = value, (value.dtype, str(value.shape))
+            is_new = kind in _PLAIN_TENSORS and id(value) not in self._opened
+            if is_new and TENSOR_ATTRIBUTES.read(value):
+                self._opened[id(value)] = path
+                self._waiting.append((path, value))
         elif issubclass(kind, type) or not (accessors := accessors_of(kind)):
             self.outline[path] = fingerprint(value)
             if issubclass(kind, type):

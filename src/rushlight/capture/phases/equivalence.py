@@ -12,10 +12,10 @@ from rushlight.capture.phases.machine import (
     Transition,
     Tree,
     effects_of,
-    needed_nodes,
     roots_of,
 )
 from rushlight.capture.phases.numbering import Numbering, ValueNumber
+from rushlight.capture.tracing.dependence import needed_nodes
 from rushlight.capture.tracing.traces import Trace
 from rushlight.errors import Origin
 from rushlight.graph.origins import origin_of

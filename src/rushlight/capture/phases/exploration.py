@@ -29,7 +29,7 @@ from rushlight.capture.phases.machine import (
 )
 from rushlight.capture.tracing.call_tracer import CallTracer, CounterMisused, ModelFailed
 from rushlight.capture.tracing.traces import Trace
-from rushlight.errors import Origin, RushlightError, refusal
+from rushlight.errors import RushlightError, describe, refusal
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import FakeTensorMode, pytree
 
@@ -162,12 +162,8 @@ class Explorer:
         tests.append(outcome)
         if len(tests) > _MOST_TESTS:
             use = origin_of(outcome.results[0])
-            self._give_up_counters(phase, (), use)
-            raise refusal(
-                use,
-                "Python tests the state too many times in one call for each way to be compiled.",
-                "Use torch.where or torch.cond for an `if`, and torch.while_loop for a loop.",
-            )
+            self._give_up_counters(phase, (), describe(use, *refusals.MANY_TESTS))
+            raise refusal(use, *refusals.MANY_TESTS)
         arms = (self._tree(method, phase, (*answers, answer), tests) for answer in (True, False))
         return StateTest(outcome, *arms)
 
@@ -183,8 +179,8 @@ class Explorer:
                 raise CounterMisused((), origin_of(varying))
         except CounterMisused as misuse:
             paths = [tracer.symbols[each] for each in misuse.symbols if each in tracer.symbols]
-            self._give_up_counters(phase, paths, misuse.use)
-            raise refusal(misuse.use or Origin(), *refusals.VARYING_NUMBER) from None
+            self._give_up_counters(phase, paths, describe(misuse.use, *refusals.VALUE_NEEDED))
+            raise refusal(misuse.use, *refusals.VARYING_NUMBER) from None
         except ModelFailed as failure:
             error, origin = failure.error, refusals.line_of(failure.error)
             if isinstance(error, RushlightError):
@@ -192,7 +188,7 @@ class Explorer:
             if not (is_deliberate := _is_raised_by_model(error)):
                 symbols = getattr(getattr(error, "cond", None), "free_symbols", ())
                 paths = [tracer.symbols[each] for each in symbols if each in tracer.symbols]
-                self._give_up_counters(phase, paths, origin)
+                self._give_up_counters(phase, paths, describe(origin, *refusals.VALUE_NEEDED))
                 if not isinstance(error, _MODEL_ERRORS):
                     raise refusals.export_failure(error) from None
             return _Attempt(Failure.of(error, origin, is_deliberate), tracer.folded)
@@ -204,7 +200,7 @@ class Explorer:
         self.warnings |= dict.fromkeys(tracer.warnings)
         return _Attempt(trace, tracer.folded)
 
-    def _give_up_counters(self, phase: Phase, leaders: Collection[str], use: Origin | None) -> None:
+    def _give_up_counters(self, phase: Phase, leaders: Collection[str], reason: str) -> None:
         """Starts again with a phase for each value of these counters, or of all by default."""
         paths = [
             path
@@ -212,7 +208,7 @@ class Explorer:
             if slot.is_number and (slot.leader in leaders or not leaders)
         ]
         if not self.knowledge.misused.keys() >= set(paths):
-            self.knowledge.give_up_counters(paths, use)
+            self.knowledge.give_up_counters(paths, reason)
             raise _Learnt
 
     def _find(self, method: str, phase: Phase, answers: Answers, path: str) -> ChangeFinder:
@@ -247,10 +243,7 @@ class Explorer:
         path = max(sorted(changed), key=lambda path: (counts[path], -len(path)))
         origin = self._find(step.method, step.source, step.answers, path).origin
         if path in self.knowledge.misused:
-            use = self.knowledge.misused[path]
-            if use is None:
-                return refusals.unbounded_counter(origin, path)
-            return refusals.untraceable_counter(origin, path, use)
+            return refusals.untraceable_counter(origin, path, self.knowledge.misused[path])
         before, after = (phase.snapshot.values.get(path) for phase in (step.source, step.target))
         return refusals.never_settles(origin, path, before, after)
 

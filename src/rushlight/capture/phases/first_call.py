@@ -24,7 +24,6 @@ from rushlight.capture.phases.machine import (
     steps_in,
 )
 from rushlight.capture.phases.numbering import Numbering, ValueNumber, is_copy
-from rushlight.capture.tracing import counters
 from rushlight.capture.tracing.dependence import constant_value
 from rushlight.capture.tracing.traces import HeapSlot, Trace
 from rushlight.graph.operators import nodes_in
@@ -55,8 +54,7 @@ def initial_value(phase: Phase, path: str, slot: HeapSlot) -> torch.Tensor | Non
     tensor = phase.snapshot.tensors.get(path)
     if tensor is not None and not slot.is_number:
         return tensor if (tensor.dtype, tensor.shape) == (slot.dtype, slot.shape) else None
-    whole = path.removesuffix(counters.REMAINDER)
-    number = counters.stored_parts(whole, phase.snapshot.numbers.get(whole)).get(path)
+    number = phase.snapshot.numbers.get(path)
     return None if number is None else torch.full(slot.shape, number, dtype=slot.dtype)
 
 

@@ -41,8 +41,8 @@ class Knowledge:
         """`shared_state` names buffers that methods from elsewhere write."""
         self.reassigned: set[str] = set()
         self.written: dict[str, Origin] = {}
-        self.misused: dict[str, Origin | None] = {}
-        """Numbers that could not be traced as counters, each with the line that prevented it."""
+        self.misused: dict[str, str] = {}
+        """Numbers that could not be traced as counters, each with where and why, and a fix."""
         self.keeps_ties = False
         """Whether paths that are assigned one tensor must go on sharing it.
 
@@ -63,8 +63,8 @@ class Knowledge:
     def note_numbers(self, snapshot: Snapshot) -> None:
         self._seen[self._outline(snapshot)][snapshot] = self._changed_numbers(snapshot)
 
-    def give_up_counters(self, paths: Collection[str], use: Origin | None) -> None:
-        self.misused |= dict.fromkeys(paths, use)
+    def give_up_counters(self, paths: Collection[str], reason: str) -> None:
+        self.misused |= dict.fromkeys(paths, reason)
         self._seen.clear()
 
     def constant(self, path: str) -> torch.Tensor | None:
@@ -127,8 +127,7 @@ class Knowledge:
             if is_symbolic or varies:
                 dtype = counters.dtype_of(snapshot.numbers[path])
                 leader = leaders.setdefault((dtype, values), path)
-                for suffix in ("", counters.REMAINDER)[: 1 + dtype.is_floating_point]:
-                    slots[path + suffix] = HeapSlot(dtype, (), leader + suffix, is_number=True)
+                slots[path] = HeapSlot(dtype, (), leader, is_number=True)
         return slots
 
 

@@ -8,9 +8,10 @@ from torch.fx import Node
 
 from rushlight.capture.phases.knowledge import Phase
 from rushlight.capture.refusals import export_failure
+from rushlight.capture.tracing.dependence import needed_nodes
 from rushlight.capture.tracing.traces import Trace
 from rushlight.errors import Origin, RushlightError
-from rushlight.graph.operators import calls_custom_operator, is_pure, nodes_in
+from rushlight.graph.operators import calls_custom_operator, is_pure
 from rushlight.graph.quiet import first_line
 
 
@@ -77,16 +78,6 @@ def effects_of(trace: Trace) -> list[Node]:
     """The checks, random draws and other calls that matter even if nothing reads them."""
     calls = (node for node in trace.program.graph.nodes if node.op == "call_function")
     return [node for node in calls if not is_pure(node) or calls_custom_operator(node)]
-
-
-def needed_nodes(roots: Any) -> set[Node]:
-    waiting = nodes_in(roots)
-    needed = set(waiting)
-    while waiting:
-        new = [node for node in waiting.pop().all_input_nodes if node not in needed]
-        needed.update(new)
-        waiting += new
-    return needed
 
 
 def roots_of(part: Transition | StateTest, live: Iterable[str]) -> list[Any]:

@@ -5,8 +5,6 @@ traced stand-ins into the model's own objects, calls the model, and puts everyth
 """
 
 import contextvars
-import functools
-import gc
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -30,14 +28,11 @@ from rushlight.graph import torch_internals
 from rushlight.graph.operators import is_random
 from rushlight.graph.origins import origin_of, running_model_frames
 from rushlight.graph.torch_internals import (
-    FakeTensor,
     FakeTensorMode,
     extending_stack_traces,
     keeping_regions,
     tracing_buffers_ourselves,
 )
-
-_MEMOISED = type(functools.cache(abs))
 
 
 class ModelFailed(BaseException):
@@ -50,7 +45,7 @@ class ModelFailed(BaseException):
 class CounterMisused(BaseException):
     """A counter is used in a way that a symbol cannot follow."""
 
-    def __init__(self, symbols: Any, use: Origin | None) -> None:
+    def __init__(self, symbols: Any, use: Origin) -> None:
         self.symbols, self.use = symbols, use
 
 
@@ -128,7 +123,6 @@ class CallTracer:
         self.symbols = {symbol: path for path, symbol in numbers.items()}
         arrays = [each for each in self.snapshot.values.values() if isinstance(each, np.ndarray)]
         interceptor = Interceptor(stored, self.constant, answers, arrays)
-        interceptor.inexact = {numbers[p] for p in numbers if p + counters.REMAINDER in numbers}
         self.folded = interceptor.folded
         arguments = Snapshot(self.mode)
         arguments.add(_named_arguments(entry, args, kwargs))
@@ -142,7 +136,7 @@ class CallTracer:
                 return test.condition, {}
             after = self.model.heap.snapshot()
         self.changed_argument = next((r.path for r in arguments.records if r.differs()), "")
-        self._changes = self._find_changes(after, given, stored)
+        self._changes = self._find_changes(after, given)
         assigned = self._changes.assigned.items()
         return result, {path: each for path, each in assigned if isinstance(each, torch.Tensor)}
 
@@ -154,13 +148,14 @@ class CallTracer:
         interceptor: Interceptor,
         finder: ChangeFinder | None,
     ) -> Any:
-        watcher, texts = Watcher(self.model.heap, finder), []
+        watcher, misuses = Watcher(self.model.heap, finder, counters.symbolic_form), []
         self.warnings = watcher.warnings
         try:
             with (
                 tracing_buffers_ourselves(),
+                torch_internals.without_validating_distributions(),
                 torch_internals.naming_layers(self.model.layers),
-                counters.passing_for_numbers(lambda n: texts.append((n, running_line()))),
+                counters.passing_for_numbers(lambda n: misuses.append((n, running_line()))),
                 interceptor.installed(),
                 python_tracing(watcher),
             ):
@@ -169,18 +164,20 @@ class CallTracer:
             raise ModelFailed(error) from None
         finally:
             self._is_reseeded = watcher.sets_seed
-            memoised = _forget_traced_results(self.model.heap.original)
-        for number, use in texts:
+            changed, traced = watcher.memoised.changed(), watcher.memoised.forget_traced()
+        if watcher.caught:
+            raise ModelFailed(watcher.caught)
+        for number, use in misuses:
             if not self.symbols.keys().isdisjoint(number.node.expr.free_symbols):
                 raise CounterMisused(number.node.expr.free_symbols, use)
-        unreachable = {*map(storage_of, [*interceptor.borrowed, *memoised])}
+        if changed:
+            raise refusals.memoised_state(changed)
+        unreachable = {*map(storage_of, [*interceptor.borrowed, *traced])}
         if written := interceptor.first_write(unreachable):
             raise refusals.unreachable_tensor(origin_of(written))
         return result
 
-    def _find_changes(
-        self, after: Snapshot, given: Mapping[str, Any], stored: Mapping[str, torch.Tensor]
-    ) -> HeapChanges:
+    def _find_changes(self, after: Snapshot, given: Mapping[str, Any]) -> HeapChanges:
         changed = {path: new for path, new in after.tensors.items() if new is not given.get(path)}
         owners = [(storage_of(given[p]), p) for p, slot in self.slots.items() if not slot.is_number]
         moves = [
@@ -189,20 +186,14 @@ class CallTracer:
             for storage, source in owners
             if storage == storage_of(tensor)
         ]
-        parts = {
-            symbol: [stored[p] for p in (path, path + counters.REMAINDER) if p in stored]
-            for symbol, path in self.symbols.items()
-        }
         original = self.model.heap.original.numbers
         for path, number in after.numbers.items():
             old = given.get(path, self.snapshot.numbers.get(path, original.get(path)))
             if not isinstance(number, counters.SYMBOLIC):
                 if type(old) is not type(number) or repr(old) != repr(number):
-                    changed |= counters.stored_parts(path, number)
+                    changed[path] = number
             elif number is not old:
-                if counters.may_overflow(old, number):
-                    raise CounterMisused(number.node.expr.free_symbols, None)
-                changed |= counters.next_parts(path, number, parts)
+                changed[path] = counters.as_tensor(number)
         return HeapChanges(after, changed, moves)
 
 
@@ -222,16 +213,3 @@ def _attribute_names(
 def _named_arguments(entry: Entry, args: Any, kwargs: Any) -> list[tuple[str, Any]]:
     named = signature_of(entry.function).bind(*args, **kwargs).arguments
     return [(name, value) for name, value in named.items() if not isinstance(value, torch.Tensor)]
-
-
-def _forget_traced_results(heap: Snapshot) -> list[torch.Tensor]:
-    """Empties each `functools.cache` that now holds traced tensors, and gives those tensors."""
-    traced: list[torch.Tensor] = []
-    for cache in {id(v): v for v in heap.values.values() if type(v) is _MEMOISED}.values():
-        contents = Snapshot(None)
-        results = [r for r in gc.get_referents(cache) if r is not vars(cache) and not callable(r)]
-        contents.add([("", results)])
-        if found := [each for each in contents.values.values() if isinstance(each, FakeTensor)]:
-            cache.cache_clear()
-            traced += found
-    return traced

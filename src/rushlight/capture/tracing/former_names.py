@@ -17,18 +17,19 @@ def former_names(
 ) -> dict[str, str]:
     """By path, the `lifted_tensor_N` that export calls a tensor which is no module's attribute.
 
-    The number counts all constants in the order of first use. `names` gives each input's path.
+    The number counts these and literal tensors, in the order of their first use. `names` gives the
+    path of each input.
     """
     specs, found = inputs_of(exported), dict[Node, tuple[str, str]]()
+    parents = ((snapshot.parents[path][0], tensor) for path, tensor in snapshot.tensors.items())
+    named = {id(tensor) for record, tensor in parents if isinstance(record.holder, torch.nn.Module)}
     for user in exported.graph.nodes:
         for node in user.all_input_nodes:
             if node not in specs or node in found or specs[node].kind is InputKind.USER_INPUT:
                 continue
             path = names.get(specs[node].target or "", "")
-            holder = snapshot.parents[path][0].holder if path in snapshot.parents else None
-            is_attribute = isinstance(holder, torch.nn.Module)
-            if is_attribute and path.rpartition(".")[2] not in vars(holder):
-                continue  # a parameter or a buffer
+            if id(snapshot.tensors.get(path)) in named:
+                continue
             name = f"{origin_of(user).layer}.lifted_tensor_{len(found)}".lstrip(".")
-            found[node] = "" if is_attribute else path, name
+            found[node] = path, name
     return {path: name for path, name in found.values() if path}

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from rushlight.capture.heap.watching import python_tracing
 from rushlight.capture.model_code import running_line
-from rushlight.capture.refusals import unreachable_tensor
+from rushlight.capture.refusals import gradient_as_state, own_generator, unreachable_tensor
 from rushlight.capture.tracing.dependence import ancestry, constant_value, is_repeatable, storage_of
 from rushlight.capture.tracing.slices import narrowed
 from rushlight.graph import torch_internals
@@ -28,6 +28,7 @@ aten = torch.ops.aten
 _SHIFTS = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
 _ITEMS = (aten.item.default, aten._local_scalar_dense.default)
 _TO_NUMPY = (torch.Tensor.numpy, torch.Tensor.__array__)
+_SET_GRADIENT = vars(torch.Tensor.__base__)["grad"].__set__
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 
 
@@ -51,8 +52,6 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self.folded: set[str] = set()
         """The paths that were taken to be constants."""
-        self.inexact: set[Any] = set()
-        """Symbols of Python floats, which float32 could put on the wrong side of a comparison."""
         self.borrowed: list[torch.Tensor] = []
         """Tensors over the memory of the model's NumPy arrays, which cannot be state."""
         self._tracer = torch_internals.current_tracer()
@@ -78,6 +77,10 @@ class Interceptor(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
         with python_tracing(None):  # following torch's own code would only take time
+            if kwargs.get("generator") is not None:
+                raise own_generator(running_line())
+            if function == _SET_GRADIENT:
+                raise gradient_as_state(running_line())
             if function in _INDEXING:
                 args = (*narrowed(*args[:2]), *args[2:])
             elif function in _TO_NUMPY and (known := self._value(args[0])) is not None:
@@ -169,7 +172,7 @@ class Interceptor(TorchFunctionMode):
         ):
             return None
         node = self._node(condition)
-        if node is None or not self.inexact.isdisjoint(expression.free_symbols):
+        if node is None:
             return None
         for each in ancestry(node):
             if not is_repeatable(each) or (each.op == "placeholder" and each not in self._paths):
@@ -177,7 +180,9 @@ class Interceptor(TorchFunctionMode):
         if not self._answers:
             raise Undecided(condition)
         answer = self._decided[expression] = self._answers.pop(0)
-        torch_internals.assume(condition if answer else torch.sym_not(condition))
+        values = (each.meta.get("val") for each in ancestry(node))
+        if not any(isinstance(value, torch.SymFloat) for value in values):  # it knows only integers
+            torch_internals.assume(condition if answer else torch.sym_not(condition))
         return answer
 
 

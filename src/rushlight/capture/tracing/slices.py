@@ -11,6 +11,8 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from rushlight.graph.torch_internals import assume
 
+check = torch.ops.aten._assert_async.msg
+
 
 def narrowed(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     """A view and an index that select what `tensor[index]` does, and whose shape is known."""
@@ -27,12 +29,22 @@ def narrowed(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
             start, stop = (_number(bound) for bound in (item.start, item.stop))
             item = slice(start, stop)
             if _has_fixed_length(start, stop):
-                assume(start >= 0)
-                assume(stop <= tensor.shape[axis])
-                tensor, item = tensor.narrow(axis, start, int(stop - start)), slice(None)
+                tensor, item = _window(tensor, axis, start, int(stop - start)), slice(None)
         rest.append(item)
         axis += skipped if item is Ellipsis else _axes_taken(item)
     return tensor, tuple(rest) or ...
+
+
+def _window(tensor: torch.Tensor, axis: int, start: Any, length: int) -> torch.Tensor:
+    size = tensor.shape[axis]
+    first = start % size  # a negative start counts from the end
+    is_inside = (start >= -size) & (start < size) & (first + length <= size) & (start + length != 0)
+    message = "a slice reaches beyond its axis, where Python would clip it"
+    check(torch.scalar_tensor(is_inside, dtype=torch.bool), message)
+    first = torch.sym_min(first, size - length)
+    assume(first >= 0)
+    assume(first + length <= size)
+    return tensor.narrow(axis, first, length)
 
 
 def _is_position(item: Any) -> bool:

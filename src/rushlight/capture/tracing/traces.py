@@ -13,6 +13,8 @@ from rushlight.capture import refusals
 from rushlight.capture.heap.python_model import PythonModel
 from rushlight.capture.heap.snapshots import Snapshot
 from rushlight.capture.suitability import refuse_running_statistics
+from rushlight.capture.tracing.dependence import needed_nodes
+from rushlight.capture.tracing.exact_numbers import use_pythons_precision
 from rushlight.errors import Origin
 from rushlight.graph import fold_noops, functionalize
 from rushlight.graph.operators import outputs_of
@@ -119,6 +121,10 @@ def read_trace(
     count, kept = result_nesting.num_leaves, changes.after.tensors if changes.after else {}
     following = {path: node for path, node in written.items() if path in kept}
     following |= changes.assigned | pytree.tree_unflatten(own[count:], assigned_nesting)
+    counters = [node for node, path in reads.items() if slots[path].is_number]
+    if counters:
+        numbers = [new for path, new in following.items() if path not in kept]
+        use_pythons_precision(program.graph, counters, needed_nodes(numbers))
     origins = {path: origin_of(node) for path, node in written.items()}
     return Trace(
         program, slots, reads, inputs, own[:count], following, written_inputs, origins, changes
