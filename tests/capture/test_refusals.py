@@ -188,6 +188,13 @@ def views_kept_of_one_tensor(self, x, mended):
     return y
 
 
+@refused(r"`self\.h` or to a copy.*\.contiguous\(\)", h=lambda: torch.zeros(3, 3))
+def write_that_depends_on_strides(self, x, mended):
+    self.h.reshape(-1)[:3] = x  # here
+    self.h = (self.h + 1).t().contiguous() if mended else (self.h + 1).t()
+    return self.h[0] * 1
+
+
 @refused(r"return None and others float32\[3\].*zeros", last=lambda: None)
 def nothing_from_the_first_call(self, x, mended):
     last, self.last = self.last, x

@@ -417,7 +417,7 @@ def counter_that_wraps():
 def counter_in_arithmetic():
     def forward(self, x):
         self.count += 1
-        self.mean = self.mean + (x - self.mean) / self.count
+        self.mean = torch.lerp(self.mean + (x - self.mean) / self.count, x, 1 / self.count)
         scale = 1 / (1 - 0.9**self.count) + min(self.count, 4) + math.sqrt(self.count)
         return self.mean * scale + self.count // 2
 
@@ -513,7 +513,7 @@ def counter_through_pythons_functions():
 def float_that_wraps():
     def forward(self, x):
         self.phase = (self.phase + 0.1) % 1.0
-        return x * self.phase * (-0.5) ** (self.phase // 0.25)
+        return x * self.phase * 0.5 ** (self.phase // 0.25)
 
     return holding(forward, phase=0.0), noise(3, calls=25)
 

@@ -117,7 +117,7 @@ def _objects_among(keys: Callable[[Any], Iterable[Any]]) -> Accessor:
     """For keys and members, which cannot be assigned but may hold state themselves."""
 
     def read(holder: Any) -> Contents:
-        objects = (key for key in keys(holder) if accessors_of(type(key)))
+        objects = (key for key in keys(holder) if accessors_of(key.__class__))
         return dict(enumerate(sorted(objects, key=id) if isinstance(holder, Set) else objects))
 
     return Accessor(read, spell=lambda key, position: f".key_{position}")

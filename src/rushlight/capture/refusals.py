@@ -195,6 +195,14 @@ def shared_memory(origin: Origin, written: str, other: str) -> RushlightError:
     )
 
 
+def depends_on_strides(origin: Origin, path: str) -> RushlightError:
+    return refusal(
+        origin,
+        f"whether this writes to `{path}` or to a copy depends on its strides, which change.",
+        f"Assign only contiguous tensors to `{path}`, with .contiguous().",
+    )
+
+
 def changing_results(origin: Origin, first: str, second: str) -> RushlightError:
     return refusal(
         origin,

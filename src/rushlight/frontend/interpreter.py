@@ -38,7 +38,13 @@ from rushlight.graph.operators import (
     overload_of,
 )
 from rushlight.graph.origins import origin_of
-from rushlight.graph.torch_internals import HigherOrderOperator, OpOverload, higher_order, pytree
+from rushlight.graph.torch_internals import (
+    HigherOrderOperator,
+    OpOverload,
+    higher_order,
+    pytree,
+    schema_of,
+)
 from rushlight.ir.builder import Builder
 from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.program import Value
@@ -210,13 +216,17 @@ class Interpreter(LoweringContext):
         return self.generator.uniform(size) if name_of(node) == "aten::rand" else None
 
     def _decompose(self, target: OpOverload, node: Node, items: Items) -> Any:
-        tensors = []
+        tensors, named = [], arguments_of(node)
+        scalars = [named[a.name] for a in schema_of(target).arguments if str(a.type) == "number"]
 
         def slot(source: Node) -> Any:
             item, example = items[source], source.meta.get("val")
             if isinstance(example, torch.Tensor):
                 tensors.append(item)
                 return Slot(example.dtype, tuple(item.shape))
+            if not is_known(item) and any(source is each for each in scalars):
+                tensors.append(item)  # a decomposition takes a tensor of rank 0 for a scalar
+                return Slot(torch_dtype_of(example), ())
             if not is_known(item):
                 raise Unsupported("is not supported with a number that depends on data")
             return to_torch(item, example)

@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from rushlight.errors import RushlightError
 from rushlight.frontend.doubles import is_double
 from rushlight.frontend.ports import own_type
-from rushlight.frontend.tensors import Unsupported, element_type, same_contents
+from rushlight.frontend.tensors import HALVES, Unsupported, element_type, same_contents
 from rushlight.graph import buffer_aliases
 from rushlight.graph.ties import FORMER_NAMES
 from rushlight.graph.values import describe_value

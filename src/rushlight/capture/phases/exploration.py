@@ -101,6 +101,7 @@ class Explorer:
         self._require_current(phases, trees)
         machine = Machine(phases[0], trees)
         self._check_sharing(machine)
+        self._check_strides(machine)
         for method in self.entries:
             failures = [certain_failure(each[method]) for each in trees.values()]
             if failures[0] and all(failures):
@@ -246,6 +247,17 @@ class Explorer:
             return refusals.untraceable_counter(origin, path, self.knowledge.misused[path])
         before, after = (phase.snapshot.values.get(path) for phase in (step.source, step.target))
         return refusals.never_settles(origin, path, before, after)
+
+    def _check_strides(self, machine: Machine) -> None:
+        """A tensor that is reassigned is traced as a contiguous one."""
+        traces = [step.trace for step in machine.steps()]
+        snapshots = [machine.start.snapshot, *(trace.after for trace in traces if trace.after)]
+        for path, origin in (
+            pair for each in traces for pair in each.written_if_contiguous.items()
+        ):
+            held = (snapshot.tensors[path] for snapshot in snapshots if path in snapshot.tensors)
+            if path in self.knowledge.reassigned and not all(t.is_contiguous() for t in held):
+                raise refusals.depends_on_strides(origin, path)
 
     def _check_sharing(self, machine: Machine) -> None:
         """Two slots may share memory for as long as neither is written in place."""

@@ -51,7 +51,7 @@ def passing_for_numbers(on_misuse: Callable[[Any], None]) -> Iterator[None]:
     with ExitStack() as patches:
         for kind in SYMBOLIC:
             text, key = noting(kind.__repr__), noting(kind.__hash__)
-            methods = {"__repr__": text, "__format__": text, "__hash__": key}
+            methods: dict[str, Any] = {"__repr__": text, "__format__": text, "__hash__": key}
             patches.enter_context(
                 mock.patch.multiple(kind, __getattribute__=get_attribute, **methods)
             )

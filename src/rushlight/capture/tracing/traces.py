@@ -17,10 +17,14 @@ from rushlight.capture.tracing.dependence import needed_nodes
 from rushlight.capture.tracing.exact_numbers import use_pythons_precision
 from rushlight.errors import Origin
 from rushlight.graph import fold_noops, functionalize
-from rushlight.graph.operators import outputs_of
+from rushlight.graph.operators import aliased_operands, name_of, outputs_of, written_operands
 from rushlight.graph.origins import origin_of
 from rushlight.graph.signature import destinations, inputs_of, stored_tensor
 from rushlight.graph.torch_internals import FakeTensor, pytree, without_effect_tokens
+
+_VIEWS_OR_COPIES = {
+    f"aten::{name}" for name in ("contiguous", "flatten", "ravel", "reshape", "reshape_as")
+}
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class Trace:
     written_inputs: dict[int, Node]
     written: dict[str, Origin]
     """The paths whose tensors are written in place."""
+    written_if_contiguous: dict[str, Origin]
+    """The paths for which that depends on their strides, as it does through `reshape`."""
     changes: HeapChanges
     former_names: dict[str, str] = field(default_factory=dict)
 
@@ -93,6 +99,7 @@ def read_trace(
     """
     paths = _rename_inputs(exported, names, model)
     refuse_running_statistics(exported)
+    uncertain = _written_if_contiguous(exported, paths)
     program = fold_noops(without_effect_tokens(functionalize(exported)))
     specs, outputs = inputs_of(program), outputs_of(program.graph)
     reads = {node: paths[spec.target] for node, spec in specs.items() if spec.target in paths}
@@ -127,8 +134,32 @@ def read_trace(
         use_pythons_precision(program.graph, counters, needed_nodes(numbers))
     origins = {path: origin_of(node) for path, node in written.items()}
     return Trace(
-        program, slots, reads, inputs, own[:count], following, written_inputs, origins, changes
+        program,
+        slots,
+        reads,
+        inputs,
+        own[:count],
+        following,
+        written_inputs,
+        origins,
+        uncertain,
+        changes,
     )
+
+
+def _written_if_contiguous(
+    exported: ExportedProgram, paths: Mapping[str, str]
+) -> dict[str, Origin]:
+    specs, found = inputs_of(exported), {}
+    for write in exported.graph.nodes:
+        for node in written_operands(write):
+            may_copy = False
+            while sources := aliased_operands(node):
+                may_copy |= name_of(node) in _VIEWS_OR_COPIES
+                node = sources[0]
+            if may_copy and node in specs and (path := paths.get(specs[node].target or "")):
+                found[path] = origin_of(write)
+    return found
 
 
 def _rename_inputs(
