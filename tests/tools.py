@@ -2,8 +2,13 @@
 
 import importlib.util
 import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
+
+from rushlight.runtime.selection import runs_here
+from rushlight.targets import AVX2, AVX512, TARGETS
 
 
 def require(*, program=None, module=None, install):
@@ -27,7 +32,9 @@ EMULATED = [
 def use_target(choice, monkeypatch):
     """Requires the tools for a target, chooses its compiler, and returns the target's name."""
     target, _, compiler = choice.partition(" ")
-    if target == "neon":
+    if target == "avx512" and not runs_here(TARGETS[target]):
+        emulate_avx512(monkeypatch)
+    if target.startswith("neon"):
         require(program="qemu-aarch64", install="sudo apt-get install qemu-user")
     if target.startswith("cortex"):
         require(program="qemu-system-arm", install="sudo apt-get install qemu-system-arm")
@@ -35,6 +42,17 @@ def use_target(choice, monkeypatch):
         require_arm_gcc()
         monkeypatch.setenv("RUSHLIGHT_CROSS_COMPILER", compiler)
     return target
+
+
+def emulate_avx512(monkeypatch):
+    """Makes this a machine with AVX-512, whose intrinsics come from `c/emulated/immintrin.h`."""
+    if not runs_here(AVX2):
+        pytest.skip("Emulating AVX-512 takes a machine with AVX2.")
+    if not Path("/usr/include/simde").exists():
+        pytest.skip("SIMDe is missing. Install it with: sudo apt-get install libsimde-dev")
+    macros = (f"-D__{flag[2:].upper()}__" for flag in AVX512.flags if flag not in AVX2.flags)
+    flags = (*AVX2.flags, *macros, f"-I{Path(__file__).parent / 'c' / 'emulated'}", "-Wno-psabi")
+    monkeypatch.setitem(TARGETS, "avx512", replace(AVX512, flags=flags, features=AVX2.features))
 
 
 def require_arm_gcc():

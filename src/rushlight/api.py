@@ -107,7 +107,13 @@ def compile(
             to_c = partial(
                 compile_to_c,
                 options=Options(
-                    name, instruction_set, weights, user_code, weight_dtype, threads=threads
+                    name,
+                    instruction_set,
+                    weights,
+                    user_code,
+                    weight_dtype,
+                    threads=threads,
+                    with_baseline=target == "host",
                 ),
                 dump=dumped,
             )

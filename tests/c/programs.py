@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from rushlight.bundle.manifest import Manifest
+from rushlight.runtime.selection import target_of
 from rushlight.targets import TARGETS
 from tests.tools import require, require_arm_gcc
 
@@ -27,7 +29,7 @@ def link(source, folders, *extra, compiler="gcc"):
     main.write_text(source)
     for folder in folders:
         manifest = json.loads((folder / "manifest.json").read_text())
-        arguments += [f"-I{folder}", *TARGETS[manifest["target"]].flags]
+        arguments += [f"-I{folder}", *target_of(Manifest.from_json(manifest)).flags]
         arguments += [folder / name for name in manifest["sources"]]
         if manifest.get("threads", 1) > 1:
             arguments += ["-pthread", folder / f"{manifest['name']}_threads.c"]

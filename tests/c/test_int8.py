@@ -23,7 +23,9 @@ def side_by_side(layers):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("seed, target", list(enumerate(["host", "c", *EMULATED])))
+@pytest.mark.parametrize(
+    "seed, target", list(enumerate(["host", "c", *EMULATED, "avx512", "neon-dotprod"]))
+)
 def test_random_layers_are_exact(layer, seed, target, monkeypatch):
     rng = np.random.default_rng([seed, LAYERS.index(layer)])
     types, body = side_by_side([layer(rng) for _ in range(EACH)])

@@ -66,7 +66,7 @@ CASES = [(t, microkernel) for t in TARGETS.values() for microkernel in t.microke
     [
         pytest.param(seed, target, microkernel, id=f"{target.name}-{name_of(microkernel)}")
         for seed, (target, microkernel) in enumerate(CASES)
-        if target.cross or runs_here(target)
+        if target.cross or runs_here(target.baseline or target)
     ],
 )
 def test_random_layers_match_the_evaluator(seed, target, microkernel, monkeypatch):

@@ -99,6 +99,8 @@ class Manifest:
     """The file of each method on the target tosa, or of each partition with a delegate."""
     threads: int = 1
     """The most that one call may use."""
+    extension: str | None = None
+    """An instruction set beyond `target`, for which the code has a second set of kernels."""
 
     @property
     def pool_file(self) -> str | None:

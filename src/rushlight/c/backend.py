@@ -1,6 +1,6 @@
 """The stages from a program to the files of a C library."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -8,7 +8,7 @@ from typing import Literal
 from rushlight.bundle.manifest import Bundle, Contents, Manifest, StoredState
 from rushlight.bundle.report import Report
 from rushlight.c.emit.accounting import arena_of, copies_of
-from rushlight.c.emit.build_files import cmake_file, pool_files, source_files
+from rushlight.c.emit.build_files import Variant, cmake_file, pool_files, source_files
 from rushlight.c.emit.function_bodies import Emitter
 from rushlight.c.emit.header import POOL_NAMES, header_text
 from rushlight.c.emit.names import model_prefix
@@ -56,31 +56,41 @@ class Options:
     """How large float weights are stored. The arithmetic is float32 in any case."""
     threads: int = 1
     """The most that one call may use."""
+    with_baseline: bool = False
+    """Whether the code also has kernels for the target's baseline, over the same weights."""
 
 
 def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bundle:
     encode = partial(encode_weights, dtype=options.weight_dtype)
     program, target = run_passes(program, [*PASSES, encode], dump), options.target
     offsets, state_bytes = lay_out_state([state.type for state in program.states])
-    pool = ConstantPool(target)
-    pool.share_tables(program)
     functions = public_functions(program, offsets, POOL_NAMES * (options.threads > 1))
-    plans = [_plan(f, pool, dump if f.role == "method" else NO_DUMP) for f in functions]
+    baseline = target.baseline if options.with_baseline else None
+    pool, plans = _plan_all(program, functions, target, dump)
     methods = [pair for pair in zip(functions, plans, strict=True) if pair[0].role == "method"]
 
     prefix = model_prefix(options.name, [function.name for function in functions])
     large = pool.size > LARGEST_LITERAL_BYTES
     external = options.weights == "external" or (options.weights is None and large)
-    storage = ExternalWeights(prefix) if external else EmbeddedWeights(prefix)
-    emitter = Emitter(kernels := KernelSet(target), storage, options.threads)
-    definitions = list(map(emitter.definition, functions, plans))
-    code = "\n".join([*kernels.definitions(), *definitions])
-    dump.write("loops.c", "\n".join, kernels.definitions())
-    storage.blob.seal(code)
+    storage = (ExternalWeights if external else EmbeddedWeights)(prefix, 4 * target.lanes)
+    emitter = Emitter(KernelSet(target), storage, options.threads)
+    variants = [_emit(emitter, functions, plans)]
+    dump.write("loops.c", "\n".join, emitter.kernels.definitions())
+    scratch = [each.scratch_bytes for _, each in methods]
+    if baseline:
+        _, others = _plan_all(program, functions, baseline, NO_DUMP)
+        second = Emitter(KernelSet(baseline), storage, options.threads)
+        variants.append(_emit(second, functions, others))
+        # One manifest describes both. Their steps differ only in the kernels' insides.
+        assert (second.sites, len(second.uses)) == (emitter.sites, len(emitter.uses))
+        scratch += [
+            p.scratch_bytes for f, p in zip(functions, others, strict=True) if f.role == "method"
+        ]
+    storage.blob.seal("".join(each.code for each in variants))
 
     report = Report(
         state_bytes=state_bytes,
-        scratch_bytes=max(each.scratch_bytes for _, each in methods),
+        scratch_bytes=max(scratch),
         scratch_bound_bytes=max(each.bound_bytes for _, each in methods),
         weight_bytes=storage.blob.size if storage.blob else 0,
         copies=tuple(copy for _, each in methods for copy in copies_of(each)),
@@ -93,11 +103,12 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
     sizes |= {"THREADS": options.threads} if options.threads > 1 else {}
     contents: dict[str, Contents] = {
         f"{prefix}.h": header_text(prefix, functions, sizes).encode(),
-        **source_files(storage, target, kernels.headers, emitter.externals.values(), code),
+        **source_files(storage, variants),
     }
     manifest = Manifest(
         name=prefix,
-        target=target.name,
+        target=variants[-1].target.name,
+        extension=target.name if baseline else None,
         signatures=tuple(method.signature for method in program.methods),
         states=tuple(
             StoredState(state.format, state.initial.dtype.name, state.initial.shape, offset)
@@ -113,8 +124,25 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
         threads=options.threads,
     )
     contents |= pool_files(manifest)
-    contents |= {"CMakeLists.txt": cmake_file(manifest, target), **options.user_code.files}
+    contents |= {
+        "CMakeLists.txt": cmake_file(manifest, variants[-1].target),
+        **options.user_code.files,
+    }
     return Bundle(manifest, contents)
+
+
+def _plan_all(
+    program: Program, functions: Sequence[PublicFunction], target: Target, dump: Dump
+) -> tuple[ConstantPool, list[Plan]]:
+    pool = ConstantPool(target)
+    pool.share_tables(program)
+    return pool, [_plan(f, pool, dump if f.role == "method" else NO_DUMP) for f in functions]
+
+
+def _emit(emitter: Emitter, functions: Sequence[PublicFunction], plans: Sequence[Plan]) -> Variant:
+    definitions, kernels = list(map(emitter.definition, functions, plans)), emitter.kernels
+    code = "\n".join([*kernels.definitions(), *definitions])
+    return Variant(kernels.target, kernels.headers, emitter.externals.values(), code)
 
 
 def _plan(function: PublicFunction, pool: ConstantPool, dump: Dump) -> Plan:

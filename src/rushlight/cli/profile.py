@@ -7,7 +7,7 @@ from typing import Any
 from rushlight.bundle.report import table
 from rushlight.runtime.host.roofline import measure_roofline
 from rushlight.runtime.model import Model
-from rushlight.targets import TARGETS
+from rushlight.runtime.selection import target_of
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,8 @@ def profile(model: Model, calls: Sequence[Any]) -> Profile:
     method, report = model.default_method, model.report
     timings = method.profile(calls)
     counted = any(timing.instructions is not None for timing in timings)
-    roofline = (
-        None if counted else measure_roofline(TARGETS[model.manifest.target], report.weight_bytes)
-    )
+    target = None if counted else target_of(model.manifest)
+    roofline = measure_roofline(target, report.weight_bytes) if target else None
     costs = (
         KernelCost(
             kernel.origin.layer,

@@ -117,3 +117,16 @@ class Runner(ABC):
                 "The state was partly written: call reset() or load_state_dict() before going on."
             )
         return CallFailed(describe(sites[site].origin, sites[site].message, advice), status)
+
+
+class SavingOnly(Runner):
+    """For an instruction set that this machine lacks, and that no emulator has."""
+
+    def reset(self, state: Array) -> None:
+        raise CannotRun(
+            f"This machine cannot run code for {self.bundle.manifest.target}. "
+            "Save the model for one that can, or compile for the target host."
+        )
+
+    def run(self, method: int, state: Array, calls: Sequence[Call]) -> None:
+        self.reset(state)

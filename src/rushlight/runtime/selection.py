@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from rushlight.bundle import tosa
 from rushlight.bundle.contents import OpenFile, write_files
-from rushlight.bundle.manifest import Bundle
+from rushlight.bundle.manifest import Bundle, Manifest
 from rushlight.errors import RushlightError
 from rushlight.runtime.host.runner import HostRunner
 from rushlight.runtime.qemu.runner import QemuRunner
-from rushlight.runtime.runner import Runner, temporary_folder
+from rushlight.runtime.runner import Runner, SavingOnly, temporary_folder
 from rushlight.runtime.tosa.runner import TosaRunner
 from rushlight.targets import TARGETS, Target
 
@@ -25,15 +25,23 @@ def host_target() -> Target:
     return next(target for target in TARGETS.values() if runs_here(target))
 
 
+def target_of(manifest: Manifest) -> Target | None:
+    """The widest of a model's instruction sets that this machine has, or else its baseline."""
+    extension = TARGETS.get(manifest.extension or "")
+    return extension if extension and runs_here(extension) else TARGETS.get(manifest.target)
+
+
 def runner_for(bundle: Bundle) -> Runner:
     bundle = _with_weights_on_disk(bundle)
     if bundle.manifest.target == tosa.TARGET:
         return TosaRunner(bundle)
-    target = TARGETS.get(bundle.manifest.target)
+    target = target_of(bundle.manifest)
     if target and runs_here(target):
-        return HostRunner(bundle)
+        return HostRunner(bundle, target)
     if target and target.cross:
         return QemuRunner(bundle, target.cross)
+    if target:
+        return SavingOnly(bundle)
     raise RushlightError(
         f"This machine cannot run code for {bundle.manifest.target}. Compile for the target host."
     )

@@ -40,10 +40,17 @@ class Target:
     """A sum of up to so many steps gets no loop, which trades code size for speed."""
     cross: boards.Cross | None = None
     """How other machines build and emulate it."""
+    baseline: "Target | None" = None
+    """The instruction set that this one extends, as it must be to read the same packed weights."""
+    condition: str = ""
+    """With a baseline: the C preprocessor's test for whether a build may use this one."""
+    column_step: int = 1
+    """Packed float weights are padded to a multiple of so many columns, or of the lanes."""
 
     @cached_property
     def microkernels(self) -> list[Microkernel]:
         floats = float_microkernels(self.lanes, self.panel_vectors, self.accumulators)
+        floats = [replace(each, column_step=max(self.lanes, self.column_step)) for each in floats]
         return [*floats, *self.int8_microkernels]
 
     def microkernel(self, inputs: str, weights: str, depthwise: bool, pixels: int) -> Microkernel:
@@ -98,6 +105,39 @@ NEON = Target(
     unrolled_steps=12,
     cross=boards.LINUX_ON_ARM,
 )
+_AVX512_PARTS = ("F", "BW", "DQ", "VL", "VNNI")
+AVX512 = replace(
+    AVX2,
+    name="avx512",
+    header="rushlight_avx512.h",
+    lanes=16,
+    panel_vectors=1,
+    accumulators=28,
+    int8_header="rushlight_avx512_int8.h",
+    int8_microkernels=(
+        int8_dots(pixels=8, panel=16, depth_step=8, split=(2,), widens=True),
+        *AVX2.int8_microkernels,
+    ),
+    flags=(*AVX2.flags, *(f"-mavx512{part.lower()}" for part in _AVX512_PARTS)),
+    features=(*AVX2.features, *(f"AVX512{part}" for part in _AVX512_PARTS)),
+    baseline=replace(AVX2, column_step=16),
+    condition=" && ".join(f"defined(__AVX512{part}__)" for part in _AVX512_PARTS),
+)
+_NEON_TILES = (
+    int8_dots(pixels=4, panel=4, depth_step=16, split=(16,), widens=True),
+    *NEON.int8_microkernels,
+)
+NEON_DOTPROD = replace(
+    NEON,
+    name="neon-dotprod",
+    int8_header="rushlight_neon_dotprod_int8.h",
+    int8_microkernels=_NEON_TILES,
+    flags=("-DRUSHLIGHT_DOTPROD",),
+    features=("ASIMDDP",),
+    cross=boards.LINUX_WITH_DOTPROD,
+    baseline=replace(NEON, int8_microkernels=_NEON_TILES),
+    condition="defined(__ARM_FEATURE_DOTPROD) || defined(RUSHLIGHT_DOTPROD)",
+)
 _BARE = ("a board with no operating system",)
 CORTEX_M4 = replace(
     PORTABLE,
@@ -125,5 +165,8 @@ CORTEX_M55 = Target(
     cross=boards.M55,
 )
 
-TARGETS = {t.name: t for t in (AVX2, NEON, PORTABLE, CORTEX_M4, CORTEX_M7, CORTEX_M55)}
+TARGETS = {
+    t.name: t
+    for t in (AVX512, AVX2, NEON_DOTPROD, NEON, PORTABLE, CORTEX_M4, CORTEX_M7, CORTEX_M55)
+}
 """By name, with the fastest first among those that one machine can run."""

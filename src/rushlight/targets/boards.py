@@ -1,6 +1,6 @@
 """How to build for a core that this machine lacks, and what emulates it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,9 @@ def _cortex_m(clang_cpu: str, gcc_flags: str, board: Board) -> Cross:
 
 
 LINUX_ON_ARM = Cross("qemu-aarch64", "qemu-user", ("-target", "aarch64-linux-musl", "-static"))
+LINUX_WITH_DOTPROD = replace(
+    LINUX_ON_ARM, clang_flags=(*LINUX_ON_ARM.clang_flags, "-DRUSHLIGHT_DOTPROD")
+)
 M4 = _cortex_m(
     "cortex_m4+vfp4d16sp",
     "-mcpu=cortex-m4 -mfpu=fpv4-sp-d16",

@@ -15,6 +15,8 @@
 #define RL_VECTOR RL_INLINE RL_TARGET
 #define RL_MATH RL_VECTOR
 
+#include "rushlight_avx_parts.h"
+
 typedef __m256 vf;
 typedef __m256 vm;
 
@@ -23,32 +25,8 @@ RL_VECTOR float v_first(vf x) { return _mm256_cvtss_f32(x); }
 RL_VECTOR vf v_load(const f32 *p) { return _mm256_loadu_ps(p); }
 RL_VECTOR void v_store(f32 *p, vf x) { _mm256_storeu_ps(p, x); }
 
-/* Parts go in pieces of four, two and one: masked stores are slow, and stall the next load. */
-RL_VECTOR __m128 half_load(const f32 *p, int count) {
-    if (count >= 4) return _mm_loadu_ps(p);
-    if (count < 2) return count == 1 ? _mm_set_ss(*p) : _mm_setzero_ps();
-    const __m128 pair = _mm_castsi128_ps(_mm_loadu_si64(p));
-    return count == 2 ? pair : _mm_movelh_ps(pair, _mm_set_ss(p[2]));
-}
-
-RL_VECTOR void half_store(f32 *p, __m128 x, int count) {
-    if (count >= 4) {
-        _mm_storeu_ps(p, x);
-        return;
-    }
-    if (count >= 2) _mm_storeu_si64(p, _mm_castps_si128(x));
-    if (count & 1) p[count - 1] = _mm_cvtss_f32(count == 3 ? _mm_movehl_ps(x, x) : x);
-}
-
-RL_VECTOR vf v_load_part(const f32 *p, int count) {
-    const __m128 high = count > 4 ? half_load(p + 4, count - 4) : _mm_setzero_ps();
-    return _mm256_set_m128(high, half_load(p, count));
-}
-
-RL_VECTOR void v_store_part(f32 *p, vf x, int count) {
-    half_store(p, _mm256_castps256_ps128(x), count);
-    if (count > 4) half_store(p + 4, _mm256_extractf128_ps(x, 1), count - 4);
-}
+RL_VECTOR vf v_load_part(const f32 *p, int count) { return eight_load(p, count); }
+RL_VECTOR void v_store_part(f32 *p, vf x, int count) { eight_store(p, x, count); }
 
 RL_VECTOR vf v_load_i8(const i8 *p) {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(p)));
@@ -85,11 +63,7 @@ RL_VECTOR vf v_at_most(vf x, vf bound) { return _mm256_min_ps(bound, x); }
 RL_VECTOR vf v_maximum(vf a, vf b) { return v_select(v_equal(b, b), v_at_least(a, b), b); }
 RL_VECTOR vf v_minimum(vf a, vf b) { return v_select(v_equal(b, b), v_at_most(a, b), b); }
 
-RL_VECTOR float v_sum(vf x) {
-    const __m128 four = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
-    const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
-}
+RL_VECTOR float v_sum(vf x) { return eight_sum(x); }
 
 RL_VECTOR vf v_sums(const vf *x) {
     const vf low = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));

@@ -24,20 +24,43 @@ RL_VECTOR vi i_rescale_high(vi x, vi m, vi n) {
 RL_VECTOR vi i_from_floats(vf x) { return vcvtq_s32_f32(x); }
 RL_VECTOR vf i_to_floats(vi x) { return vcvtq_f32_s32(x); }
 
-RL_ROUTINE void q_dots_1(i32 *sums, const i8 *x, const i8 *w, idx depth, idx columns) {
+#ifndef RL_DOTS
+#define RL_DOTS
+/* Adds the sixteen products to the lanes, each to any one. */
+RL_VECTOR vi q_dot(vi sums, int8x16_t a, int8x16_t b) {
+    return vpadalq_s16(vpadalq_s16(sums, vmull_s8(vget_low_s8(a), vget_low_s8(b))), vmull_high_s8(a, b));
+}
+#endif
+
+/* Copies one pixel's inputs after those of the pixels before it. They stay bytes. */
+RL_VECTOR void q_widen_4(i32 *rows, idx pixel, const i8 *x, idx depth) {
+    for (idx k = 0; k < depth; k += 16) vst1q_s8((int8_t *)rows + pixel * depth + k, vld1q_s8(x + k));
+}
+
+RL_VECTOR RL_DOTS void q_dots(i32 *sums, const i8 *x, const i8 *w, idx depth, idx columns, int pixels) {
     for (idx column = 0; column < columns; column += 4) {
-        vi s[4] = {i_splat(0), i_splat(0), i_splat(0), i_splat(0)};
-        for (idx k = 0; k < depth; k += 16) {
-            const int8x16_t a = vld1q_s8(x + k);
-            RL_UNROLL for (int i = 0; i < 4; i++, w += 16) {
-                const int8x16_t b = vld1q_s8(w);
-                s[i] = vpadalq_s16(s[i], vmull_s8(vget_low_s8(a), vget_low_s8(b)));
-                s[i] = vpadalq_s16(s[i], vmull_high_s8(a, b));
+        vi s[4][4];
+        RL_UNROLL for (int p = 0; p < pixels; p++) s[p][0] = s[p][1] = s[p][2] = s[p][3] = vdupq_n_s32(0);
+        for (idx k = 0; k < depth; k += 16, w += 64) {
+            RL_UNROLL for (int p = 0; p < pixels; p++) {
+                const int8x16_t a = vld1q_s8(x + p * depth + k);
+                RL_UNROLL for (int i = 0; i < 4; i++) s[p][i] = q_dot(s[p][i], a, vld1q_s8(w + 16 * i));
             }
         }
-        const vi totals = vpaddq_s32(vpaddq_s32(s[0], s[1]), vpaddq_s32(s[2], s[3]));
-        i_write_i32(sums + column, i_add(i_read_i32(sums + column), totals));
+        RL_UNROLL for (int p = 0; p < pixels; p++) {
+            const vi totals = vpaddq_s32(vpaddq_s32(s[p][0], s[p][1]), vpaddq_s32(s[p][2], s[p][3]));
+            i32 *const to = sums + p * RL_BLOCK + column;
+            i_write_i32(to, i_add(i_read_i32(to), totals));
+        }
     }
+}
+
+RL_ROUTINE RL_DOTS void q_dots_1(i32 *sums, const i8 *x, const i8 *w, idx depth, idx columns) {
+    q_dots(sums, x, w, depth, columns, 1);
+}
+
+RL_ROUTINE RL_DOTS void q_dots_4(i32 *sums, const i32 *rows, const i8 *w, idx depth, idx columns) {
+    q_dots(sums, (const i8 *)rows, w, depth, columns, 4);
 }
 
 RL_ROUTINE void q_depthwise(i32 *sums, const i8 *const *taps, idx count, const i8 *w, idx channels) {

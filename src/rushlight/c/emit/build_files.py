@@ -1,6 +1,8 @@
 """The files around a model's functions: its source, the headers that it needs, and CMake's."""
 
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from importlib.resources import files
 
 from rushlight.bundle.manifest import Contents, Manifest
@@ -12,6 +14,24 @@ from rushlight.targets import Target
 
 FLOAT_FLAGS = ("-std=c99", "-fno-fast-math", "-fno-math-errno", "-ffp-contract=off")
 """What decides the results of float arithmetic. Python's builds and CMake's both pass these."""
+_INCLUDE = re.compile(r'#include "(rushlight_\w+\.h)"')
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A model's code for one instruction set."""
+
+    target: Target
+    headers: Collection[str]
+    """Those that its kernels ask for."""
+    externals: Collection[str]
+    """The prototypes of the user's functions."""
+    code: str
+
+    @property
+    def includes(self) -> list[str]:
+        integers = [self.target.int8_header] if INTEGER_HEADER in self.headers else []
+        return [self.target.header, "rushlight_math.h", *integers, *sorted(self.headers)]
 
 
 def included(name: str) -> str:
@@ -20,24 +40,32 @@ def included(name: str) -> str:
     return next(place for place in places if place.is_file()).read_text()
 
 
-def source_files(
-    storage: WeightStorage,
-    target: Target,
-    headers: Collection[str],
-    externals: Iterable[str],
-    code: str,
-) -> dict[str, Contents]:
-    """The kernels ask for `headers`, and `externals` declare the user's functions."""
-    integers = [target.int8_header] if INTEGER_HEADER in headers else []
-    needed = [target.header, "rushlight_math.h", *integers, *sorted(headers)]
+def with_includes(names: Iterable[str]) -> dict[str, str]:
+    """The text of each of our headers, and of those that it includes in turn."""
+    texts = {name: included(name) for name in names}
+    nested = {name for text in texts.values() for name in _INCLUDE.findall(text)}
+    return with_includes([*texts, *sorted(nested)]) if nested - set(texts) else texts
+
+
+def source_files(storage: WeightStorage, variants: Sequence[Variant]) -> dict[str, Contents]:
+    """With a second variant, the preprocessor falls back on it where the first cannot run."""
     w = Writer()
     w.comment(NOTICE)
-    for header in (f"{storage.prefix}.h", *needed):  # in an order that no formatter should change
-        w.lines(f'#include "{header}"', "")
-    w.lines(*storage.declarations(), *externals, "")
-    fixed = ["rushlight_base.h", *needed, *["rushlight_weights.h"] * bool(storage.external_file)]
-    sources = {f"{storage.prefix}.c": w.text + code, **{name: included(name) for name in fixed}}
+    text, *baseline = (_source(storage, each) for each in variants)
+    if baseline:
+        text = f"#if {variants[0].target.condition}\n{text}#else\n{baseline[0]}#endif\n"
+    fixed = [name for each in variants for name in each.includes]
+    fixed += ["rushlight_weights.h"] * bool(storage.external_file)
+    sources = {f"{storage.prefix}.c": w.text + text, **with_includes(fixed)}
     return {**{name: text.encode() for name, text in sources.items()}, **storage.files()}
+
+
+def _source(storage: WeightStorage, variant: Variant) -> str:
+    w = Writer()
+    for header in (f"{storage.prefix}.h", *variant.includes):
+        w.lines(f'#include "{header}"', "")  # apart, so that no formatter changes their order
+    w.lines(*storage.declarations(), *variant.externals, "")
+    return w.text + variant.code
 
 
 def pool_files(manifest: Manifest) -> dict[str, Contents]:

@@ -19,8 +19,8 @@ _IGNORED_WARNINGS = ("pragmas", "unknown-warning-option", "unterminated-string-i
 
 
 class EmbeddedWeights:
-    def __init__(self, prefix: str) -> None:
-        self.prefix, self.blob = prefix, Blob()
+    def __init__(self, prefix: str, vector_bytes: int) -> None:
+        self.prefix, self.blob = prefix, Blob(vector_bytes)
         self.external_file: str | None = None
 
     def prologue(self, most_weights: int) -> list[str]:
@@ -47,8 +47,8 @@ class EmbeddedWeights:
 
 
 class ExternalWeights:
-    def __init__(self, prefix: str) -> None:
-        self.prefix, self.blob = prefix, Blob()
+    def __init__(self, prefix: str, vector_bytes: int) -> None:
+        self.prefix, self.blob = prefix, Blob(vector_bytes)
         self.window_bytes = 0
 
     @property
@@ -104,7 +104,9 @@ def _literal(prefix: str, blob: Blob) -> bytes:
     length = -(-blob.size // count)
     w = Writer()
     w.comment(NOTICE)
-    w.lines(*alignment_macro("ALIGNED", ALIGNMENT), "#if defined(__GNUC__) || defined(__clang__)")
+    w.lines(
+        *alignment_macro("ALIGNED", blob.alignment), "#if defined(__GNUC__) || defined(__clang__)"
+    )
     w.lines(*(f'#pragma GCC diagnostic ignored "-W{name}"' for name in _IGNORED_WARNINGS), "#endif")
     with w.block(f"ALIGNED const union {prefix}_weights", f"}} {prefix}_weights = {{{{"):
         w.lines(f"unsigned char strings[{count}][{length}];", "long long alignment;")
@@ -144,7 +146,7 @@ def _linked(prefix: str, blob: Blob, source: str) -> dict[str, Contents]:
         w.lines('#error "Embedding weights this large takes GCC or Clang. Make them external."')
         w.lines("#endif", "typedef int not_an_empty_file;")
     for test, symbol, before, after in object_formats:
-        lines = [before, f".balign {ALIGNMENT}", f".globl {symbol}", f"{symbol}:"]
+        lines = [before, f".balign {blob.alignment}", f".globl {symbol}", f"{symbol}:"]
         lines += [f'.incbin "{prefix}.weights"', after]
         if in_c:
             # Link-time optimisation drops the include path. The assembler's error then shows this.

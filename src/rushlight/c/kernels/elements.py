@@ -35,6 +35,8 @@ from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.types import BOOL, FLOAT32, INDEX, INT32, SHORT_NAMES
 
 INTEGER_HEADER = "rushlight_codes.h"
+_FEWEST_VECTOR_TERMS = 8
+"""So many terms of a reduction are worth a vector, even if they do not fill it."""
 _ACROSS_LANES = {
     "add": "v_sum",
     "multiply": "v_product",
@@ -105,8 +107,10 @@ def _scalar(b: KernelBuilder, node: Expression) -> Local:
 def _reduce(b: KernelBuilder, node: Reduction, lanes: Lanes | None) -> Local:
     """With `lanes`, a vector of reductions. Otherwise one, with vectors along its own terms."""
 
+    fewest = min(b.target.lanes, _FEWEST_VECTOR_TERMS)
+
     def vectorises(nodes: Nodes, variable: Variable) -> bool:
-        wide = not lanes and node.dtype == FLOAT32 and variable.extent >= b.target.lanes
+        wide = not lanes and node.dtype == FLOAT32 and variable.extent >= fewest
         return wide and vectorising_pays(nodes[0], variable)
 
     totals = Accumulators(b, node)

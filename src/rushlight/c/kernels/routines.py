@@ -51,7 +51,7 @@ def build_attention(b: KernelBuilder, work: Attend) -> None:
 def _fills_groups(b: KernelBuilder, queries: int, width: int) -> bool:
     """Whether there are the queries, and the registers, for `attend_in_groups` to be faster."""
     has_registers = b.target.lanes > 1 and b.target.accumulators >= _GROUP_SUMS
-    return has_registers and queries > 1.5 * b.target.lanes and width <= _GROUP_WIDEST
+    return has_registers and queries > 1.5 * min(b.target.lanes, 8) and width <= _GROUP_WIDEST
 
 
 def build_sort(b: KernelBuilder, work: Sort) -> None:

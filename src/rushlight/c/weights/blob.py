@@ -19,7 +19,9 @@ ALIGNMENT = 32
 class Blob:
     """Lays weights out in order of first use. Equal ones are kept once."""
 
-    def __init__(self) -> None:
+    def __init__(self, vector_bytes: int = ALIGNMENT) -> None:
+        self.alignment = max(vector_bytes, ALIGNMENT)
+        """Of the larger weights within the blob. It only saves time."""
         self._placed: dict[bytes, tuple[int, Weight]] = {}
         self.size = ALIGNMENT
         self.header = b""
@@ -29,7 +31,7 @@ class Blob:
 
     def offset(self, placed: Weight) -> int:
         if placed.digest not in self._placed:
-            alignment = ALIGNMENT if placed.data.nbytes >= ALIGNMENT else 8
+            alignment = self.alignment if placed.data.nbytes >= self.alignment else 8
             offset = -(-self.size // alignment) * alignment
             self._placed[placed.digest] = offset, placed
             self.size = offset + placed.data.nbytes

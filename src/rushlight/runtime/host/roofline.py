@@ -8,7 +8,7 @@ from importlib.resources import files
 import numpy as np
 
 from rushlight.bundle.report import KernelUse
-from rushlight.c.emit.build_files import included
+from rushlight.c.emit.build_files import with_includes
 from rushlight.runtime.build.toolchain import C_FLAGS, build, host_compiler
 from rushlight.runtime.runner import aligned_bytes
 from rushlight.targets import Target
@@ -33,7 +33,7 @@ def measure_roofline(target: Target, working_bytes: int) -> Roofline:
     """Measures both rates. `working_bytes` decides which level of cache is read."""
     sources = {
         "roofline.c": files(__package__).joinpath("roofline.c").read_bytes(),
-        **{name: included(name).encode() for name in ("rushlight_base.h", target.header)},
+        **{name: text.encode() for name, text in with_includes([target.header]).items()},
     }
     flags = [*C_FLAGS, *target.flags, "-shared", "-fPIC", "-include", target.header, "roofline.c"]
     library = ctypes.CDLL(str(build(host_compiler(), flags, sources, ".so")))

@@ -21,7 +21,7 @@ from rushlight.runtime.build.toolchain import C_FLAGS, build, host_compiler
 from rushlight.runtime.host import signals
 from rushlight.runtime.host.delegate import Delegate
 from rushlight.runtime.runner import ALIGNMENT, Call, CallFailed, Runner, Timing, aligned_bytes
-from rushlight.targets import TARGETS
+from rushlight.targets import Target
 
 _CONTEXT_BYTES = 256
 _BENCHMARK_SECONDS = 0.25
@@ -33,8 +33,9 @@ def _addresses(*arrays: Array) -> list[int]:
 
 
 class HostRunner(Runner):
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, target: Target) -> None:
         super().__init__(bundle)
+        self._target = target
         self._library = self._load()
         self._context = aligned_bytes(_CONTEXT_BYTES)
         if bundle.manifest.weights_file:
@@ -63,7 +64,7 @@ class HostRunner(Runner):
     def _load(self, *extra_flags: str) -> ctypes.CDLL:
         harness = files(__package__).joinpath("harness.c").read_bytes()
         needed, sources = build_inputs(self.bundle, harness)
-        flags = [*C_FLAGS, *TARGETS[self.bundle.manifest.target].flags, *extra_flags]
+        flags = [*C_FLAGS, *self._target.flags, *extra_flags]
         flags += ["-shared", "-fPIC", "-fvisibility=hidden", signals.CHECK_IN_LOOPS]
         if pool := self.bundle.manifest.pool_file:
             sources += ["-pthread", f"./{pool}"]

@@ -45,6 +45,7 @@ RL_ROUTINE void q_depthwise_rest(i32 *sums, const i8 *const *taps, idx count, co
  * i_from_floats takes floats that are in range, and makes zero of a NaN. */
 RL_VECTOR vi i_cast(vi x) { return x; }
 
+#ifndef RL_HAS_INTEGER_PARTS
 #define RL_INTEGER_ACCESS(T)                                                  \
     RL_VECTOR vi i_load_##T(const T *p, int count) {                          \
         T part[LANES] = {0};                                                  \
@@ -60,6 +61,7 @@ RL_VECTOR vi i_cast(vi x) { return x; }
 
 RL_INTEGER_ACCESS(i8)
 RL_INTEGER_ACCESS(i32)
+#endif
 #endif
 
 #endif

@@ -26,7 +26,11 @@ RL_VECTOR vm m_from_floats(vf x) { return v_less(v_splat(0.0f), x); }
 
 /* The first `count` lanes of x, and `fill` in the others. */
 RL_VECTOR vf v_keep(vf x, int count, float fill) {
+#if LANES > 8
+    static const float lane[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#else
     static const float lane[] = {0, 1, 2, 3, 4, 5, 6, 7};
+#endif
     return v_select(v_less(v_load(lane), v_splat((float)count)), x, v_splat(fill));
 }
 
