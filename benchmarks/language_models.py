@@ -23,6 +23,10 @@ from examples.language_model import generate as example
 NAMES = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 CONTEXT, CHUNK, PROMPT_TOKENS, NEW_TOKENS = 256, 48, 96, 32
 TEXT = " ".join(topics["objects"].split())  # English prose from Python's own reference manual
+DTYPES = {  # of the weights, and of the activations
+    **{dtype: (dtype, "float32") for dtype in ("float32", "float16", "int8", "int4")},
+    **{f"{dtype}*int8": (dtype, "int8") for dtype in ("int8", "int4")},
+}
 
 
 def fastest(work: Callable[[], object], passes: int = 3) -> float:
@@ -50,6 +54,12 @@ def decode_time(step: Callable[[int, int], object], tokens: list[int]) -> float:
 
 def perplexity(logits: torch.Tensor, tokens: list[int]) -> float:
     return math.exp(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tokens[1:])))
+
+
+def divergence(logits: torch.Tensor, exact: torch.Tensor) -> float:
+    """The mean Kullback-Leibler divergence of each next token's distribution from the exact one."""
+    mine, theirs = logits.log_softmax(-1), exact.log_softmax(-1)
+    return float((theirs.exp() * (theirs - mine)).sum(-1).mean())
 
 
 def eager(name: str) -> dict:
@@ -93,11 +103,11 @@ def executorch(name: str) -> dict:
     }
 
 
-def compiled(name: str, weight_dtype: str) -> dict:
+def compiled(name: str, weight_dtype: str, activation_dtype: str) -> dict:
     decoder, tokens = load(name)
     methods = example.methods(decoder, CONTEXT, CHUNK)
     start = time.perf_counter()
-    model = rushlight.compile(methods, weight_dtype=weight_dtype)
+    model = rushlight.compile(methods, weight_dtype=weight_dtype, activation_dtype=activation_dtype)
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def step(token: int, position: int) -> np.ndarray:
@@ -116,6 +126,7 @@ def compiled(name: str, weight_dtype: str) -> dict:
         "decode ms": decode_time(step, tokens),
         "prefill ms": fastest(first_logits),
         "perplexity": perplexity(torch.from_numpy(logits), tokens),
+        "KL": divergence(torch.from_numpy(logits), decoder(torch.tensor([tokens])).logits[0]),
         "weights MB": model.report.weight_bytes / 1e6,
         "state MB": model.report.state_bytes / 1e6,
         "scratch MB": model.report.scratch_bytes / 1e6,
@@ -141,8 +152,8 @@ def main() -> None:
         expected = rows["eager"].pop("greedy")
         if not options.no_executorch:
             rows["executorch+xnnpack"] = apart(executorch, name)
-        for dtype in ("float32", "float16", "int8"):
-            row = rows[f"rushlight {dtype}"] = apart(compiled, name, dtype)
+        for label, dtypes in DTYPES.items():
+            row = rows[f"rushlight {label}"] = apart(compiled, name, *dtypes)
             row["same greedy tokens"] = sum(map(int.__eq__, row.pop("greedy"), expected))
         print(name)
         for tool, row in rows.items():

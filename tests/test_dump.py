@@ -18,7 +18,10 @@ def stages(folder):
 def test_the_flag_writes_every_stage_in_order(tmp_path):
     model, folder = f"{models.__file__}:notebook", tmp_path / "a" / "dump"
     assert main(["compile", model, "-o", str(tmp_path / "out"), "--dump", str(folder)]) == 0
-    passes = [each.__name__ for each in (*pipeline.PASSES, *backend.PASSES)] + ["encode_weights"]
+    passes = [each.__name__ for each in (*pipeline.PASSES, *backend.PASSES)] + [
+        "encode_weights",
+        "legalize_groups",
+    ]
     ending = ["steps-forward.txt", "plan-forward.txt", "loops.c"]
     assert stages(folder) == ["fx.txt", "ir.txt", *(f"ir-{name}.txt" for name in passes), *ending]
     source = (tmp_path / "out" / "notebook.c").read_text()

@@ -64,7 +64,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=32, help="how many to generate")
     parser.add_argument("--context", type=int, default=256, help="the length of the cache")
     parser.add_argument("--chunk", type=int, default=48, help="tokens for each call of prefill")
-    parser.add_argument("--weight-dtype", choices=["float32", "float16", "int8"], default="float32")
+    parser.add_argument(
+        "--weight-dtype", choices=["float32", "float16", "int8", "int4"], default="float32"
+    )
+    parser.add_argument("--activation-dtype", choices=["float32", "int8"], default="float32")
     parser.add_argument("--save", metavar="DIR", help="also save the C library here")
     options = parser.parse_args()
 
@@ -74,7 +77,8 @@ def main() -> None:
         parser.error(f"the prompt has {len(prompt)} tokens, and from 1 to {options.context} fit")
     decoder = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     source = methods(decoder, options.context, options.chunk)
-    model = rushlight.compile(source, name="decoder", weight_dtype=options.weight_dtype)
+    dtypes = {"weight_dtype": options.weight_dtype, "activation_dtype": options.activation_dtype}
+    model = rushlight.compile(source, name="decoder", **dtypes)
     if options.save:
         model.save(options.save)
 

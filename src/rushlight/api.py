@@ -12,6 +12,7 @@ import torch
 
 from rushlight.bundle import tosa
 from rushlight.c.backend import Options, compile_to_c
+from rushlight.c.passes.legalize_groups import ActivationType, has_narrow_products
 from rushlight.capture import Methods, Source, capture_methods
 from rushlight.capture.heap.python_model import owner_of
 from rushlight.custom_kernels import CKernel, gather_user_code
@@ -22,6 +23,7 @@ from rushlight.ir.passes.encode_weights import WeightType
 from rushlight.ir.passes.narrow_carries import is_quantized
 from rushlight.ir.passes.pipeline import optimise
 from rushlight.ir.printer import format_program
+from rushlight.ir.program import Program
 from rushlight.progress import progress
 from rushlight.runtime.footprint import with_footprint
 from rushlight.runtime.loading import start
@@ -53,6 +55,7 @@ def compile(
     seed: int | None = None,
     dump: str | os.PathLike[str] | None = None,
     threads: int = 1,
+    activation_dtype: ActivationType = "float32",
 ) -> Model:
     """Compiles a model. Neither `source` nor the example arguments are changed.
 
@@ -61,7 +64,8 @@ def compile(
     to a pair of one and its own example arguments.
     `name` starts every name in the C, and `kernels` gives the C of custom operators.
     `weights` are embedded in the code if they are small, and otherwise external.
-    `weight_dtype` rounds large weights to float16 or int8, while the arithmetic stays float32.
+    `weight_dtype` rounds large weights to float16, int8 or int4, while the arithmetic stays float32
+    unless `activation_dtype` is int8. Products then quantise their inputs, and multiply integers.
     `delegate` moves what TOSA supports out of the C. `vela` names an NPU, such as `ethos-u85-256`,
     for which the TOSA is then compiled.
     `max_ram` and `max_flash` are limits in bytes, beyond which the compile fails.
@@ -75,6 +79,8 @@ def compile(
         raise RushlightError(f"weights must be 'embedded' or 'external', and got {weights!r}.")
     if weight_dtype not in get_args(WeightType):
         raise RushlightError(f"weight_dtype must be one of {get_args(WeightType)}.")
+    if activation_dtype not in get_args(ActivationType):
+        raise RushlightError(f"activation_dtype must be one of {get_args(ActivationType)}.")
     if not isinstance(name, str | None):
         raise RushlightError(f"name must be a string, and got {name!r}.")
     if not isinstance(seed, int | None) or isinstance(seed, bool):
@@ -85,7 +91,8 @@ def compile(
     npu, dumped = _npu(target, delegate, vela), Dump(dump)
     user_code = gather_user_code(kernels)
     if delegate or target == tosa.TARGET:
-        _check_tosa_options(delegate, npu, kernels, weights, weight_dtype, max_ram)
+        dtypes = {"activation_dtype": activation_dtype, "weight_dtype": weight_dtype}
+        _check_tosa_options(delegate, npu, kernels, weights, dtypes, max_ram)
     name = name or default_name(source)
     methods = source if isinstance(source, Mapping) else {"forward": (source, args, kwargs)}
     if not methods or not all(isinstance(key, str) and key for key in methods):
@@ -100,6 +107,9 @@ def compile(
         program = lower(programs, {_overload(k.op): k.symbol for k in kernels}, seed)
         dumped.write("ir.txt", format_program, program)
         quantized, program = is_quantized(program), optimise(program, dumped)
+        if activation_dtype == "int8":
+            _check_narrow_weights(program, weight_dtype)
+            quantized = True
         stage("planning memory and generating code")
         if instruction_set is None:
             bundle = compile_to_tosa(program, name, npu)
@@ -114,6 +124,7 @@ def compile(
                     weight_dtype,
                     threads=threads,
                     with_baseline=target == "host",
+                    activation_dtype=activation_dtype,
                 ),
                 dump=dumped,
             )
@@ -153,6 +164,14 @@ def _check_threads(threads: int, target: Target | None) -> None:
         )
 
 
+def _check_narrow_weights(program: Program, weight_dtype: str) -> None:
+    if weight_dtype not in ("int8", "int4") and not has_narrow_products(program):
+        raise RushlightError(
+            f"activation_dtype='int8' needs int8 or int4 weights, and these are {weight_dtype}. "
+            "Add weight_dtype='int8' or 'int4' (--weight-dtype), or leave it out."
+        )
+
+
 def _npu(target: str, delegate: str | None, vela: str | None) -> Npu | None:
     if delegate not in (None, "tosa"):
         raise RushlightError(f"There is no delegate {delegate!r}. The only one is 'tosa'.")
@@ -168,15 +187,16 @@ def _check_tosa_options(
     npu: Npu | None,
     kernels: Sequence[CKernel],
     weights: str | None,
-    weight_dtype: str,
+    dtypes: Mapping[str, str],
     max_ram: int | None,
 ) -> None:
     """Refuses each option that would have no effect on the TOSA files."""
-    if weight_dtype != "float32":
-        raise RushlightError(
-            f"weight_dtype={weight_dtype!r} applies to C, and TOSA keeps each weight in the "
-            "type of its layer. Leave it out, or get int8 layers from quantize (--int8)."
-        )
+    for option, dtype in dtypes.items():
+        if dtype != "float32":
+            raise RushlightError(
+                f"{option}={dtype!r} applies to C, and TOSA keeps each tensor in the "
+                "type of its layer. Leave it out, or get int8 layers from quantize (--int8)."
+            )
     if max_ram is not None and npu is None:
         raise RushlightError(
             "max_ram cannot be checked, because the device decides how much memory TOSA needs. "

@@ -16,6 +16,9 @@ WHOLE, DELEGATED = {"target": "tosa"}, {"delegate": "tosa"}
     [
         (WHOLE, "weight_dtype", "int8"),
         (DELEGATED, "weight_dtype", "float16"),
+        (WHOLE, "weight_dtype", "int4"),
+        (WHOLE, "activation_dtype", "int8"),
+        (DELEGATED, "activation_dtype", "int8"),
         (WHOLE, "weights", "external"),
         (WHOLE, "threads", 2),
         (WHOLE, "kernels", [rushlight.CKernel("aten::relu", "relu")]),

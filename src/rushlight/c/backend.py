@@ -20,6 +20,7 @@ from rushlight.c.memory.bufferization import bufferize
 from rushlight.c.memory.checker import check
 from rushlight.c.memory.planning import Plan, plan
 from rushlight.c.passes.legalize import legalize
+from rushlight.c.passes.legalize_groups import ActivationType, legalize_groups
 from rushlight.c.passes.legalize_int8 import legalize_int8
 from rushlight.c.schedule.lower_to_steps import lower_to_steps
 from rushlight.c.weights.constant_pool import ConstantPool
@@ -53,16 +54,19 @@ class Options:
     """By default, chosen by their size."""
     user_code: UserCode = field(default_factory=UserCode)
     weight_dtype: WeightType = "float32"
-    """How large float weights are stored. The arithmetic is float32 in any case."""
+    """How large float weights are stored."""
     threads: int = 1
     """The most that one call may use."""
     with_baseline: bool = False
     """Whether the code also has kernels for the target's baseline, over the same weights."""
+    activation_dtype: ActivationType = "float32"
+    """What the inputs of products with int8 or int4 weights are rounded to."""
 
 
 def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bundle:
     encode = partial(encode_weights, dtype=options.weight_dtype)
-    program, target = run_passes(program, [*PASSES, encode], dump), options.target
+    group = partial(legalize_groups, activations=options.activation_dtype)
+    program, target = run_passes(program, [*PASSES, encode, group], dump), options.target
     offsets, state_bytes = lay_out_state([state.type for state in program.states])
     functions = public_functions(program, offsets, POOL_NAMES * (options.threads > 1))
     baseline = target.baseline if options.with_baseline else None

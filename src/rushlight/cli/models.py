@@ -102,6 +102,7 @@ def compile_model(options: Namespace) -> Compiled:
         max_flash=options.max_flash,
         dump=options.dump,
         seed=options.seed,
+        activation_dtype=options.activation_dtype,
         threads=options.threads,
     )
     return Compiled(model, subject, delay, error)

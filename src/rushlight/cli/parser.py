@@ -120,9 +120,15 @@ def _taking_a_model(parser: ArgumentParser) -> ArgumentParser:
     add("--weights", choices=["embedded", "external"], help="where they go (default: by size)")
     add(
         "--weight-dtype",
-        choices=["float32", "float16", "int8"],
+        choices=["float32", "float16", "int8", "int4"],
         default="float32",
-        help="how large weights are stored; the arithmetic stays float32",
+        help="how large weights are stored",
+    )
+    add(
+        "--activation-dtype",
+        choices=["float32", "int8"],
+        default="float32",
+        help="what products with int8 or int4 weights round their inputs to",
     )
     add(
         "--stream",

@@ -1,13 +1,13 @@
 """Builds IR. Each operation is type-checked, constant-folded, simplified and CSEd as it is made."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rushlight.errors import Origin
 from rushlight.ir import kinds
+from rushlight.ir.encoded_views import view_of
 from rushlight.ir.evaluator import evaluate
 from rushlight.ir.inference import infer
 from rushlight.ir.kinds import Combiner, Fault, Kind
@@ -105,12 +105,11 @@ class Builder:
         return operation.results
 
     def _fold(self, kind: Kind, operands: Sequence[Value], result: TensorType) -> Value:
-        if (encoded := operands[0].encoded) and has_trait(kind, Trait.VIEW):
-            codes, scales = (
-                evaluate(kind, [array], TensorType(array.dtype, result.shape))
-                for array in (encoded.codes, encoded.scale_of_each)
-            )
-            return self.encoded(replace(encoded, codes=codes, scales=compact(scales)))
+        if encoded := operands[0].encoded:
+            if isinstance(kind, kinds.Cast | kinds.Reshape) and operands[0].type == result:
+                return operands[0]
+            if has_trait(kind, Trait.VIEW):
+                return self.encoded(view_of(encoded, kind, result.shape))
         arrays = [np.zeros(v.shape, v.dtype) if v.data is None else v.data for v in operands]
         ranks = ((compact(a).size, v.is_learned) for a, v in zip(arrays, operands, strict=True))
         _, learned = max(ranks)  # the largest operand decides, so a windowed table stays a table
@@ -125,7 +124,8 @@ class Builder:
 
     def encoded(self, kind: kinds.EncodedConstant) -> Value:
         key = (_array_key(kind.codes), kind.scales.shape, kind.scales.tobytes(), kind.bits)
-        return self._intern(key, kind)
+        zero_points = None if kind.zero_points is None else kind.zero_points.tobytes()
+        return self._intern((key, zero_points), kind)
 
     def copy_constant(self, value: Value) -> Value:
         """This builder's own value for a constant of another program."""

@@ -137,6 +137,10 @@ def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
         case kinds.Softmax(axis):
             powers = np.exp(x - x.max(axis, keepdims=True))
             return powers / powers.sum(axis, keepdims=True)
+        case kinds.MatMul() | kinds.Convolution() if len(others) > 1:
+            weights, scales, _ = others
+            floats = x * scales.astype(np.float64).repeat(x.shape[-1] // scales.shape[-1], -1)
+            return _tensor(kind, result, floats, weights)
         case kinds.MatMul((first, second)):
             return _centred(x, first) @ _centred(others[0], second)
         case kinds.Convolution():

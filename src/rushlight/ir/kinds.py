@@ -29,7 +29,7 @@ class Constant:
 
 @dataclass(frozen=True, eq=False)
 class EncodedConstant:
-    """A float32 constant that is stored in fewer bits, as `codes * scales`.
+    """A float32 constant that is stored in fewer bits, as `(codes - zero_points) * scales`.
 
     `scales` has the rank of `codes`. Along each axis, equal groups of codes share one scale: scales
     `[1, N]` for codes `[K, N]` are per column, and `[K / 32, N]` are per 32 rows of a column.
@@ -40,24 +40,32 @@ class EncodedConstant:
     scales: Array
     bits: int
     """How many bits a code needs. An int8 may need fewer than eight."""
+    zero_points: Array | None = None
+    """int8, with the shape of the scales."""
 
     @property
     def group(self) -> Shape:
         """How many codes share a scale, along each axis."""
         return tuple(n // m for n, m in zip(self.codes.shape, self.scales.shape, strict=True))
 
-    @property
-    def scale_of_each(self) -> Array:
-        """The scales, repeated to the shape of the codes."""
-        scales = self.scales
+    def spread(self, groups: Array) -> Array:
+        """The scales or the zero points, repeated to the shape of the codes."""
         for axis, count in enumerate(self.group):
-            scales = scales.repeat(count, axis) if scales.shape[axis] > 1 else scales
-        return np.broadcast_to(scales, self.codes.shape)
+            groups = groups.repeat(count, axis) if groups.shape[axis] > 1 else groups
+        return np.broadcast_to(groups, self.codes.shape)
 
     @cached_property
     def data(self) -> Array:
         """The decoded values. They take the memory that the encoding saves, so ask sparingly."""
-        return self.codes * self.scale_of_each
+        steps = self.codes
+        if self.zero_points is not None:
+            steps = steps.astype(np.int16) - self.spread(self.zero_points)
+        return steps * self.spread(self.scales)
+
+    def transposed(self, permutation: Shape = (1, 0)) -> "EncodedConstant":
+        zero_points = None if self.zero_points is None else self.zero_points.transpose(permutation)
+        codes, scales = (each.transpose(permutation) for each in (self.codes, self.scales))
+        return EncodedConstant(codes, scales, self.bits, zero_points)
 
 
 # ---- Pointwise ----
@@ -256,6 +264,9 @@ class MatMul:
 
     Float by float gives float. int8 by int8 gives int32, with each operand's zero point
     subtracted first; whoever makes it must prove that the sums fit.
+
+    int8 by encoded weights gives float, and takes two more operands: the scale and the sum of each
+    of the equal blocks into which the last axis of the first operand is cut.
     """
 
     zero_points: tuple[int, int] = (0, 0)

@@ -31,6 +31,8 @@ class Target:
     """The file in this folder that defines the int8 routines, and any vectors of integers."""
     int8_microkernels: tuple[Microkernel, ...]
     """With the tiles of most pixels first."""
+    groups_header: str = "rushlight_scalar_groups.h"
+    """The file in this folder that defines the routines for weights in groups."""
     flags: tuple[str, ...] = ()
     machines: tuple[str, ...] = ()
     """The values of `platform.machine()` that can run it. Any can, if there are none."""
@@ -87,6 +89,7 @@ AVX2 = Target(
         *(int8_dots(pixels, panel=16, depth_step=8, split=(2,), widens=True) for pixels in (4, 1)),
         int8_depthwise(16),
     ),
+    groups_header="rushlight_avx2_groups.h",
     flags=("-mavx2", "-mfma", "-mf16c"),
     machines=("x86_64", "AMD64"),
     features=("AVX2", "FMA3", "F16C"),

@@ -6,7 +6,7 @@ _INT8_BLOCK = 64
 """The most columns whose int32 sums are held at once. The headers know it as `RL_BLOCK`."""
 _LARGEST_TILE_SIDE = 8
 """In pixels, or in vectors."""
-_FLOAT_LOADS = {"float32": "v_load", "float16": "v_load_f16", "int8": "v_load_i8"}
+FLOAT_LOADS = {"float32": "v_load", "float16": "v_load_f16", "int8": "v_load_i8"}
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,15 @@ def float_microkernels(lanes: int, panel_vectors: int, accumulators: int) -> lis
     tiles = tuple((min(accumulators // n, _LARGEST_TILE_SIDE), n * lanes) for n in widths)
     return [
         Microkernel("float32", weights, depthwise, load, tiles, panel_vectors * lanes, lanes)
-        for weights, load in _FLOAT_LOADS.items()
+        for weights, load in FLOAT_LOADS.items()
         for depthwise in (False, True)
     ]
+
+
+def grouped_microkernel(inputs: str, panel: int) -> Microkernel:
+    """For weights in groups. It is the same on every target, and so is the weights' layout."""
+    routine = {"float32": "g_add_floats", "int8": "g_add_codes"}[inputs]
+    return Microkernel(inputs, "grouped", False, routine, ((4, panel),), panel, panel, gathers=True)
 
 
 def int8_dots(

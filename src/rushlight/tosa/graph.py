@@ -148,9 +148,10 @@ class Graph:
         return output
 
     def tensor(self, value: Value) -> Tensor:
-        if encoded := value.encoded:
+        encoded = value.encoded
+        if encoded and encoded.zero_points is None and encoded.scales.size <= max(value.shape):
             codes = self.emit("CAST", [self.weight(encoded.codes)], FLOAT32, value.shape)
-            scales = self.weight(compact(encoded.scale_of_each))
+            scales = self.weight(compact(encoded.spread(encoded.scales)))
             return self.emit("MUL", [codes, scales, self.constant(0, INT8)], FLOAT32, value.shape)
         if value.data is None:
             return self.tensors[value]

@@ -59,7 +59,7 @@ def verify(
     named = _named_calls(calls, only, functions.keys() & model.methods.keys())
     types = [model.manifest.weight_dtype, *(p.torch_dtype or "float32" for p in _ports(model))]
     coarse, peaks = max(types, key=tolerances.coarseness), dict[str, float]()
-    if model.manifest.quantized or "int8" in types:
+    if model.manifest.quantized or not tolerances.INTEGER_TOLERANCES.keys().isdisjoint(types):
         for pairs in _side_by_side(model, Reference(functions), named):
             for label, (_, expected) in pairs.items():
                 peaks[label] = max(peaks.get(label, 0.0), tolerances.peak(expected))

@@ -6,8 +6,9 @@ from rushlight.ir.types import Array
 
 TOLERANCES = {"float32": (1e-4, 2e-5), "float16": (1e-2, 1e-2), "bfloat16": (5e-2, 5e-2)}
 """By type: the relative tolerance, and the absolute one as a share of the largest value."""
-INT8_TOLERANCE = 0.05
-"""As a share of the largest value that a tensor takes in any call: about six of its steps."""
+INTEGER_TOLERANCES = {"int8": 0.05, "int4": 0.4}
+"""As a share of the largest value that a tensor takes in any call: about six steps of int8, or
+three of int4."""
 ROUNDING_FACTOR = 4
 """How many times PyTorch's own error against float64 still counts as rounding."""
 _LARGEST_ROUNDING = 1e-2
@@ -16,7 +17,7 @@ _LEAST_ABSOLUTE_TOLERANCE = 1e-5
 
 
 def coarseness(dtype: str) -> float:
-    return TOLERANCES.get(dtype, (0.0, 0.0))[0]
+    return INTEGER_TOLERANCES.get(dtype) or TOLERANCES.get(dtype, (0.0, 0.0))[0]
 
 
 def peak(array: Array) -> float:
@@ -24,9 +25,12 @@ def peak(array: Array) -> float:
 
 
 def default_tolerances(expected: Array, coarse: str, highest: float | None) -> tuple[float, float]:
-    """`highest` is given for int8 models, whose steps follow a tensor's range over all calls."""
+    """`highest` is given for integer models, whose steps follow a tensor's range over all calls."""
     if highest is not None and (expected.dtype.kind == "f" or expected.dtype == np.int8):
-        return 0.0, max(INT8_TOLERANCE * highest, _LEAST_ABSOLUTE_TOLERANCE)
+        return 0.0, max(
+            INTEGER_TOLERANCES.get(coarse, INTEGER_TOLERANCES["int8"]) * highest,
+            _LEAST_ABSOLUTE_TOLERANCE,
+        )
     if expected.dtype.kind not in "fc":
         return 0.0, 0.0
     relative, share = TOLERANCES.get(coarse, TOLERANCES["float32"])

@@ -26,7 +26,8 @@ from rushlight.c.index.expression import (
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.elementwise import identity_of
-from rushlight.ir.inference import InvalidProgram, require
+from rushlight.ir.grouped_weights import batch_axes, is_grouped
+from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.program import Value
 from rushlight.ir.simplify import progression, uniform
 from rushlight.ir.types import INDEX, Array, Shape, compact, diagonals
@@ -43,12 +44,16 @@ class ConstantReader:
         self._scales = Builder()
         self.readers: dict[Value, Callable[[Indices], Expression]] = {}
         """Each gives a constant's stored element: for an encoded constant, its code."""
+        self.decoders: dict[Value, Callable[[Indices], Expression]] = {}
+        """For the encoded constants whose scales are packed with their codes."""
 
     @property
     def size(self) -> int:
         return sum(each.data.nbytes for each in self._weights)
 
     def element(self, value: Value, indices: Indices) -> Expression:
+        if value in self.decoders:
+            return self.decoders[value](indices)
         if value not in self.readers:
             self.readers[value] = self._reader(value)
         stored = self.readers[value](indices)
@@ -57,11 +62,14 @@ class ConstantReader:
         return stored
 
     def scaled(self, x: Expression, encoded: kinds.EncodedConstant, at: Indices) -> Expression:
-        """`x` times the scale of the code at these indices."""
+        """`x` less the zero point, and times the scale, of the code at these indices."""
         scales = self._scales.constant(encoded.scales)
+        group = tuple(index // size for index, size in zip(at, encoded.group, strict=True))
+        if encoded.zero_points is not None:
+            zero = self.element(self._scales.constant(encoded.zero_points), group)
+            x = Apply(x.dtype, "subtract", (x, Apply(x.dtype, "cast", (zero,))))
         if uniform(scales) == 1:
             return x
-        group = tuple(index // size for index, size in zip(at, encoded.group, strict=True))
         return Apply(scales.dtype, "multiply", (x, self.element(scales, group)))
 
     def _reader(self, value: Value) -> Callable[[Indices], Expression]:
@@ -158,16 +166,15 @@ class Indexer:
         raise InvalidProgram(f"{kind} has no index expression")
 
     def _gemm(self, value: Value, at: Indices) -> Expression:
-        """The kernel sums the codes of encoded weights, and the scale follows in its epilogue."""
+        """The kernel sums the codes of encoded weights, and a column's scale is in its epilogue."""
         if value not in self.gemms:
             self.gemms.append(value)
         total, weights = GemmResult(value.dtype, self.gemms.index(value)), value.operands[1]
-        if not (encoded := weights.encoded):
+        if not (encoded := weights.encoded) or is_grouped(value):
             return total
-        batch = at[: weights.rank - 2] if isinstance(value.kind, kinds.MatMul) else ()
-        summed = encoded.scales.shape[len(batch) : -1]
-        require(set(summed) == {1}, "the weights in one sum have one scale")
-        return self._constants.scaled(total, encoded, (*batch, *[ZERO] * len(summed), at[-1]))
+        batch = at[: batch_axes(value.kind, weights.shape)]
+        summed = [ZERO] * (weights.rank - len(batch) - 1)
+        return self._constants.scaled(total, encoded, (*batch, *summed, at[-1]))
 
     def _concat(self, parts: Sequence[Value], axis: int, at: Indices) -> Expression:
         if len(parts) == 1:

@@ -81,7 +81,7 @@ class OperandView:
 
 
 def geometry_of(gemm: Value) -> Geometry:
-    x, weights = gemm.operands
+    x, weights, *_ = gemm.operands
     kind, columns = gemm.kind, gemm.shape[-1]
     windows, groups = (
         (kind.windows, kind.groups) if isinstance(kind, kinds.Convolution) else ((), 1)
@@ -98,14 +98,19 @@ def geometry_of(gemm: Value) -> Geometry:
     return Geometry(*layout, groups, columns // groups)
 
 
-def input_of(gemm: Value, indexer: Indexer) -> OperandView:
-    """The first operand, by batch, row, pixel and channel."""
-    x, geometry = gemm.operands[0], geometry_of(gemm)
+def input_of(gemm: Value, indexer: Indexer, number: int = 0) -> OperandView:
+    """The first operand, or one that is shaped like it, by batch, row, pixel and channel."""
+    x, geometry = gemm.operands[number], geometry_of(gemm)
     pixels = (geometry.batch, geometry.height, geometry.width)
     variables = indexer.variables((*pixels, x.shape[-1]))
     *pixel, channel = indices_of(variables)
     at = (*unflatten(flatten(pixel, pixels), x.shape[:-1]), channel)
     return OperandView(variables, _element(x, at, indexer))
+
+
+def companions_of(gemm: Value, indexer: Indexer) -> tuple[OperandView, ...]:
+    """The operands that describe blocks of the first one."""
+    return tuple(input_of(gemm, indexer, number) for number in range(2, len(gemm.operands)))
 
 
 def matrix_of(gemm: Value, indexer: Indexer) -> OperandView:
@@ -145,6 +150,7 @@ def unreadable_operands(operation: Operation, indexer: Indexer) -> Iterator[Valu
         readable = [
             operands[0].is_constant or input_of(operation.result, indexer).has_rows,
             operands[1].is_constant or _is_matrix(matrix_of(operation.result, indexer)),
+            *(view.has_rows for view in companions_of(operation.result, indexer)),
         ]
     return (operand for operand, ok in zip(operands, readable, strict=True) if not ok)
 

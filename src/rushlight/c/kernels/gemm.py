@@ -13,23 +13,19 @@ from dataclasses import replace
 
 from rushlight.c.index.expression import ZERO, GemmResult, Index, Load, Node, substitute
 from rushlight.c.kernels.float_microkernel import FloatMicrokernel
+from rushlight.c.kernels.grouped_microkernel import GroupedMicrokernel
 from rushlight.c.kernels.int8_microkernel import Int8Microkernel
 from rushlight.c.kernels.kernel_builder import Bounds, KernelBuilder
 from rushlight.c.kernels.loop_ir import Local, call
 from rushlight.c.kernels.pointwise import build_stores
 from rushlight.c.kernels.tiling import Tile, Tiling, choose_tiling
-from rushlight.c.schedule.steps import Compute
-
-_GENERATORS: dict[str, type[FloatMicrokernel | Int8Microkernel]] = {
-    "float32": FloatMicrokernel,
-    "int8": Int8Microkernel,
-}
-"""What builds the innermost part, by the type of the inputs."""
+from rushlight.c.schedule.steps import Compute, Gemm
+from rushlight.c.weights.grouped_panels import GroupedPanels
 
 
 def build_gemm(b: KernelBuilder, work: Compute) -> None:
     geometry, tiling = work.gemms[0].geometry, choose_tiling(work.gemms, b.target)
-    microkernels = [_GENERATORS[gemm.microkernel.inputs](b, gemm, tiling) for gemm in work.gemms]
+    microkernels = [_generator(gemm)(b, gemm, tiling) for gemm in work.gemms]
     with (
         b.each(geometry.batch, parallel=True) as batch,
         b.each(geometry.groups, parallel=True) as group,
@@ -45,6 +41,13 @@ def build_gemm(b: KernelBuilder, work: Compute) -> None:
                 for microkernel in microkernels:
                     microkernel.compute(tile)
                 _epilogue(b, work, tile, [microkernel.sums for microkernel in microkernels])
+
+
+def _generator(gemm: Gemm) -> type[FloatMicrokernel | Int8Microkernel | GroupedMicrokernel]:
+    """What builds the innermost part."""
+    if isinstance(gemm.weights, GroupedPanels):
+        return GroupedMicrokernel
+    return Int8Microkernel if gemm.microkernel.inputs == "int8" else FloatMicrokernel
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from rushlight.c.index.indexer import ConstantReader, Indexer
 from rushlight.c.index.operands import geometry_of, unreadable_operands
 from rushlight.ir import kinds
+from rushlight.ir.grouped_weights import is_grouped
 from rushlight.ir.program import Operation, Region, Value
 from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import INDEX, INT8
@@ -61,7 +62,7 @@ def without_reshape(value: Value) -> Value:
 
 def _nest_of(gemm: Value) -> Hashable:
     """GEMMs for which this is equal can share one loop nest."""
-    return geometry_of(gemm), gemm.dtype
+    return geometry_of(gemm), gemm.dtype, is_grouped(gemm)
 
 
 def _keeps_order(kind: kinds.Kind) -> bool:

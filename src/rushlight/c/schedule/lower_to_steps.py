@@ -18,7 +18,13 @@ from rushlight.c.index.expression import (
     flatten,
 )
 from rushlight.c.index.indexer import Indexer, Indices, indices_of, reindex, with_index
-from rushlight.c.index.operands import attention_operands, geometry_of, input_of, matrix_of
+from rushlight.c.index.operands import (
+    attention_operands,
+    companions_of,
+    geometry_of,
+    input_of,
+    matrix_of,
+)
 from rushlight.c.passes.legalize_int8 import FilledConvolution
 from rushlight.c.schedule import steps
 from rushlight.c.schedule.fusion import stored_values, without_reshape
@@ -251,4 +257,9 @@ class _StepBuilder:
         matrix = self.pool.panels(value) if weights.is_constant else matrix_of(value, indexer)
         fill = value.kind.fill if isinstance(value.kind, FilledConvolution) else 0
         microkernel = self.pool.microkernel(value)
-        return steps.Gemm(geometry_of(value), microkernel, x, matrix, weights.shape[-2], fill)
+        geometry, depth, companions = (
+            geometry_of(value),
+            weights.shape[-2],
+            companions_of(value, indexer),
+        )
+        return steps.Gemm(geometry, microkernel, x, matrix, depth, fill, companions)

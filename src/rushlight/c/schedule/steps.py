@@ -29,6 +29,8 @@ class Gemm:
     """The channels that one column reads at each tap."""
     fill: int
     """The value of the input's padding, which for int8 is its zero point."""
+    companions: tuple[OperandView, ...] = ()
+    """The scale and the sum of each block of int8 inputs, if the result is float."""
 
     def matrix_number(self, batch: Index, group: Index) -> Index:
         """Packed weights have a matrix for each group, or for each batch, or only one."""
@@ -138,7 +140,9 @@ class Kernel:
             case Attend():
                 roots = [view.element for view in (work.query, work.keys, work.values, work.mask)]
             case Compute():
-                operands = (each for p in work.gemms for each in (p.input, p.weights))
+                operands = (
+                    each for p in work.gemms for each in (p.input, p.weights, *p.companions)
+                )
                 roots = [view.element for view in operands if isinstance(view, OperandView)]
         return [source_of(load) for load in _loads(*roots)]
 

@@ -9,13 +9,15 @@ import numpy as np
 from rushlight.c.index.expression import ZERO, Expression, Load, when
 from rushlight.c.index.indexer import ConstantReader, Indices
 from rushlight.c.index.operands import geometry_of
+from rushlight.c.weights.grouped_panels import GroupedPanels, prepack_grouped
 from rushlight.c.weights.prepacking import Panels, chunks_for, prepack
 from rushlight.ir import kinds
+from rushlight.ir.grouped_weights import PANEL, batch_axes, is_grouped, pad_groups, padding_factor
 from rushlight.ir.passes.encode_weights import FEWEST_ELEMENTS
 from rushlight.ir.program import Program, Value
 from rushlight.ir.types import FLOAT32, Array
 from rushlight.targets import Target
-from rushlight.targets.microkernels import Microkernel
+from rushlight.targets.microkernels import Microkernel, grouped_microkernel
 
 
 class ConstantPool:
@@ -27,10 +29,13 @@ class ConstantPool:
     @property
     def size(self) -> int:
         """About how many bytes the weights take."""
-        return self.constants.size + sum(each.weight.data.nbytes for each in self._panels.values())
+        distinct = {each.weight.digest: each.weight for each in self._panels.values()}
+        return self.constants.size + sum(each.data.nbytes for each in distinct.values())
 
     def microkernel(self, gemm: Value) -> Microkernel:
-        (x, weights), geometry = gemm.operands, geometry_of(gemm)
+        (x, weights, *_), geometry = gemm.operands, geometry_of(gemm)
+        if is_grouped(gemm):
+            return grouped_microkernel(x.dtype.name, PANEL)
         stored = _stored(weights).dtype if weights.is_constant else weights.dtype
         pixels = prod(geometry.shape[1:3])
         return self.target.microkernel(x.dtype.name, stored.name, geometry.depthwise, pixels)
@@ -38,7 +43,10 @@ class ConstantPool:
     def panels(self, gemm: Value) -> Panels:
         """The constant second operand of a GEMM, packed for its microkernel."""
         weights, geometry, microkernel = gemm.operands[1], geometry_of(gemm), self.microkernel(gemm)
-        batch = prod(weights.shape[:-2]) if isinstance(gemm.kind, kinds.MatMul) else 1
+        axes = batch_axes(gemm.kind, weights.shape)
+        if is_grouped(gemm):
+            return self._grouped(weights, axes, geometry.groups)
+        batch = prod(weights.shape[:axes])
         groups, chunks = geometry.groups, chunks_for(microkernel, geometry, weights.shape[-2])
         key = weights, batch, groups, microkernel, chunks
         if key not in self._panels:
@@ -47,13 +55,28 @@ class ConstantPool:
             self._panels[key] = prepack(matrices, microkernel, chunks)
         return self._panels[key]
 
+    def _grouped(self, weights: Value, axes: int, groups: int) -> Panels:
+        assert weights.encoded
+        if (weights, axes, groups) not in self._panels:
+            self._panels[weights, axes, groups] = prepack_grouped(weights.encoded, axes, groups)
+        return self._panels[weights, axes, groups]
+
     def share_tables(self, program: Program) -> None:
-        """Lets a look-up read its rows from packed panels, where a GEMM has the same weights."""
+        """Lets a look-up read its rows from packed panels, where a GEMM has the same weights.
+
+        A table of 4-bit codes is packed in any case.
+        """
         gemms = _with_large_constant(program, kinds.MatMul(), 1)
         for table in _with_large_constant(program, kinds.Gather(0), 0):
             floats = (weights for weights, gemm in gemms.items() if gemm.dtype == FLOAT32)
-            if tied := next((each for each in floats if _is_transpose(each, table)), None):
-                self.constants.readers[table] = partial(_table_element, self.panels(gemms[tied]))
+            tied = next((gemms[each] for each in floats if _is_transpose(each, table)), None)
+            panels = self.panels(tied) if tied else None
+            if panels and not isinstance(panels, GroupedPanels):
+                self.constants.readers[table] = partial(_table_element, panels)
+            elif (rows := table.encoded) and (panels or _is_smaller_packed(rows)):
+                columns = rows.transposed()
+                self._panels[table] = panels = prepack_grouped(pad_groups(columns), 0, 1)
+                self.constants.decoders[table] = partial(_decoded, panels, columns.group[0])
 
 
 def _stored(constant: Value) -> Array:
@@ -71,10 +94,22 @@ def _with_large_constant(program: Program, kind: kinds.Kind, number: int) -> dic
 
 
 def _is_transpose(weights: Value, rows: Value) -> bool:
-    matrix, table = _stored(weights), _stored(rows)
+    """The weights may have more rows, which fill up their last block."""
+    matrix, table = _stored(weights)[: rows.shape[1]], _stored(rows)
     if (matrix.dtype, matrix.T.shape) != (table.dtype, table.shape):
         return False
     return np.array_equal(matrix.T[0], table[0]) and np.array_equal(matrix.T, table)
+
+
+def _is_smaller_packed(table: kinds.EncodedConstant) -> bool:
+    rows, depth = table.codes.shape
+    return table.bits * padding_factor(depth, rows, table.group[1]) < 8
+
+
+def _decoded(panels: GroupedPanels, group: int, at: Indices) -> Expression:
+    """`group` is the length of the table's groups before they were filled up."""
+    column, step = at
+    return panels.element(ZERO, step // group * panels.group + step % group, column)
 
 
 def _table_element(panels: Panels, at: Indices) -> Expression:

@@ -86,14 +86,14 @@ def prepack(matrices: Array, microkernel: Microkernel, chunks: Chunks | None) ->
         # A chunk of several taps has all channels, and one of several rows has all taps.
         taps = prod(chunks.shape[:2] + chunks.counts[:2])
         by_tap = matrices.reshape(number * taps, -1, columns)
-        matrices = _padded(by_tap, 1, chunks.shape[2]).reshape(-1, prod(chunks.shape), columns)
-    matrices = _padded(matrices, 1, microkernel.depth_step)
+        matrices = padded(by_tap, 1, chunks.shape[2]).reshape(-1, prod(chunks.shape), columns)
+    matrices = padded(matrices, 1, microkernel.depth_step)
     (count, depth, _), width = matrices.shape, microkernel.panel
     whole, total = columns - columns % width, round_up(columns, microkernel.column_step)
     packed = np.empty((count, depth * total), matrices.dtype)
     for first, last, size in ((0, whole, width), (whole, total, total - whole)):
         if first < last:
-            part = _padded(matrices[..., first:last], 2, size)
+            part = padded(matrices[..., first:last], 2, size)
             panels = part.reshape(count, depth, -1, size).swapaxes(1, 2)
             panels = panels.reshape(*panels.shape[:2], -1, *microkernel.split, size)
             panels = panels.transpose(0, 1, *(2 + axis for axis in microkernel.order))
@@ -101,7 +101,7 @@ def prepack(matrices: Array, microkernel: Microkernel, chunks: Chunks | None) ->
     return Panels(Weight(packed), number, depth, total, width, chunks)
 
 
-def _padded(array: Array, axis: int, step: int) -> Array:
+def padded(array: Array, axis: int, step: int) -> Array:
     """With zeros, to a multiple of `step`. It copies only if it must."""
     missing = [(0, -size % step if n == axis else 0) for n, size in enumerate(array.shape)]
     return np.pad(array, missing) if missing[axis][1] else array
