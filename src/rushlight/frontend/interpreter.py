@@ -16,6 +16,7 @@ from rushlight.frontend import custom_operators, doubles
 from rushlight.frontend.context import LoweringContext
 from rushlight.frontend.control_flow import CONTROL_FLOW
 from rushlight.frontend.decompose import Slot, decompose
+from rushlight.frontend.prequantized import codes_as_floats, traced_result
 from rushlight.frontend.rules import Expected, find_rule
 from rushlight.frontend.schemas import bind, is_custom, is_foldable
 from rushlight.frontend.sizes import Sizes, shape_depends_on_data
@@ -112,7 +113,7 @@ class Interpreter(LoweringContext):
         target: Any = overload_of(node) or node.target
         args: Any = map_arg(node.args, items.__getitem__)
         kwargs = map_arg(node.kwargs, items.__getitem__)
-        traced = node.meta.get("val")
+        traced = traced_result(node)
         if target is operator.getitem:
             return args[0][args[1]]
         if any(items[source] is _LEFT_OUT for source in node.all_input_nodes):
@@ -129,6 +130,8 @@ class Interpreter(LoweringContext):
             return double
         if is_custom(target) and not node.users and is_pure(node):
             return None  # it has no kernel, and PyTorch knows of no effect that it has
+        if codes := codes_as_floats(self.b, node, args):
+            return codes
         if is_foldable(target) and all(map(is_known, pytree.tree_leaves((args, kwargs)))):
             try:
                 return self._fold(target, node, items)

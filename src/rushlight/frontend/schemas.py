@@ -13,7 +13,11 @@ from rushlight.graph.torch_internals import OpOverload, has_effects, pytree, sch
 
 _PLACEMENT = {"device", "dim_order", "layout", "memory_format", "non_blocking", "pin_memory"}
 _IMPLIED = {"dtype", "implicit", "requires_grad", "sparse_grad"}
-_MARKERS = ("quantized_decomposed::dequantize", "quantized_decomposed::quantize_per_tensor")
+_MARKERS = (
+    "quantized_decomposed::dequantize",
+    "quantized_decomposed::quantize_per_tensor",
+    "torchao::dequantize_affine",
+)
 _RUN_TIME_INTEGERS = {
     "narrow": {"start"},
     "roll": {"shifts"},

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn import Parameter
 
-from rushlight.ir import types
+from rushlight.ir import kinds, types
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 from rushlight.ir.types import FLOAT32, Array, DType, Shape
@@ -84,10 +84,11 @@ def torch_dtype_of(example: Any) -> torch.dtype:
 
 
 def is_known(item: Any) -> bool:
-    """Whether a node's result is known at compile time."""
+    """Whether a node's result is known at compile time. Encoded weights are not, or PyTorch would
+    fold them into floats."""
     if isinstance(item, Complex):
         return is_known(item.real) and is_known(item.imag)
-    return not isinstance(item, Value) or item.data is not None
+    return not isinstance(item, Value) or isinstance(item.kind, kinds.Constant)
 
 
 def to_torch(item: Any, example: Any) -> Any:

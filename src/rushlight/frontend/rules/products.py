@@ -13,7 +13,9 @@ from rushlight.frontend.tensors import Unsupported
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
-from rushlight.ir.types import BOOL, FLOAT32, Array
+from rushlight.ir.types import BOOL, FLOAT32, INT8, Array
+
+_LONGEST_INT8_SUM = 2**31 // 128**2
 
 
 def matmul(b: Builder, x: Value, y: Value) -> Value:
@@ -34,9 +36,15 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
     return b.matmul(b.broadcast(x, (*batch, *x.shape[-2:])), y)
 
 
-@rule("matmul", "mm", "bmm", "mv", "dot", "vdot", "_int_mm")
+@rule("matmul", "mm", "bmm", "mv", "dot", "vdot")
 def _matmul(b: Builder, out: Expected, x: Value, y: Value, *_: Any) -> Value:
     return matmul(b, b.cast(x, out.dtype), b.cast(y, out.dtype))
+
+
+@rule("_int_mm")
+def _integer_matmul(b: Builder, out: Expected, x: Value, y: Value) -> Value:
+    fits = x.dtype == y.dtype == INT8 and x.shape[-1] < _LONGEST_INT8_SUM
+    return b.matmul(x, y) if fits else _matmul(b, out, x, y)
 
 
 @rule("linear")

@@ -1,7 +1,7 @@
 """The operators with which PT2E marks what is quantised.
 
 Eight-bit codes with a fixed scale become the IR's markers, in which they are always int8. Any
-other width, and a scale chosen at run time, is computed in float.
+other width is computed in float. So is scaling by a number that is chosen at run time.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 from rushlight.ir.quantization import Quantization
 from rushlight.ir.simplify import uniform
-from rushlight.ir.types import FLOAT32, INT8, INT32, UINT8
+from rushlight.ir.types import FLOAT32, INT8, INT32, UINT8, DType
 
 _OFFSETS = {INT8: 0, UINT8: 128}
 """What to subtract from each type of code to make it int8."""
@@ -23,7 +23,7 @@ def _quantize(b: Builder, out: Expected, x: Value, *parameters: Operand) -> Valu
     scale, zero_point, low, high = parameters[:4]
     numbers: list[Any] = [uniform(p) if isinstance(p, Value) else p for p in parameters[:4]]
     if out.dtype not in _OFFSETS or None in numbers:
-        return _rounded(b, x, scale, zero_point, low, high)
+        return rounded(b, out.dtype, x, scale, zero_point, low, high)
     offset = _OFFSETS[out.dtype]
     codes = b.emit(kinds.Quantize(_quantization(offset, *numbers)), x)
     return _swap_signedness(b, codes) if offset else codes
@@ -33,7 +33,7 @@ def _quantize(b: Builder, out: Expected, x: Value, *parameters: Operand) -> Valu
 def _dequantize(b: Builder, out: Expected, x: Value, *parameters: Operand, **_: Any) -> Value:
     numbers: list[Any] = [uniform(p) if isinstance(p, Value) else p for p in parameters[:4]]
     if x.dtype not in _OFFSETS or None in numbers:
-        return _scaled(b, b.cast(x, FLOAT32), *parameters[:2])
+        return dequantized(b, x, *parameters[:2])
     quantization = _quantization(_OFFSETS[x.dtype], *numbers)
     return b.emit(kinds.Dequantize(quantization), _as_int8(b, x))
 
@@ -43,7 +43,7 @@ def _quantize_channels(
     b: Builder, out: Expected, x: Value, scales: Value, zero_points: Value, axis: int, *limits: Any
 ) -> Value:
     scales, zero_points = (along(b, each, axis, x.rank) for each in (scales, zero_points))
-    return _rounded(b, x, scales, zero_points, *limits[:2])
+    return rounded(b, out.dtype, x, scales, zero_points, *limits[:2])
 
 
 @rule("quantized_decomposed.dequantize_per_channel")
@@ -68,13 +68,25 @@ def _quantization(offset: int, scale: float, *codes: int) -> Quantization:
     return Quantization(float(scale), *(int(code) - offset for code in codes))
 
 
-def _rounded(
-    b: Builder, x: Value, scale: Operand, zero_point: Operand, low: Operand, high: Operand
-) -> Value:
+def rounded(b: Builder, dtype: DType, x: Value, *parameters: Operand) -> Value:
+    """The nearest codes, for any scale, zero point, and least and greatest code."""
+    scale, zero_point, low, high = parameters
     inverse = b.apply("divide", 1, scale) if isinstance(scale, Value) else 1 / scale
     zero, least, most = (as_value(b, each, FLOAT32) for each in (zero_point, low, high))
     codes = b.apply("add", b.apply("rint", b.apply("multiply", x, inverse)), zero)
-    return b.apply("minimum", b.apply("maximum", codes, least), most)
+    if dtype not in _OFFSETS or x.is_constant or isinstance(low, Value) or isinstance(high, Value):
+        return b.apply("minimum", b.apply("maximum", codes, least), most)
+    unscaled = Quantization(1.0, -_OFFSETS[dtype], *(int(n) - _OFFSETS[dtype] for n in (low, high)))
+    codes = b.emit(kinds.Quantize(unscaled), codes)
+    return _swap_signedness(b, codes) if _OFFSETS[dtype] else codes
+
+
+def dequantized(b: Builder, codes: Value, scale: Operand, zero_point: Operand) -> Value:
+    """In float, and from int8 if the codes have eight bits."""
+    zero = as_value(b, zero_point, FLOAT32)
+    if codes.dtype == UINT8:
+        codes, zero = _as_int8(b, codes), b.apply("subtract", zero, _OFFSETS[UINT8])
+    return _scaled(b, b.cast(codes, FLOAT32), scale, zero)
 
 
 def _scaled(b: Builder, codes: Value, scale: Operand, zero_point: Operand) -> Value:

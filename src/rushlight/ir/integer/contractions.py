@@ -10,6 +10,7 @@ import numpy as np
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.evaluator import evaluate
+from rushlight.ir.grouped_weights import narrowest_encoding
 from rushlight.ir.integer.codes import centred_bound
 from rushlight.ir.integer.sums import INT32_LIMIT, Sum, minimal
 from rushlight.ir.program import Operation, Value
@@ -115,6 +116,11 @@ def floats_by_weights(
     if not (channels := _per_channel(kind, weights)):
         return None
     zero_points, scales = channels
+
+    if isinstance(kind, kinds.MatMul) and (
+        found := narrowest_encoding(weights.codes, scales, zero_points)
+    ):
+        return b.emit(kind, x, b.encoded(found))
 
     def by(codes: Array) -> Value:
         return b.emit(kind, x, b.encoded(kinds.EncodedConstant(codes, scales, bits=8)))
