@@ -77,18 +77,24 @@ def product(rng):
     return (x, w), make
 
 
-def attention(rng, one_mask=False):
+def attention(rng, one_mask=False, many=False):
     groups, share, queries = map(int, rng.integers(1, 4, 3))
-    queries = int(rng.integers(13, 40)) if one_mask else queries
+    queries = int(rng.integers(13, 100)) if one_mask or many else queries
     slots, depth, width = (int(rng.choice([1, 5, 8, 20, 64, 70, 150])) for _ in range(3))
     query = rng.standard_normal((2, groups * share, queries, depth), np.float32)
     keys, values = (rng.standard_normal((2, groups, slots, n), np.float32) for n in (depth, width))
     first, stop = sorted(rng.integers(0, slots + 1, 2))
     seen = rng.random((2, 1, 1 if one_mask else queries, slots)) < rng.choice([0.5, 1])
     seen[..., :first] = seen[..., stop:] = False
+    if many and rng.random() < 0.7:  # causal, with a window
+        behind = np.arange(queries)[:, None] + rng.integers(slots) - np.arange(slots)
+        seen &= (behind >= 0) & (behind < rng.choice([9, 100, 1000]))
     unread = ~seen.any((0, 1, 2))
     keys[:, :, unread] = values[:, :, unread] = np.nan
-    bias = np.where(seen, rng.standard_normal(seen.shape), -np.inf).astype(np.float32)
+    if many:  # a NaN must reach only the queries that see its slot
+        keys[0, 0, slots // 2, 0] = values[1, 0, slots // 3, -1] = np.nan
+    noise = rng.standard_normal(seen.shape) * (rng.integers(2) if many else 1)
+    bias = np.where(seen, noise, -np.inf).astype(np.float32)
 
     def make(b, query, keys, values, mask):
         mask = b.broadcast(mask, (*query.shape[:3], slots))
@@ -99,6 +105,10 @@ def attention(rng, one_mask=False):
 
 def encoder_attention(rng):
     return attention(rng, one_mask=True)
+
+
+def prefill_attention(rng):
+    return attention(rng, many=True)
 
 
 def along_axes(rng):
@@ -148,7 +158,8 @@ def views(rng):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
-    "family", [convolution, product, attention, encoder_attention, along_axes, views]
+    "family",
+    [convolution, product, attention, encoder_attention, prefill_attention, along_axes, views],
 )
 def test_random_shapes_match_the_evaluator(family, seed, target):
     rng = np.random.default_rng(seed)

@@ -58,7 +58,8 @@ def running_sum(rng):
 
 
 FAMILIES = [scatter, running_sum, test_kernels.convolution, test_kernels.product]
-FAMILIES += [test_kernels.attention, test_kernels.along_axes, test_kernels.views]
+FAMILIES += [test_kernels.attention, test_kernels.prefill_attention]
+FAMILIES += [test_kernels.along_axes, test_kernels.views]
 
 
 def test_float_kernels_give_the_same_with_parallel_loops_reversed(monkeypatch):

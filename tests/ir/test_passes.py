@@ -155,6 +155,17 @@ def test_written_out_attention_is_fused_and_keeps_its_nan_for_a_blind_query(mask
     assert (counts["attention"], counts["mat_mul"], counts["softmax"]) == (1, 0, 0)
 
 
+@pytest.mark.parametrize(("length", "fused"), [(20, 0), (256, 1)])
+def test_attention_without_a_mask_is_fused_if_it_is_long(length, fused):
+    def body(b, query, keys, values):
+        scores = b.apply("multiply", b.matmul(query, b.move_axis(keys, 1, 2)), 0.5)
+        return b.matmul(b.emit(kinds.Softmax(2), scores), values)
+
+    program = single_method([floats(2, length, 4)] * 3, body)
+    _, counts = transformed(program, fuse_attention)
+    assert (counts["attention"], counts["softmax"]) == (fused, 1 - fused)
+
+
 def test_the_projection_of_a_sequence_leaves_its_loop():
     def body(b, xs, h):
         def step(trip, h):

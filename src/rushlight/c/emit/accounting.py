@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from math import prod
 
+import numpy as np
+
 from rushlight.bundle.report import Copy, KernelUse, ScratchTensor
 from rushlight.c.emit.renderer import Invocation
-from rushlight.c.index.expression import Computed, Weight, walk
+from rushlight.c.index.expression import Computed, Literal, Load, Weight, walk
 from rushlight.c.kernels.generators import family_of
 from rushlight.c.memory.planning import Plan
-from rushlight.c.schedule.steps import Compute, Kernel, leaves, writes_of
+from rushlight.c.schedule.steps import Attend, Compute, Kernel, leaves, writes_of
 from rushlight.errors import Origin
+from rushlight.ir.types import Array
 
 
 def kernel_use(method: str, invocation: Invocation, kernel: Kernel) -> KernelUse:
@@ -17,9 +20,29 @@ def kernel_use(method: str, invocation: Invocation, kernel: Kernel) -> KernelUse
     size = sum(each.data.nbytes for each in invocation.arguments if isinstance(each, Weight))
     if isinstance(work, Compute) and work.gemms:
         multiply_adds = sum(prod(g.geometry.shape) * g.geometry.taps * g.depth for g in work.gemms)
+    elif isinstance(work, Attend):
+        multiply_adds = _attention_multiply_adds(work)
     elif isinstance(work, Compute) and any(isinstance(n, Computed) for n in walk(work.element)):
         size = min(size, _stored_bytes(work))  # a look-up reads only its rows
     return KernelUse(method, invocation.function, kernel.origin, multiply_adds, size)
+
+
+def _attention_multiply_adds(work: Attend) -> int:
+    """For the slots that are seen. A mask that depends on data counts one for each query."""
+    *rows, width = work.output.shape
+    mask, variables = work.mask.element, work.mask.variables
+    strides = [work.mask.stride(axis) for axis in range(4)]
+    seen = prod(rows)
+    if isinstance(mask, Literal):
+        seen *= variables[3].extent
+    elif isinstance(mask, Load) and isinstance(mask.source, Weight) and None not in strides:
+        data = mask.source.data.reshape(-1)
+        visible = data if data.dtype.kind == "b" else data != -np.inf
+        extents = [v.extent if stride else 1 for v, stride in zip(variables, strides, strict=True)]
+        steps = [stride or 0 for stride in strides]
+        view: Array = np.ndarray(extents, bool, visible, mask.position.offset, steps)
+        seen = int(np.count_nonzero(view)) * (seen * variables[3].extent // max(view.size, 1))
+    return seen * (work.keys.variables[3].extent + width)
 
 
 def copies_of(plan: Plan) -> Iterator[Copy]:

@@ -3,49 +3,85 @@
 from contextlib import ExitStack
 from functools import partial
 
-from rushlight.c.index.expression import ZERO, Literal, Load, flatten, literal
+from rushlight.c.index.expression import ZERO, Index, Literal, Load, flatten, literal
 from rushlight.c.kernels.elements import address
 from rushlight.c.kernels.kernel_builder import KernelBuilder
-from rushlight.c.kernels.loop_ir import Address, Form, call
+from rushlight.c.kernels.loop_ir import Address, Argument, Form, Local, call
 from rushlight.c.kernels.loop_nest import nest
 from rushlight.c.schedule.steps import Attend, Sort
+from rushlight.c.weights.prepacking import round_up
 from rushlight.ir.types import BOOL, FLOAT32, SHORT_NAMES
 
-_GROUP_SUMS, _GROUP_WIDEST = 12, 128
+_GROUP_SUMS, _GROUP_QUERIES = 12, 64
 """As in rushlight_attention_group.h."""
+_GROUP_WIDEST = 128
+"""The longest query or value that goes in groups, which bounds their room on the stack."""
 
 
 def build_attention(b: KernelBuilder, work: Attend) -> None:
-    """Queries that share a row of the mask go in groups if that pays, and otherwise one by one."""
-    shape, keys, values = work.output.shape, work.keys, work.values
-    batch, head, query = (b.variable(0, size) for size in shape[:3])
-    slots, depth = (variable.extent for variable in keys.variables[2:])
-    mask = work.mask.at(batch.index, head.index, query.index, ZERO)
-    alike = query not in mask.variables and work.query.stride(2) is not None
-    grouped = alike and _fills_groups(b, shape[2], max(depth, shape[3]))
+    """Queries go in groups if that pays, and otherwise one by one."""
+    shape, depth = work.output.shape, work.keys.variables[3].extent
+    evenly_apart = None not in (work.query.stride(2), work.mask.stride(2))
     b.headers.add("rushlight_attention.h")
-    b.headers.update(["rushlight_attention_group.h"] if grouped else [])
+    if evenly_apart and _fills_groups(b, shape[2], max(depth, shape[3])):
+        _attend_in_groups(b, work)
+    else:
+        _attend_one_by_one(b, work)
 
-    first = (batch.index, head.index, ZERO if grouped else query.index, ZERO)
-    shared = (batch.index, head.index // (shape[1] // keys.variables[1].extent), ZERO, ZERO)
-    pending = [batch, head] if grouped else [batch, head, query]
+
+def _attend_one_by_one(b: KernelBuilder, work: Attend) -> None:
+    pending = [b.variable(0, size) for size in work.output.shape[:3]]
+    at = tuple(variable.index for variable in pending)
+    mask = work.mask.at(*at, ZERO)
     with ExitStack() as stack:
         while not mask.variables.isdisjoint(pending):  # the mask's row is scanned outside the rest
             stack.enter_context(b.loop(pending.pop(0), parallel=True))
-        row = Address(b.let(mask.dtype, mask)) if isinstance(mask, Literal) else address(b, mask)
-        pointers = (row, None) if mask.dtype == BOOL else (None, row)
-        seen = b.let(BOOL, call("mask_of", *pointers, work.mask.stride(3), slots), Form.MASK_ROW)
+        seen = _mask_row(b, work, at)
         for variable in pending:
             stack.enter_context(b.loop(variable, parallel=True))
-        arguments = [
-            Address(Load(FLOAT32, work.output, flatten(first, shape))),
-            address(b, work.query.at(*first)),
-            *((work.query.stride(2), shape[2]) if grouped else ()),
-            *(address(b, keys.at(*shared)), keys.stride(2), depth),
-            *(address(b, values.at(*shared)), values.stride(2), shape[3]),
-        ]
-        routine = "attend_in_groups" if grouped else "attend"
-        b.emit(call(routine, *arguments, Address(seen), literal(work.scale, FLOAT32)))
+        b.emit(call("attend", *_rows(b, work, at), *_slots(b, work, at, seen)))
+
+
+def _attend_in_groups(b: KernelBuilder, work: Attend) -> None:
+    b.headers.add("rushlight_attention_group.h")
+    batches, heads, queries, width = work.output.shape
+    slots, depth = (variable.extent for variable in work.keys.variables[2:])
+    held = round_up(min(queries, _GROUP_QUERIES), 2 * b.target.lanes)
+    room = b.array("room", FLOAT32, held * (depth + width) + b.target.lanes)
+    with (
+        b.each(batches, parallel=True) as batch,
+        b.each(heads, parallel=True) as head,
+        b.blocks((ZERO, ZERO + queries), _GROUP_QUERIES, parallel=True) as (first, stop),
+    ):
+        at = batch, head, first
+        rows = *_rows(b, work, at), work.query.stride(2), stop - first
+        rest = *_slots(b, work, at, _mask_row(b, work, at)), work.mask.stride(2), slots, room
+        b.emit(call("attend_in_groups", *rows, *rest))
+
+
+def _mask_row(b: KernelBuilder, work: Attend, at: tuple[Index, ...]) -> Local:
+    """`at` is a batch, a head and a query, as below."""
+    mask, slots = work.mask.at(*at, ZERO), work.keys.variables[2].extent
+    row = Address(b.let(mask.dtype, mask)) if isinstance(mask, Literal) else address(b, mask)
+    pointers = (row, None) if mask.dtype == BOOL else (None, row)
+    return b.let(BOOL, call("mask_of", *pointers, work.mask.stride(3), slots), Form.MASK_ROW)
+
+
+def _rows(b: KernelBuilder, work: Attend, at: tuple[Index, ...]) -> list[Argument]:
+    """The addresses of a query's result and of the query."""
+    result = Load(FLOAT32, work.output, flatten((*at, ZERO), work.output.shape))
+    return [Address(result), address(b, work.query.at(*at, ZERO))]
+
+
+def _slots(b: KernelBuilder, work: Attend, at: tuple[Index, ...], seen: Local) -> list[Argument]:
+    """The arguments that give a query its keys, its values, its mask and the scale."""
+    shape, keys, values = work.output.shape, work.keys, work.values
+    shared = (at[0], at[1] // (shape[1] // keys.variables[1].extent), ZERO, ZERO)
+    return [
+        *(address(b, keys.at(*shared)), keys.stride(2), keys.variables[3].extent),
+        *(address(b, values.at(*shared)), values.stride(2), shape[3]),
+        *(Address(seen), literal(work.scale, FLOAT32)),
+    ]
 
 
 def _fills_groups(b: KernelBuilder, queries: int, width: int) -> bool:

@@ -1,5 +1,7 @@
 """Recognises attention that was written out, so that the fused kernel skips its hidden slots.
 
+Without a mask that is done only for long sequences, whose scores then never exist as a whole.
+
 %1 = multiply (mat_mul %query, (transpose %keys)), 0.125
 %2 = softmax (select %seen, %1, -inf)          ->    %3 = attention %query, %keys, %values, %seen
 %3 = mat_mul %2, %values
@@ -14,6 +16,8 @@ from rushlight.ir.program import Operation, Program, Value
 from rushlight.ir.rewrite import rewrite, users_in
 from rushlight.ir.simplify import uniform
 from rushlight.ir.types import FLOAT32
+
+_MOST_SCORES, _WIDEST = 1 << 16, 128
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,20 @@ def fuse_attention(program: Program) -> Program:
         if weights.kind != kinds.Softmax(weights.rank - 1):
             return None
         scores = _scores(weights.operands[0])
-        if not scores or not scores.mask or values.rank != operands[0].rank:
+        if not scores or values.rank != operands[0].rank:
             return None
-        return b.reshape(_attention(b, scores, scores.mask, values), operation.result.shape)
+        if not scores.mask and not _is_long(scores, values):
+            return None
+        mask = scores.mask or b.broadcast(b.constant(True), weights.shape)
+        return b.reshape(_attention(b, scores, mask, values), operation.result.shape)
 
     return rewrite(program, rule)
+
+
+def _is_long(scores: _Scores, values: Value) -> bool:
+    """Whether a head's scores are too many to hold, beside its narrow keys and values."""
+    (*_, queries, slots), depth = scores.product.shape, scores.product.operands[0].shape[-1]
+    return queries * slots >= _MOST_SCORES and max(depth, values.shape[-1]) <= min(queries, _WIDEST)
 
 
 def _before_batch_reshape(value: Value) -> Value:

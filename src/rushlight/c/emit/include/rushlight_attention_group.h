@@ -1,6 +1,8 @@
-/* Attention for a group of queries that share one mask, with a query in each lane.
+/* Attention for many queries, in tiles. A group of queries lies in the lanes of two vectors, so
+ * both products are tiles in registers.
  *
- * Each key and value is then read once for the group, and both products are tiles in registers.
+ * Slots go in blocks with a running softmax, so no matrix of scores is ever whole. Several groups
+ * take each block in turn, while its keys and values are in the cache.
  */
 #ifndef RUSHLIGHT_ATTENTION_GROUP_H
 #define RUSHLIGHT_ATTENTION_GROUP_H
@@ -8,89 +10,193 @@
 #include "rushlight_attention.h"
 
 #define GROUP (2 * LANES)
-#define GROUP_ROWS 6    /* of a tile */
-#define GROUP_WIDEST 128 /* query or value */
+#define GROUP_ROWS 6                 /* of a tile */
+#define GROUP_SLOTS (10 * GROUP_ROWS) /* of a block */
+#define GROUP_QUERIES 64             /* the most in one call */
 
-/* Adds to the rows `to[r]` the sum over `n` of `scalars[rows[r] + steps[n]] * lanes[n]`. */
-RL_VECTOR void group_tile(float (*to)[GROUP], const f32 *scalars, const idx *rows, const idx *steps,
-                          float (*lanes)[GROUP], idx count) {
+typedef f32 group_row[GROUP]; /* a number for each query */
+
+typedef struct {
+    mask_row mask;              /* of its first query, but with the slots that any query can see */
+    idx plain_first, plain_stop; /* all its queries see these slots, and with no bias */
+    idx size;
+    group_row *asked, *mixed, top, total;
+} query_group;
+
+/* The mask of the query that is `offset` elements further on. */
+RL_INLINE mask_row mask_moved(const mask_row *mask, idx offset, idx slots) {
+    return mask_of(mask->seen ? mask->seen + offset : NULL, mask->seen ? NULL : mask->bias + offset,
+                   mask->stride, slots);
+}
+
+RL_INLINE float mask_bias(const mask_row *mask, idx at) {
+    return mask->seen ? (mask->seen[at] ? 0.0f : -RL_INFINITY) : mask->bias[at];
+}
+
+/* The first slot from `slot` on that is hidden or has a bias. */
+RL_INLINE idx mask_plain_until(const mask_row *mask, idx slot) {
+    const idx run = mask->seen ? 8 : 2;
+    if (!mask->stride) return mask_bias(mask, 0) == 0.0f ? mask->stop : slot;
+    for (uint64_t word; mask->stride == 1 && slot + run <= mask->stop; slot += run) {
+        copy_bytes(&word, mask->seen ? mask->seen + slot : (const u8 *)(mask->bias + slot), 8);
+        if (word != (mask->seen ? 0x0101010101010101u : 0)) break;
+    }
+    while (slot < mask->stop && mask_bias(mask, slot * mask->stride) == 0.0f) slot++;
+    return slot;
+}
+
+RL_INLINE void group_find_slots(query_group *group, idx mask_stride, idx slots) {
+    group->plain_first = 0, group->plain_stop = slots;
+    for (idx q = 0; q < (mask_stride ? group->size : 1); q++) {
+        mask_row row = q ? mask_moved(&group->mask, q * mask_stride, slots) : group->mask;
+        while (row.first < row.stop && mask_hides(&row, row.first)) row.first++;
+        group->plain_first = idx_maximum(group->plain_first, row.first);
+        group->plain_stop = idx_minimum(group->plain_stop, mask_plain_until(&row, row.first));
+        group->mask.first = idx_minimum(group->mask.first, row.first);
+        group->mask.stop = idx_maximum(group->mask.stop, row.stop);
+    }
+}
+
+/* Sets each query's bias for a slot. False if none of them sees it. */
+RL_VECTOR int group_bias(f32 *to, const query_group *group, idx mask_stride, idx slot) {
+    const int plain = slot >= group->plain_first && slot < group->plain_stop;
+    const idx at = slot * group->mask.stride;
+    int seen = 0;
+    if (plain || !mask_stride) {
+        const float bias = plain ? 0.0f : mask_bias(&group->mask, at);
+        v_store(to, v_splat(bias)), v_store(to + LANES, v_splat(bias));
+        return bias != -RL_INFINITY;
+    }
+    for (idx q = 0; q < GROUP; q++) {
+        to[q] = mask_bias(&group->mask, at + idx_minimum(q, group->size - 1) * mask_stride);
+        seen |= to[q] != -RL_INFINITY;
+    }
+    return seen;
+}
+
+/* For `count` rows: to[r] = to[r] * kept + the sum over n of scalars[rows[r] + steps[n]] * lanes[n].
+ * Null offsets count up from zero. The sum is added last, for a smaller rounding error. */
+RL_VECTOR void group_tile(group_row *to, const f32 *kept, int count, const f32 *scalars,
+                          const idx *rows, const idx *steps, group_row *lanes, idx length) {
     vf sums[GROUP_ROWS][2];
-    RL_UNROLL for (int r = 0; r < GROUP_ROWS; r++) sums[r][0] = sums[r][1] = v_splat(0.0f);
-    for (idx n = 0; n < count; n++) {
+    RL_UNROLL for (int r = 0; r < count; r++) sums[r][0] = sums[r][1] = v_splat(0.0f);
+    _Pragma("GCC unroll 2") for (idx n = 0; n < length; n++) {
         const vf low = v_load(lanes[n]), high = v_load(lanes[n] + LANES);
-        const f32 *const at = scalars + (steps ? steps[n] : n);
-        RL_UNROLL for (int r = 0; r < GROUP_ROWS; r++) {
-            const vf x = v_splat(at[rows[r]]);
+        const f32 *const at = scalars + (rows ? n : steps[n]);
+        RL_UNROLL for (int r = 0; r < count; r++) {
+            const vf x = v_splat(at[rows ? rows[r] : r]);
             sums[r][0] = v_fma(x, low, sums[r][0]), sums[r][1] = v_fma(x, high, sums[r][1]);
         }
     }
-    RL_UNROLL for (int r = 0; r < GROUP_ROWS; r++) { /* added last, for a smaller rounding error */
-        v_store(to[r], v_add(v_load(to[r]), sums[r][0]));
-        v_store(to[r] + LANES, v_add(v_load(to[r] + LANES), sums[r][1]));
+    RL_UNROLL for (int r = 0; r < count; r++) {
+        RL_UNROLL for (int half = 0; half < 2; half++) {
+            f32 *const at = to[r] + half * LANES;
+            const vf old = v_load(at), sum = sums[r][half];
+            v_store(at, rows ? v_add(old, sum) : v_fma(old, v_load(kept + half * LANES), sum));
+        }
     }
 }
 
-/* One block of the running softmax, for one vector of queries: scores become weights. */
-RL_VECTOR void group_softmax(float (*scores)[GROUP], int count, float (*mixed)[GROUP], idx width,
-                             float *top, float *total, int lane) {
-    vf higher = v_load(top + lane);
-    for (int i = 0; i < count; i++) higher = v_at_least(higher, v_load(scores[i] + lane));
-    const vf kept = v_exp(v_subtract(v_load(top + lane), higher));
-    vf sum = v_splat(0.0f);
+/* exp(x) for an x that is not positive. It is zero below about 2^-126. */
+RL_VECTOR vf v_exp_of_negative(vf x) {
+    x = v_at_least(x, v_splat(-88.0f));
+    const vf rounded = v_fma(x, v_splat(1.44269504f), v_splat(RL_ROUNDER));
+    return v_multiply(v_exp_rest(x, v_subtract(rounded, v_splat(RL_ROUNDER))), v_into_exponent(rounded));
+}
+
+/* One block of the running softmax: scores become weights, and earlier sums shrink by `kept`. */
+RL_VECTOR void group_softmax(query_group *group, group_row *scores, int count, f32 *kept) {
+    vf tops[2] = {v_load(group->top), v_load(group->top + LANES)};
     for (int i = 0; i < count; i++) {
-        const vf power = v_exp(v_subtract(v_load(scores[i] + lane), higher));
-        v_store(scores[i] + lane, power);
-        sum = v_add(sum, power);
+        tops[0] = v_at_least(tops[0], v_load(scores[i]));
+        tops[1] = v_at_least(tops[1], v_load(scores[i] + LANES));
     }
-    v_store(top + lane, higher), v_store(total + lane, v_fma(v_load(total + lane), kept, sum));
-    for (idx e = 0; e < width; e++)
-        v_store(mixed[e] + lane, v_multiply(v_load(mixed[e] + lane), kept));
+    RL_UNROLL for (int lane = 0; lane < GROUP; lane += LANES) {
+        const vf top = tops[lane / LANES];
+        const vf shrink = v_exp_of_negative(v_subtract(v_load(group->top + lane), top));
+        vf sum = v_splat(0.0f);
+        for (int i = 0; i < count; i++) {
+            const vf power = v_exp_of_negative(v_subtract(v_load(scores[i] + lane), top));
+            v_store(scores[i] + lane, power);
+            sum = v_add(sum, power);
+        }
+        v_store(group->top + lane, top), v_store(kept + lane, shrink);
+        v_store(group->total + lane, v_fma(v_load(group->total + lane), shrink, sum));
+    }
 }
 
-/* As `attend`, for `queries` rows that are `query_stride` apart. */
+/* The first address from `p` on at which a vector does not straddle two cache lines. */
+RL_INLINE group_row *group_aligned(f32 *p) {
+    return (group_row *)(p + (0 - (uintptr_t)p / sizeof *p) % LANES);
+}
+
+/* As `attend`, for up to GROUP_QUERIES queries. Their rows are `query_stride` apart, and those of
+ * their masks `mask_stride`. `room` has depth + width floats for each query of whole groups, and
+ * one vector more. */
 RL_VECTOR void attend_in_groups(f32 *out, const f32 *query, idx query_stride, idx queries,
                                 const f32 *keys, idx key_stride, idx depth, const f32 *values,
-                                idx value_stride, idx width, const mask_row *mask, float scale) {
-    enum { BLOCK = 10 * GROUP_ROWS };
-    float asked[GROUP_WIDEST][GROUP], mixed[GROUP_WIDEST + GROUP_ROWS][GROUP];
-    float scores[BLOCK][GROUP], top[GROUP], total[GROUP];
-    idx key_at[BLOCK], value_at[BLOCK];
+                                idx value_stride, idx width, const mask_row *mask, float scale,
+                                idx mask_stride, idx slots, f32 *room) {
+    query_group groups[GROUP_QUERIES / GROUP], *const end = groups + (queries + GROUP - 1) / GROUP;
+    f32 room_for_scores[GROUP_SLOTS * GROUP + LANES];
+    group_row *const scores = group_aligned(room_for_scores), kept;
+    idx key_at[GROUP_SLOTS], value_at[GROUP_SLOTS], first = slots, stop = 0;
 
-    for (idx first = 0; first < queries; first += GROUP) {
-        const idx size = queries - first < GROUP ? queries - first : GROUP;
+    for (query_group *group = groups; group < end; group++) {
+        const idx start = (group - groups) * GROUP;
+        group->size = idx_minimum(queries - start, GROUP);
+        group->asked = group_aligned(room) + (group - groups) * (depth + width);
+        group->mixed = group->asked + depth;
+        group->mask = start && mask_stride ? mask_moved(mask, start * mask_stride, slots) : *mask;
+        group_find_slots(group, mask_stride, slots);
+        first = idx_minimum(first, group->mask.first), stop = idx_maximum(stop, group->mask.stop);
         for (idx q = 0; q < GROUP; q++) {
-            const f32 *const row = query + (first + (q < size ? q : 0)) * query_stride;
-            for (idx d = 0; d < depth; d++) asked[d][q] = row[d] * scale;
-            top[q] = -0x1.fffffep127f, total[q] = 0.0f;
+            const f32 *const row = query + (start + idx_minimum(q, group->size - 1)) * query_stride;
+            for (idx d = 0; d < depth; d++) group->asked[d][q] = row[d] * scale;
+            group->top[q] = -0x1.fffffep127f, group->total[q] = 0.0f;
         }
-        for (idx e = 0; e < width + GROUP_ROWS; e++)
-            for (idx q = 0; q < GROUP; q++) mixed[e][q] = 0.0f;
+        for (idx e = 0; e < width; e++)
+            v_store(group->mixed[e], v_splat(0.0f)), v_store(group->mixed[e] + LANES, v_splat(0.0f));
+    }
 
-        for (idx slot = mask->first; slot < mask->stop;) {
+    for (idx block = first; block < stop; block += GROUP_SLOTS) {
+        for (query_group *group = groups; group < end; group++) {
+            const idx last = idx_minimum(block + GROUP_SLOTS, group->mask.stop);
             int count = 0;
-            for (; slot < mask->stop && count < BLOCK; slot++) {
-                const vf bias = v_splat(mask->seen ? 0.0f : mask->bias[slot * mask->stride]);
-                v_store(scores[count], bias), v_store(scores[count] + LANES, bias);
+            for (idx slot = idx_maximum(block, group->mask.first); slot < last; slot++) {
                 key_at[count] = slot * key_stride, value_at[count] = slot * value_stride;
-                count += !mask_hides(mask, slot);
+                count += group_bias(scores[count], group, mask_stride, slot);
             }
+            if (!count) continue;
             for (int i = count; i % GROUP_ROWS; i++) { /* fills the last tile */
                 v_store(scores[i], v_splat(0.0f)), v_store(scores[i] + LANES, v_splat(0.0f));
                 key_at[i] = key_at[0];
             }
             for (int i = 0; i < count; i += GROUP_ROWS)
-                group_tile(scores + i, keys, key_at + i, NULL, asked, depth);
-            for (int lane = 0; lane < GROUP; lane += LANES)
-                group_softmax(scores, count, mixed, width, top, total, lane);
-            for (idx e = 0; e < width; e += GROUP_ROWS) {
-                idx columns[GROUP_ROWS];
-                for (idx r = 0; r < GROUP_ROWS; r++) columns[r] = e + r < width ? e + r : e;
-                group_tile(mixed + e, values, columns, value_at, scores, count);
-            }
+                group_tile(scores + i, NULL, GROUP_ROWS, keys, key_at + i, NULL, group->asked, depth);
+            group_softmax(group, scores, count, kept);
+            const idx whole = width - width % GROUP_ROWS;
+            for (idx e = 0; e < whole; e += GROUP_ROWS)
+                group_tile(group->mixed + e, kept, GROUP_ROWS, values + e, NULL, value_at, scores, count);
+            if (whole < width)
+                group_tile(group->mixed + whole, kept, (int)(width - whole), values + whole, NULL,
+                           value_at, scores, count);
         }
-        for (idx q = 0; q < size; q++) {
-            const float share = total[q] == 0.0f ? 0.0f : 1.0f / total[q];
-            for (idx e = 0; e < width; e++) out[(first + q) * width + e] = mixed[e][q] * share;
+    }
+
+    for (idx q = 0; q < queries; q++) {
+        const query_group *const group = groups + q / GROUP;
+        const float total = group->total[q % GROUP], share = total == 0.0f ? 0.0f : 1.0f / total;
+        f32 *const row = out + q * width;
+        vf zeros = v_splat(0.0f); /* or NaN, once anything is not finite */
+        for (idx e = 0; e < width; e++) row[e] = group->mixed[e][q % GROUP] * share;
+        if (!mask_stride) continue;
+        for (idx e = 0; e < width; e += LANES)
+            zeros = v_fma(v_load_up_to(row + e, width - e), v_splat(0.0f), zeros);
+        if (v_sum(zeros) != 0.0f) { /* which may come from a slot that only other queries see */
+            const mask_row own = mask_moved(mask, q * mask_stride, slots);
+            attend(row, query + q * query_stride, keys, key_stride, depth, values, value_stride, width,
+                   &own, scale);
         }
     }
 }
