@@ -1,6 +1,6 @@
 """The stages from a program to the files of a C library."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -19,9 +19,11 @@ from rushlight.c.listings import format_plan, format_steps
 from rushlight.c.memory.bufferization import bufferize
 from rushlight.c.memory.checker import check
 from rushlight.c.memory.planning import Plan, plan
+from rushlight.c.passes.depth_first import run_depth_first
 from rushlight.c.passes.legalize import legalize
 from rushlight.c.passes.legalize_groups import ActivationType, legalize_groups
 from rushlight.c.passes.legalize_int8 import legalize_int8
+from rushlight.c.passes.winograd import choose_winograd
 from rushlight.c.schedule.lower_to_steps import lower_to_steps
 from rushlight.c.weights.constant_pool import ConstantPool
 from rushlight.dump import NO_DUMP, Dump
@@ -66,7 +68,11 @@ class Options:
 def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bundle:
     encode = partial(encode_weights, dtype=options.weight_dtype)
     group = partial(legalize_groups, activations=options.activation_dtype)
-    program, target = run_passes(program, [*PASSES, encode, group], dump), options.target
+    target = options.target
+    passes: list[Callable[[Program], Program]] = [*PASSES, encode, group]
+    if target.cache_bytes:
+        passes += [partial(run_depth_first, cache_bytes=target.cache_bytes), choose_winograd]
+    program = run_passes(program, passes, dump)
     offsets, state_bytes = lay_out_state([state.type for state in program.states])
     functions = public_functions(program, offsets, POOL_NAMES * (options.threads > 1))
     baseline = target.baseline if options.with_baseline else None

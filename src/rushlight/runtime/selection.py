@@ -14,11 +14,15 @@ from rushlight.runtime.tosa.runner import TosaRunner
 from rushlight.targets import TARGETS, Target
 
 
-def runs_here(target: Target) -> bool:
+def has_feature(name: str) -> bool:
     from numpy._core._multiarray_umath import __cpu_features__ as features
 
+    return bool(features.get(name))
+
+
+def runs_here(target: Target) -> bool:
     fits = not target.machines or platform.machine() in target.machines
-    return fits and all(features.get(feature) for feature in target.features)
+    return fits and all(map(has_feature, target.features))
 
 
 def host_target() -> Target:
@@ -26,9 +30,16 @@ def host_target() -> Target:
 
 
 def target_of(manifest: Manifest) -> Target | None:
-    """The widest of a model's instruction sets that this machine has, or else its baseline."""
+    """The widest of a model's instruction sets that this machine has, or else its baseline.
+
+    Its flags leave out the optional features that this machine lacks.
+    """
     extension = TARGETS.get(manifest.extension or "")
-    return extension if extension and runs_here(extension) else TARGETS.get(manifest.target)
+    target = extension if extension and runs_here(extension) else TARGETS.get(manifest.target)
+    if target is None:
+        return None
+    lacking = {flag for feature, flag in target.optional if not has_feature(feature)}
+    return replace(target, flags=tuple(flag for flag in target.flags if flag not in lacking))
 
 
 def runner_for(bundle: Bundle) -> Runner:

@@ -38,6 +38,11 @@ class Target:
     """The values of `platform.machine()` that can run it. Any can, if there are none."""
     features: tuple[str, ...] = ()
     """What the processor must have, by NumPy's names."""
+    optional: tuple[tuple[str, str], ...] = ()
+    """Features that its headers can do without, each with its flag among `flags`."""
+    cache_bytes: int = 0
+    """How much of a core's own cache a layer may count on. A core that has some also has memory to
+    spare, so its kernels trade code, stack and weights for speed."""
     unrolled_steps: int = 4
     """A sum of up to so many steps gets no loop, which trades code size for speed."""
     cross: boards.Cross | None = None
@@ -65,6 +70,7 @@ class Target:
         )
 
 
+_CACHE_BYTES = 512 * 1024
 _ROWS_OF_16 = int8_dots(pixels=1, panel=4, depth_step=16, split=(16,))
 
 PORTABLE = Target(
@@ -93,6 +99,7 @@ AVX2 = Target(
     flags=("-mavx2", "-mfma", "-mf16c"),
     machines=("x86_64", "AMD64"),
     features=("AVX2", "FMA3", "F16C"),
+    cache_bytes=_CACHE_BYTES,
     unrolled_steps=12,
 )
 NEON = Target(
@@ -105,10 +112,11 @@ NEON = Target(
     int8_header="rushlight_neon_int8.h",
     int8_microkernels=(_ROWS_OF_16, int8_depthwise(8)),
     machines=("aarch64", "arm64"),
+    cache_bytes=_CACHE_BYTES,
     unrolled_steps=12,
     cross=boards.LINUX_ON_ARM,
 )
-_AVX512_PARTS = ("F", "BW", "DQ", "VL", "VNNI")
+_AVX512_PARTS = ("F", "BW", "DQ", "VL")
 AVX512 = replace(
     AVX2,
     name="avx512",
@@ -121,8 +129,9 @@ AVX512 = replace(
         int8_dots(pixels=8, panel=16, depth_step=8, split=(2,), widens=True),
         *AVX2.int8_microkernels,
     ),
-    flags=(*AVX2.flags, *(f"-mavx512{part.lower()}" for part in _AVX512_PARTS)),
+    flags=(*AVX2.flags, *(f"-mavx512{part.lower()}" for part in (*_AVX512_PARTS, "VNNI"))),
     features=(*AVX2.features, *(f"AVX512{part}" for part in _AVX512_PARTS)),
+    optional=(("AVX512VNNI", "-mavx512vnni"),),
     baseline=replace(AVX2, column_step=16),
     condition=" && ".join(f"defined(__AVX512{part}__)" for part in _AVX512_PARTS),
 )

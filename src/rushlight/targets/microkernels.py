@@ -1,11 +1,12 @@
 """Microkernel records: all that differs between the GEMMs of two element types or two targets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _INT8_BLOCK = 64
 """The most columns whose int32 sums are held at once. The headers know it as `RL_BLOCK`."""
 _LARGEST_TILE_SIDE = 8
 """In pixels, or in vectors."""
+_MOST_SQUARES = 14
 FLOAT_LOADS = {"float32": "v_load", "float16": "v_load_f16", "int8": "v_load_i8"}
 
 
@@ -45,6 +46,12 @@ def float_microkernels(lanes: int, panel_vectors: int, accumulators: int) -> lis
         for weights, load in FLOAT_LOADS.items()
         for depthwise in (False, True)
     ]
+
+
+def winograd_microkernel(direct: Microkernel, accumulators: int, lanes: int) -> Microkernel:
+    """Its inputs lie side by side and need no pointer each, so its tiles can be taller."""
+    tiles = ((min(accumulators * lanes // n, _MOST_SQUARES), n) for _, n in direct.tiles[:4])
+    return replace(direct, tiles=tuple(tiles))
 
 
 def grouped_microkernel(inputs: str, panel: int) -> Microkernel:

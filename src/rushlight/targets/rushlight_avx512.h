@@ -7,10 +7,16 @@
 #include <immintrin.h>
 
 #define LANES 16
+#if defined(__AVX512VNNI__) || !defined(__AVX512BW__) /* unless the flags ask for AVX-512 without it */
+#define RL_VNNI
+#define RL_WITH_VNNI ",avx512vnni"
+#else
+#define RL_WITH_VNNI
+#endif
 #if defined(RL_GNU_C) && !(defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__) && \
-                           defined(__AVX512VNNI__) && defined(__FMA__) && defined(__F16C__))
+                           defined(__FMA__) && defined(__F16C__))
 #define RL_TARGET /* so that it builds without flags */ \
-    __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c")))
+    __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c" RL_WITH_VNNI)))
 #else
 #define RL_TARGET
 #endif

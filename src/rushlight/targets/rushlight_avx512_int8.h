@@ -1,4 +1,4 @@
-/* Integers for AVX-512 with VNNI. rushlight_scalar_int8.h explains the products, and
+/* Integers for AVX-512. rushlight_scalar_int8.h explains the products, and
  * rushlight_codes.h the vectors. The weights are packed as for AVX2, so one blob serves both. */
 #ifndef RUSHLIGHT_INT8_H
 #define RUSHLIGHT_INT8_H
@@ -53,6 +53,7 @@ RL_VECTOR void i_store_i32(i32 *p, vi x, int count) {
         _mm512_mask_storeu_epi32(p, first_lanes(count), x);
 }
 
+#ifdef RL_VNNI
 /* VNNI multiplies unsigned bytes by signed ones. So this writes one pixel's inputs plus 128, after
  * those of the pixels before it, and the products take 128 times the weights away again. */
 RL_VECTOR void q_widen_1(i32 *quads, idx pixel, const i8 *x, idx depth) {
@@ -63,8 +64,6 @@ RL_VECTOR void q_widen_1(i32 *quads, idx pixel, const i8 *x, idx depth) {
         _mm_storeu_si128((__m128i *)(void *)(to + k), _mm_xor_si128(q_bytes(x + k), top));
     if (k < depth) _mm_storeu_si64(to + k, _mm_xor_si128(_mm_loadu_si64(x + k), top));
 }
-#define q_widen_4 q_widen_1
-#define q_widen_8 q_widen_1
 
 /* A panel holds two steps of each column together. This joins two such rows into four steps. */
 RL_VECTOR vi q_four_steps(const i8 *w) {
@@ -94,6 +93,34 @@ RL_VECTOR void q_tile(i32 *sums, const i32 *quads, const i8 *w, idx depth, int p
     RL_UNROLL for (int i = 0; i < pixels * panels; i++)
         i_write_i32(sums + i / panels * RL_BLOCK + i % panels * 16, i_subtract(dots[i], excess[i % panels]));
 }
+#else
+/* Writes one pixel's inputs as pairs of 16-bit numbers, after those of the pixels before it. */
+RL_VECTOR void q_widen_1(i32 *pairs, idx pixel, const i8 *x, idx depth) {
+    for (idx k = 0; k < depth; k += 8) {
+        __m128i *to = (__m128i *)(void *)(pairs + (pixel * depth + k) / 2);
+        _mm_storeu_si128(to, _mm_cvtepi8_epi16(_mm_loadu_si64(x + k)));
+    }
+}
+
+RL_VECTOR void q_tile(i32 *sums, const i32 *pairs, const i8 *w, idx depth, int pixels, int panels) {
+    vi dots[16], steps[4];
+    RL_UNROLL for (int i = 0; i < pixels * panels; i++)
+        dots[i] = i_read_i32(sums + i / panels * RL_BLOCK + i % panels * 16);
+    RL_ROLLED for (idx k = 0; k < depth / 2; k++, w += 32) {
+        RL_UNROLL for (int n = 0; n < panels; n++)
+            steps[n] = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)(const void *)(w + n * 16 * depth)));
+        RL_UNROLL for (int i = 0; i < pixels * panels; i++) {
+            const vi x = i_splat(pairs[i / panels * (depth / 2) + k]);
+            dots[i] = i_add(dots[i], _mm512_madd_epi16(x, steps[i % panels]));
+            RL_IN_REGISTER(dots[i]);
+        }
+    }
+    RL_UNROLL for (int i = 0; i < pixels * panels; i++)
+        i_write_i32(sums + i / panels * RL_BLOCK + i % panels * 16, dots[i]);
+}
+#endif
+#define q_widen_4 q_widen_1
+#define q_widen_8 q_widen_1
 
 RL_VECTOR void q_dots(i32 *sums, const i32 *quads, const i8 *w, idx depth, idx columns, int pixels,
                       int panels) {

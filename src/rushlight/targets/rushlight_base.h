@@ -96,6 +96,15 @@ typedef ptrdiff_t idx;
 
 RL_INLINE idx wrap(idx i, idx length) { return i >= length ? i - length : i; }
 
+/* Asks for the memory `bytes` further on, which need not exist, in the second level of cache. */
+RL_INLINE void prefetch(const void *p, idx bytes) {
+#if defined(RL_GNU_C)
+    __builtin_prefetch((const void *)((uintptr_t)p + (uintptr_t)bytes), 0, 2);
+#else
+    (void)p, (void)bytes;
+#endif
+}
+
 RL_INLINE uint32_t f_bits(float x) {
     uint32_t bits;
     copy_bytes(&bits, &x, sizeof bits);

@@ -160,7 +160,9 @@ class _Renderer:
             case Let(Local() as local, value, mutable):
                 declared = f"{_c_type(local, mutable)}{self.declare(local)}"
                 if local.length:
-                    w.line(f"{declared}[{local.length}]{'' if value is None else ' = {0}'};")
+                    w.line(
+                        f"RL_ALIGNED {declared}[{local.length}]{' = {0}' * (value is not None)};"
+                    )
                 else:
                     w.line(f"{declared};" if value is None else f"{declared} = {text(value)};")
             case Store(destination, value):

@@ -17,6 +17,7 @@ from rushlight.c.index.expression import (
     weight,
 )
 from rushlight.c.index.indexer import Indexer, Indices, indices_of
+from rushlight.c.passes.winograd import WinogradConvolution
 from rushlight.ir import kinds
 from rushlight.ir.kinds import Window
 from rushlight.ir.program import Operation, Value
@@ -38,6 +39,8 @@ class Geometry:
     """The output channels of one group."""
     depthwise: bool = False
     """Whether each column reads only its own channel. There is then one group."""
+    winograd: bool = False
+    """Whether it is computed in squares of 2 by 2 pixels, from transformed inputs."""
 
     @property
     def taps(self) -> int:
@@ -53,10 +56,15 @@ class Geometry:
         pixels = self.y_window.positions(self.height), self.x_window.positions(self.width)
         return self.batch, *pixels, self.groups, self.columns
 
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The result's height and width, in squares for Winograd's method."""
+        height, width = self.shape[1:3]
+        return (-(-height // 2), -(-width // 2)) if self.winograd else (height, width)
+
     def flattened(self) -> "Geometry":
-        """The same result as one row of pixels, with no window."""
-        pixels = prod(self.shape[1:3])
-        return replace(self, height=1, width=pixels, y_window=_POINT, x_window=_POINT)
+        """The grid as one row, with no window."""
+        return replace(self, height=1, width=prod(self.grid), y_window=_POINT, x_window=_POINT)
 
 
 @dataclass(frozen=True)
@@ -95,7 +103,9 @@ def geometry_of(gemm: Value) -> Geometry:
         layout = (x.shape[0], x.shape[1], x.shape[2], windows[0], windows[1])
     if 1 < groups == columns == x.shape[-1]:
         return Geometry(*layout, 1, columns, depthwise=True)
-    return Geometry(*layout, groups, columns // groups)
+    return Geometry(
+        *layout, groups, columns // groups, winograd=isinstance(kind, WinogradConvolution)
+    )
 
 
 def input_of(gemm: Value, indexer: Indexer, number: int = 0) -> OperandView:
@@ -147,8 +157,9 @@ def unreadable_operands(operation: Operation, indexer: Indexer) -> Iterator[Valu
             mask.stride(-1) is not None,
         ]
     else:
+        is_readable = _is_image if geometry_of(operation.result).winograd else _has_rows
         readable = [
-            operands[0].is_constant or input_of(operation.result, indexer).has_rows,
+            operands[0].is_constant or is_readable(input_of(operation.result, indexer)),
             operands[1].is_constant or _is_matrix(matrix_of(operation.result, indexer)),
             *(view.has_rows for view in companions_of(operation.result, indexer)),
         ]
@@ -159,6 +170,14 @@ def _element(value: Value, at: Indices, indexer: Indexer) -> Expression:
     if value.data is not None:  # stored in full, since the kernel needs rows in memory
         return Load(value.dtype, weight(value.data), flatten(at, value.shape))
     return indexer.element(value, at)
+
+
+def _has_rows(view: OperandView) -> bool:
+    return view.has_rows
+
+
+def _is_image(view: OperandView) -> bool:
+    return _is_matrix(view) and view.stride(-3) is not None
 
 
 def _is_matrix(view: OperandView) -> bool:

@@ -19,8 +19,11 @@ from rushlight.c.kernels.kernel_builder import Bounds, KernelBuilder
 from rushlight.c.kernels.loop_ir import Local, call
 from rushlight.c.kernels.pointwise import build_stores
 from rushlight.c.kernels.tiling import Tile, Tiling, choose_tiling
+from rushlight.c.kernels.winograd_microkernel import WinogradMicrokernel
 from rushlight.c.schedule.steps import Compute, Gemm
 from rushlight.c.weights.grouped_panels import GroupedPanels
+
+_Generator = FloatMicrokernel | WinogradMicrokernel | Int8Microkernel | GroupedMicrokernel
 
 
 def build_gemm(b: KernelBuilder, work: Compute) -> None:
@@ -29,22 +32,37 @@ def build_gemm(b: KernelBuilder, work: Compute) -> None:
     with (
         b.each(geometry.batch, parallel=True) as batch,
         b.each(geometry.groups, parallel=True) as group,
-        _cache_blocks(b, tiling) as (rows, tiles),
     ):
-        for column, columns in _column_blocks(b, geometry.columns, tiling.columns):
-            with (
-                b.loop(b.variable(0, tiling.rows), 1, rows, parallel=True) as row,
-                b.loop(b.variable(0, tiling.tiles), 1, tiles, parallel=True) as number,
-            ):
-                first, pixels = _tile_extent(b, tiling, number)
-                tile = Tile(tiling, batch, group, row, number, first, pixels, column, columns)
-                for microkernel in microkernels:
-                    microkernel.compute(tile)
-                _epilogue(b, work, tile, [microkernel.sums for microkernel in microkernels])
+        for tile in _tiles(b, tiling, batch, group):
+            for microkernel in microkernels:
+                microkernel.compute(tile)
+            _epilogue(b, work, tile, [microkernel.sums for microkernel in microkernels])
 
 
-def _generator(gemm: Gemm) -> type[FloatMicrokernel | Int8Microkernel | GroupedMicrokernel]:
+def _tiles(b: KernelBuilder, tiling: Tiling, batch: Index, group: Index) -> Iterator[Tile]:
+    """Yields inside the loops over blocks, columns and tiles."""
+
+    def each_tile(rows: Bounds, tiles: Bounds) -> Iterator[tuple[Index, ...]]:
+        with (
+            b.loop(b.variable(0, tiling.rows), 1, rows, parallel=True) as row,
+            b.loop(b.variable(0, tiling.tiles), 1, tiles, parallel=True) as number,
+        ):
+            in_block = (row - rows[0]) * tiling.tiles + number - tiles[0]
+            yield row, number, in_block, *_tile_extent(b, tiling, number)
+
+    with _cache_blocks(b, tiling) as block:
+        if tiling.cached_tiles == 1:
+            pairs = ((t, c) for t in each_tile(*block) for c in _column_blocks(b, tiling))
+        else:
+            pairs = ((t, c) for c in _column_blocks(b, tiling) for t in each_tile(*block))
+        for (row, number, in_block, first, pixels), columns in pairs:
+            yield Tile(tiling, batch, group, row, number, in_block, first, pixels, *columns)
+
+
+def _generator(gemm: Gemm) -> type[_Generator]:
     """What builds the innermost part."""
+    if gemm.geometry.winograd:
+        return WinogradMicrokernel
     if isinstance(gemm.weights, GroupedPanels):
         return GroupedMicrokernel
     return Int8Microkernel if gemm.microkernel.inputs == "int8" else FloatMicrokernel
@@ -54,7 +72,7 @@ def _generator(gemm: Gemm) -> type[FloatMicrokernel | Int8Microkernel | GroupedM
 def _cache_blocks(b: KernelBuilder, tiling: Tiling) -> Iterator[tuple[Bounds, Bounds]]:
     """A loop over parts of the input that fit the cache. Gives the rows and the tiles of each."""
     rows, tiles = (ZERO, ZERO + tiling.rows), (ZERO, ZERO + tiling.tiles)
-    if tiling.cached_tiles >= tiling.rows * tiling.tiles:
+    if not 1 < tiling.cached_tiles < tiling.rows * tiling.tiles:
         yield rows, tiles
     elif tiling.rows > 1:
         with b.blocks(rows, max(tiling.cached_tiles // tiling.tiles, 1), parallel=True) as some:
@@ -64,9 +82,10 @@ def _cache_blocks(b: KernelBuilder, tiling: Tiling) -> Iterator[tuple[Bounds, Bo
             yield rows, some
 
 
-def _column_blocks(b: KernelBuilder, columns: int, size: int) -> Iterator[tuple[Index, int]]:
+def _column_blocks(b: KernelBuilder, tiling: Tiling) -> Iterator[tuple[Index, int]]:
     """Yields each block's first column and count: in a loop over whole ones, then for the rest."""
-    whole, rest = divmod(columns, size)
+    size = tiling.columns
+    whole, rest = divmod(tiling.geometry.columns, size)
     if whole:
         with b.each(whole, parallel=True) as block:
             yield block * size, size

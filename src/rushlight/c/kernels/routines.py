@@ -46,17 +46,20 @@ def _attend_in_groups(b: KernelBuilder, work: Attend) -> None:
     b.headers.add("rushlight_attention_group.h")
     batches, heads, queries, width = work.output.shape
     slots, depth = (variable.extent for variable in work.keys.variables[2:])
-    held = round_up(min(queries, _GROUP_QUERIES), 2 * b.target.lanes)
-    room = b.array("room", FLOAT32, held * (depth + width) + b.target.lanes)
+    lanes, most = b.target.lanes, 2 if b.target.lanes < 16 else 4
+    per_call = -(-queries // -(-queries // _GROUP_QUERIES))
+    vectors = min(-(-per_call // lanes), most)
+    per_call = round_up(per_call, lanes)
+    room = b.array("room", FLOAT32, round_up(per_call, most * lanes) * (depth + width))
     with (
         b.each(batches, parallel=True) as batch,
         b.each(heads, parallel=True) as head,
-        b.blocks((ZERO, ZERO + queries), _GROUP_QUERIES, parallel=True) as (first, stop),
+        b.blocks((ZERO, ZERO + queries), per_call, parallel=True) as (first, stop),
     ):
         at = batch, head, first
         rows = *_rows(b, work, at), work.query.stride(2), stop - first
         rest = *_slots(b, work, at, _mask_row(b, work, at)), work.mask.stride(2), slots, room
-        b.emit(call("attend_in_groups", *rows, *rest))
+        b.emit(call("attend_in_groups", *rows, *rest, vectors))
 
 
 def _mask_row(b: KernelBuilder, work: Attend, at: tuple[Index, ...]) -> Local:

@@ -10,14 +10,14 @@ from rushlight.c.index.expression import ZERO, Expression, Load, when
 from rushlight.c.index.indexer import ConstantReader, Indices
 from rushlight.c.index.operands import geometry_of
 from rushlight.c.weights.grouped_panels import GroupedPanels, prepack_grouped
-from rushlight.c.weights.prepacking import Panels, chunks_for, prepack
+from rushlight.c.weights.prepacking import Panels, chunks_for, prepack, winograd_weights
 from rushlight.ir import kinds
 from rushlight.ir.grouped_weights import PANEL, batch_axes, is_grouped, pad_groups, padding_factor
 from rushlight.ir.passes.encode_weights import FEWEST_ELEMENTS
 from rushlight.ir.program import Program, Value
 from rushlight.ir.types import FLOAT32, Array
 from rushlight.targets import Target
-from rushlight.targets.microkernels import Microkernel, grouped_microkernel
+from rushlight.targets.microkernels import Microkernel, grouped_microkernel, winograd_microkernel
 
 
 class ConstantPool:
@@ -38,7 +38,11 @@ class ConstantPool:
             return grouped_microkernel(x.dtype.name, PANEL)
         stored = _stored(weights).dtype if weights.is_constant else weights.dtype
         pixels = prod(geometry.shape[1:3])
-        return self.target.microkernel(x.dtype.name, stored.name, geometry.depthwise, pixels)
+        target = self.target
+        found = target.microkernel(x.dtype.name, stored.name, geometry.depthwise, pixels)
+        if geometry.winograd:
+            return winograd_microkernel(found, target.accumulators, target.lanes)
+        return found
 
     def panels(self, gemm: Value) -> Panels:
         """The constant second operand of a GEMM, packed for its microkernel."""
@@ -48,9 +52,10 @@ class ConstantPool:
             return self._grouped(weights, axes, geometry.groups)
         batch = prod(weights.shape[:axes])
         groups, chunks = geometry.groups, chunks_for(microkernel, geometry, weights.shape[-2])
-        key = weights, batch, groups, microkernel, chunks
+        key = weights, batch, groups, microkernel, chunks, geometry.winograd
         if key not in self._panels:
-            split = _stored(weights).reshape(batch, -1, groups, weights.shape[-1] // groups)
+            stored = winograd_weights(_stored(weights)) if geometry.winograd else _stored(weights)
+            split = stored.reshape(batch, -1, groups, weights.shape[-1] // groups)
             matrices = split.swapaxes(1, 2).reshape(batch * groups, *split.shape[1::2])
             self._panels[key] = prepack(matrices, microkernel, chunks)
         return self._panels[key]

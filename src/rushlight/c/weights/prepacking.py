@@ -40,6 +40,10 @@ class Panels:
     width: int
     chunks: Chunks | None
 
+    @property
+    def chunk_count(self) -> int:
+        return prod(self.chunks.counts) if self.chunks else 1
+
     def width_at(self, column: int) -> int:
         """The width of the panel that holds this column."""
         return min(self.width, self.columns - column // self.width * self.width)
@@ -99,6 +103,14 @@ def prepack(matrices: Array, microkernel: Microkernel, chunks: Chunks | None) ->
             panels = panels.transpose(0, 1, *(2 + axis for axis in microkernel.order))
             packed[:, depth * first : depth * last].reshape(panels.shape)[...] = panels
     return Panels(Weight(packed), number, depth, total, width, chunks)
+
+
+def winograd_weights(windows: Array) -> Array:
+    """From `[3, 3, channels, columns]` to `[4, 4, channels, columns]`, rounded once."""
+    transform = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+    with np.errstate(invalid="ignore", over="ignore"):
+        squares = np.kron(transform, transform) @ windows.reshape(9, -1)
+        return np.asarray(squares.reshape(4, 4, *windows.shape[2:]), windows.dtype)
 
 
 def padded(array: Array, axis: int, step: int) -> Array:

@@ -1,4 +1,4 @@
-/* Attention for many queries, in tiles. A group of queries lies in the lanes of two vectors, so
+/* Attention for many queries, in tiles. A group of queries lies in the lanes of a few vectors, so
  * both products are tiles in registers.
  *
  * Slots go in blocks with a running softmax, so no matrix of scores is ever whole. Several groups
@@ -9,10 +9,17 @@
 
 #include "rushlight_attention.h"
 
-#define GROUP (2 * LANES)
+#define GROUP_VECTORS (LANES < 16 ? 2 : 4) /* the most: a call may ask for fewer `vectors` */
+#define GROUP (GROUP_VECTORS * LANES)
 #define GROUP_ROWS 6                 /* of a tile */
 #define GROUP_SLOTS (10 * GROUP_ROWS) /* of a block */
 #define GROUP_QUERIES 64             /* the most in one call */
+
+#if defined(RL_GNU_C) /* or GCC works each row's address out again on every step */
+#define RL_OPAQUE(pointer) __asm__("" : "+r"(pointer))
+#else
+#define RL_OPAQUE(pointer) (void)0
+#endif
 
 typedef f32 group_row[GROUP]; /* a number for each query */
 
@@ -57,17 +64,21 @@ RL_INLINE void group_find_slots(query_group *group, idx mask_stride, idx slots) 
     }
 }
 
+RL_VECTOR void group_fill(f32 *row, float x, int vectors) {
+    RL_UNROLL for (int v = 0; v < vectors; v++) v_store(row + v * LANES, v_splat(x));
+}
+
 /* Sets each query's bias for a slot. False if none of them sees it. */
-RL_VECTOR int group_bias(f32 *to, const query_group *group, idx mask_stride, idx slot) {
+RL_VECTOR int group_bias(f32 *to, const query_group *group, idx mask_stride, idx slot, int vectors) {
     const int plain = slot >= group->plain_first && slot < group->plain_stop;
     const idx at = slot * group->mask.stride;
     int seen = 0;
     if (plain || !mask_stride) {
         const float bias = plain ? 0.0f : mask_bias(&group->mask, at);
-        v_store(to, v_splat(bias)), v_store(to + LANES, v_splat(bias));
+        group_fill(to, bias, vectors);
         return bias != -RL_INFINITY;
     }
-    for (idx q = 0; q < GROUP; q++) {
+    for (idx q = 0; q < vectors * LANES; q++) {
         to[q] = mask_bias(&group->mask, at + idx_minimum(q, group->size - 1) * mask_stride);
         seen |= to[q] != -RL_INFINITY;
     }
@@ -75,24 +86,32 @@ RL_VECTOR int group_bias(f32 *to, const query_group *group, idx mask_stride, idx
 }
 
 /* For `count` rows: to[r] = to[r] * kept + the sum over n of scalars[rows[r] + steps[n]] * lanes[n].
- * Null offsets count up from zero. The sum is added last, for a smaller rounding error. */
+ * Null offsets count up from zero. The sum is added last, for a smaller rounding error. Meanwhile
+ * it asks for one cache line of each row that the next product reads. */
 RL_VECTOR void group_tile(group_row *to, const f32 *kept, int count, const f32 *scalars,
-                          const idx *rows, const idx *steps, group_row *lanes, idx length) {
-    vf sums[GROUP_ROWS][2];
-    RL_UNROLL for (int r = 0; r < count; r++) sums[r][0] = sums[r][1] = v_splat(0.0f);
+                          const idx *rows, const idx *steps, group_row *lanes, idx length,
+                          int vectors, const f32 *next, idx next_offset, idx next_stride) {
+    vf sums[GROUP_ROWS][GROUP_VECTORS], held[GROUP_VECTORS];
+    const f32 *from[GROUP_ROWS];
+    RL_UNROLL for (int r = 0; r < count; r++) {
+        from[r] = scalars + (rows ? rows[r] : r);
+        if (rows) RL_OPAQUE(from[r]);
+        RL_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = v_splat(0.0f);
+    }
     _Pragma("GCC unroll 2") for (idx n = 0; n < length; n++) {
-        const vf low = v_load(lanes[n]), high = v_load(lanes[n] + LANES);
-        const f32 *const at = scalars + (rows ? n : steps[n]);
+        prefetch(next, 4 * (next_offset + n * next_stride));
+        RL_UNROLL for (int v = 0; v < vectors; v++) held[v] = v_load(lanes[n] + v * LANES);
+        const idx step = rows ? n : steps[n];
         RL_UNROLL for (int r = 0; r < count; r++) {
-            const vf x = v_splat(at[rows ? rows[r] : r]);
-            sums[r][0] = v_fma(x, low, sums[r][0]), sums[r][1] = v_fma(x, high, sums[r][1]);
+            const vf x = v_splat(from[r][step]);
+            RL_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = v_fma(x, held[v], sums[r][v]);
         }
     }
     RL_UNROLL for (int r = 0; r < count; r++) {
-        RL_UNROLL for (int half = 0; half < 2; half++) {
-            f32 *const at = to[r] + half * LANES;
-            const vf old = v_load(at), sum = sums[r][half];
-            v_store(at, rows ? v_add(old, sum) : v_fma(old, v_load(kept + half * LANES), sum));
+        RL_UNROLL for (int v = 0; v < vectors; v++) {
+            f32 *const at = to[r] + v * LANES;
+            const vf old = v_load(at), sum = sums[r][v];
+            v_store(at, rows ? v_add(old, sum) : v_fma(old, v_load(kept + v * LANES), sum));
         }
     }
 }
@@ -105,58 +124,51 @@ RL_VECTOR vf v_exp_of_negative(vf x) {
 }
 
 /* One block of the running softmax: scores become weights, and earlier sums shrink by `kept`. */
-RL_VECTOR void group_softmax(query_group *group, group_row *scores, int count, f32 *kept) {
-    vf tops[2] = {v_load(group->top), v_load(group->top + LANES)};
+RL_VECTOR void group_softmax(query_group *group, group_row *scores, int count, f32 *kept, int vectors) {
+    vf tops[GROUP_VECTORS], sums[GROUP_VECTORS];
+    RL_UNROLL for (int v = 0; v < vectors; v++) tops[v] = v_load(group->top + v * LANES), sums[v] = v_splat(0.0f);
     for (int i = 0; i < count; i++) {
-        tops[0] = v_at_least(tops[0], v_load(scores[i]));
-        tops[1] = v_at_least(tops[1], v_load(scores[i] + LANES));
+        RL_UNROLL for (int v = 0; v < vectors; v++) tops[v] = v_at_least(tops[v], v_load(scores[i] + v * LANES));
     }
-    RL_UNROLL for (int lane = 0; lane < GROUP; lane += LANES) {
-        const vf top = tops[lane / LANES];
-        const vf shrink = v_exp_of_negative(v_subtract(v_load(group->top + lane), top));
-        vf sum = v_splat(0.0f);
-        for (int i = 0; i < count; i++) {
-            const vf power = v_exp_of_negative(v_subtract(v_load(scores[i] + lane), top));
-            v_store(scores[i] + lane, power);
-            sum = v_add(sum, power);
+    for (int i = 0; i < count; i++) {
+        RL_UNROLL for (int v = 0; v < vectors; v++) {
+            const vf power = v_exp_of_negative(v_subtract(v_load(scores[i] + v * LANES), tops[v]));
+            v_store(scores[i] + v * LANES, power);
+            sums[v] = v_add(sums[v], power);
         }
-        v_store(group->top + lane, top), v_store(kept + lane, shrink);
-        v_store(group->total + lane, v_fma(v_load(group->total + lane), shrink, sum));
     }
-}
-
-/* The first address from `p` on at which a vector does not straddle two cache lines. */
-RL_INLINE group_row *group_aligned(f32 *p) {
-    return (group_row *)(p + (0 - (uintptr_t)p / sizeof *p) % LANES);
+    RL_UNROLL for (int v = 0; v < vectors; v++) {
+        f32 *const top = group->top + v * LANES, *const total = group->total + v * LANES;
+        const vf shrink = v_exp_of_negative(v_subtract(v_load(top), tops[v]));
+        v_store(top, tops[v]), v_store(kept + v * LANES, shrink);
+        v_store(total, v_fma(v_load(total), shrink, sums[v]));
+    }
 }
 
 /* As `attend`, for up to GROUP_QUERIES queries. Their rows are `query_stride` apart, and those of
- * their masks `mask_stride`. `room` has depth + width floats for each query of whole groups, and
- * one vector more. */
+ * their masks `mask_stride`. `room` has depth + width floats for each query of whole groups. */
 RL_VECTOR void attend_in_groups(f32 *out, const f32 *query, idx query_stride, idx queries,
                                 const f32 *keys, idx key_stride, idx depth, const f32 *values,
                                 idx value_stride, idx width, const mask_row *mask, float scale,
-                                idx mask_stride, idx slots, f32 *room) {
+                                idx mask_stride, idx slots, f32 *room, int vectors) {
     query_group groups[GROUP_QUERIES / GROUP], *const end = groups + (queries + GROUP - 1) / GROUP;
-    f32 room_for_scores[GROUP_SLOTS * GROUP + LANES];
-    group_row *const scores = group_aligned(room_for_scores), kept;
+    RL_ALIGNED group_row scores[GROUP_SLOTS], kept;
     idx key_at[GROUP_SLOTS], value_at[GROUP_SLOTS], first = slots, stop = 0;
 
     for (query_group *group = groups; group < end; group++) {
         const idx start = (group - groups) * GROUP;
         group->size = idx_minimum(queries - start, GROUP);
-        group->asked = group_aligned(room) + (group - groups) * (depth + width);
+        group->asked = (group_row *)room + (group - groups) * (depth + width);
         group->mixed = group->asked + depth;
         group->mask = start && mask_stride ? mask_moved(mask, start * mask_stride, slots) : *mask;
         group_find_slots(group, mask_stride, slots);
         first = idx_minimum(first, group->mask.first), stop = idx_maximum(stop, group->mask.stop);
-        for (idx q = 0; q < GROUP; q++) {
+        for (idx q = 0; q < vectors * LANES; q++) {
             const f32 *const row = query + (start + idx_minimum(q, group->size - 1)) * query_stride;
             for (idx d = 0; d < depth; d++) group->asked[d][q] = row[d] * scale;
             group->top[q] = -0x1.fffffep127f, group->total[q] = 0.0f;
         }
-        for (idx e = 0; e < width; e++)
-            v_store(group->mixed[e], v_splat(0.0f)), v_store(group->mixed[e] + LANES, v_splat(0.0f));
+        for (idx e = 0; e < width; e++) group_fill(group->mixed[e], 0.0f, vectors);
     }
 
     for (idx block = first; block < stop; block += GROUP_SLOTS) {
@@ -165,22 +177,24 @@ RL_VECTOR void attend_in_groups(f32 *out, const f32 *query, idx query_stride, id
             int count = 0;
             for (idx slot = idx_maximum(block, group->mask.first); slot < last; slot++) {
                 key_at[count] = slot * key_stride, value_at[count] = slot * value_stride;
-                count += group_bias(scores[count], group, mask_stride, slot);
+                count += group_bias(scores[count], group, mask_stride, slot, vectors);
             }
             if (!count) continue;
             for (int i = count; i % GROUP_ROWS; i++) { /* fills the last tile */
-                v_store(scores[i], v_splat(0.0f)), v_store(scores[i] + LANES, v_splat(0.0f));
+                group_fill(scores[i], 0.0f, vectors);
                 key_at[i] = key_at[0];
             }
             for (int i = 0; i < count; i += GROUP_ROWS)
-                group_tile(scores + i, NULL, GROUP_ROWS, keys, key_at + i, NULL, group->asked, depth);
-            group_softmax(group, scores, count, kept);
-            const idx whole = width - width % GROUP_ROWS;
+                group_tile(scores + i, NULL, GROUP_ROWS, keys, key_at + i, NULL, group->asked, depth,
+                           vectors, values, value_at[0] + i * width / GROUP_SLOTS, value_stride);
+            group_softmax(group, scores, count, kept, vectors);
+            const idx whole = width - width % GROUP_ROWS, next = last * key_stride;
             for (idx e = 0; e < whole; e += GROUP_ROWS)
-                group_tile(group->mixed + e, kept, GROUP_ROWS, values + e, NULL, value_at, scores, count);
+                group_tile(group->mixed + e, kept, GROUP_ROWS, values + e, NULL, value_at, scores, count,
+                           vectors, keys, next + e * depth / width, key_stride);
             if (whole < width)
                 group_tile(group->mixed + whole, kept, (int)(width - whole), values + whole, NULL,
-                           value_at, scores, count);
+                           value_at, scores, count, vectors, keys, next + depth - 1, key_stride);
         }
     }
 

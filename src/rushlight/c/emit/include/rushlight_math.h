@@ -8,6 +8,11 @@
 #define RL_KERNEL static RL_APART RL_TARGET
 #define RL_SMALL_KERNEL static inline RL_TARGET
 #define RL_ROUTINE static RL_UNUSED RL_TARGET
+#if defined(RL_GNU_C) && LANES >= 8 /* so that no vector of an array straddles two cache lines */
+#define RL_ALIGNED __attribute__((aligned(4 * LANES)))
+#else
+#define RL_ALIGNED
+#endif
 #define RL_BLOCK 64 /* the most columns whose int32 sums are held at once */
 
 /* Adding this rounds a float to an integer, and leaves its exponent field in the low bits. */
@@ -32,6 +37,12 @@ RL_VECTOR vf v_keep(vf x, int count, float fill) {
     static const float lane[] = {0, 1, 2, 3, 4, 5, 6, 7};
 #endif
     return v_select(v_less(v_load(lane), v_splat((float)count)), x, v_splat(fill));
+}
+
+RL_VECTOR void v_clear(f32 *p, idx count) {
+    const vf zeros = v_splat(0.0f);
+    for (idx i = 0; i + LANES <= count; i += LANES) v_store(p + i, zeros);
+    if (count % LANES) v_store_part(p + count - count % LANES, zeros, (int)(count % LANES));
 }
 
 /* `count` elements that lie `stride` apart. */
