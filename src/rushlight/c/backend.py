@@ -20,6 +20,7 @@ from rushlight.c.memory.bufferization import bufferize
 from rushlight.c.memory.checker import check
 from rushlight.c.memory.planning import Plan, plan
 from rushlight.c.passes.depth_first import run_depth_first
+from rushlight.c.passes.depthwise_in_float import depthwise_in_float
 from rushlight.c.passes.legalize import legalize
 from rushlight.c.passes.legalize_groups import ActivationType, legalize_groups
 from rushlight.c.passes.legalize_int8 import legalize_int8
@@ -71,6 +72,7 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
     target = options.target
     passes: list[Callable[[Program], Program]] = [*PASSES, encode, group]
     if target.cache_bytes:
+        passes.insert(0, depthwise_in_float)
         passes += [partial(run_depth_first, cache_bytes=target.cache_bytes), choose_winograd]
     program = run_passes(program, passes, dump)
     offsets, state_bytes = lay_out_state([state.type for state in program.states])

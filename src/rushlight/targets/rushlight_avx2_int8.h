@@ -18,9 +18,9 @@ RL_VECTOR vi i_subtract(vi a, vi b) { return _mm256_sub_epi32(a, b); }
 RL_VECTOR vi i_multiply(vi a, vi b) { return _mm256_mullo_epi32(a, b); }
 RL_VECTOR vi i_maximum(vi a, vi b) { return _mm256_max_epi32(a, b); }
 RL_VECTOR vi i_minimum(vi a, vi b) { return _mm256_min_epi32(a, b); }
+RL_VECTOR vi odd_lanes(vi x) { return _mm256_castps_si256(_mm256_movehdup_ps(_mm256_castsi256_ps(x))); }
 RL_VECTOR vi i_rescale_high(vi x, vi m, vi n) {
-    const vi even = _mm256_srli_epi64(_mm256_mul_epi32(x, m), 32);
-    const vi odd = _mm256_mul_epi32(_mm256_srli_epi64(x, 32), _mm256_srli_epi64(m, 32));
+    const vi even = odd_lanes(_mm256_mul_epi32(x, m)), odd = _mm256_mul_epi32(odd_lanes(x), odd_lanes(m));
     const vi twice = _mm256_srav_epi32(_mm256_blend_epi32(even, odd, 0xaa), i_subtract(i_splat(-1), n));
     return _mm256_srai_epi32(i_add(twice, i_splat(1)), 1);
 }
@@ -33,10 +33,11 @@ RL_VECTOR vi q_words(const i8 *p) {
 
 /* Writes one pixel's inputs as pairs of 16-bit numbers, after those of the pixels before it. */
 RL_VECTOR void q_widen_1(i32 *pairs, idx pixel, const i8 *x, idx depth) {
-    for (idx k = 0; k < depth; k += 8) {
-        __m128i *to = (__m128i *)(void *)(pairs + (pixel * depth + k) / 2);
-        _mm_storeu_si128(to, _mm_cvtepi8_epi16(_mm_loadu_si64(x + k)));
-    }
+    i32 *const to = pairs + pixel * (depth / 2);
+    const idx whole = depth - depth % 16;
+    RL_UNROLL for (idx k = 0; k < whole; k += 16) i_write_i32(to + k / 2, q_words(x + k));
+    if (whole < depth)
+        _mm_storeu_si128((__m128i *)(void *)(to + whole / 2), _mm_cvtepi8_epi16(_mm_loadu_si64(x + whole)));
 }
 #define q_widen_4 q_widen_1
 
@@ -45,15 +46,17 @@ RL_VECTOR void q_dots(i32 *sums, const i32 *pairs, const i8 *w, idx depth, idx c
         vi low[4], high[4];
         RL_UNROLL for (int p = 0; p < pixels; p++)
             low[p] = i_read_i32(sums + p * RL_BLOCK), high[p] = i_read_i32(sums + p * RL_BLOCK + 8);
-        for (idx k = 0; k < depth / 2; k++, w += 32) {
-            const vi a = q_words(w), b = q_words(w + 16);
-            RL_UNROLL for (int p = 0; p < pixels; p++) {
-                const vi x = i_splat(pairs[p * (depth / 2) + k]);
-                low[p] = i_add(low[p], _mm256_madd_epi16(x, a));
-                high[p] = i_add(high[p], _mm256_madd_epi16(x, b));
+        for (const i32 *next = pairs; next < pairs + depth / 2; next += 4) {
+            RL_UNROLL for (int k = 0; k < 4; k++, w += 32) {
+                const vi a = q_words(w), b = q_words(w + 16);
+                RL_UNROLL for (int p = 0; p < pixels; p++) {
+                    const vi x = i_splat(next[p * (depth / 2) + k]);
+                    low[p] = i_add(low[p], _mm256_madd_epi16(x, a));
+                    high[p] = i_add(high[p], _mm256_madd_epi16(x, b));
 #if defined(RL_GNU_C) /* or GCC keeps each sum in two registers */
-                __asm__("" : "+x"(low[p]), "+x"(high[p]));
+                    __asm__ volatile("" : "+x"(low[p]), "+x"(high[p]));
 #endif
+                }
             }
         }
         RL_UNROLL for (int p = 0; p < pixels; p++)

@@ -23,6 +23,7 @@ from rushlight.ir.kinds import Window
 from rushlight.ir.program import Operation, Value
 
 _POINT = Window(1)
+_MANY_QUERIES = 256
 
 
 @dataclass(frozen=True)
@@ -152,8 +153,7 @@ def unreadable_operands(operation: Operation, indexer: Indexer) -> Iterator[Valu
         query, keys, values, mask = attention_operands(operation, indexer)
         readable = [
             query.has_rows,
-            _is_matrix(keys),
-            _is_matrix(values),
+            *(_is_matrix(each) and not _is_worth_packing(each, query) for each in (keys, values)),
             mask.stride(-1) is not None,
         ]
     else:
@@ -178,6 +178,12 @@ def _has_rows(view: OperandView) -> bool:
 
 def _is_image(view: OperandView) -> bool:
     return _is_matrix(view) and view.stride(-3) is not None
+
+
+def _is_worth_packing(slots: OperandView, query: OperandView) -> bool:
+    """Rows with other heads between them use few sets of the cache, which many queries notice."""
+    queries, (count, length) = query.variables[2].extent, (v.extent for v in slots.variables[2:])
+    return slots.stride(2) != length and queries >= max(_MANY_QUERIES, count // 2)
 
 
 def _is_matrix(view: OperandView) -> bool:

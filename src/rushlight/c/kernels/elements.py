@@ -26,6 +26,7 @@ from rushlight.c.kernels.loop_nest import Lanes, Nodes, nest
 from rushlight.c.kernels.vectorisation import (
     INTEGER_TYPES,
     INTRINSICS,
+    looked_up,
     ring_of,
     specialised,
     vector_intrinsic,
@@ -178,6 +179,9 @@ def _vector_load(b: KernelBuilder, node: Load, lanes: Lanes) -> Argument:
     stride = node.position.stride(lanes.variable)
     if node.dtype in INTEGER_TYPES and stride == 1:
         return call(f"i_load_{SHORT_NAMES[node.dtype]}", address(b, node), lanes.count)
+    if codes := looked_up(node):
+        table = Address(Load(node.dtype, node.source, ZERO))
+        return call("i_look_up", table, vector(b, codes, lanes))
     if node.dtype != FLOAT32:
         return None
     if stride == 1:

@@ -25,6 +25,8 @@ class Int8Microkernel:
         self.b, self.gemm, self.panels = b, gemm, gemm.weights
         self.pixels, chunks = gemm.microkernel.tiles[0][0], gemm.weights.chunks
         self.sums = b.array("sums", INT32, self.pixels * tiling.columns)
+        self.patches = self.pixels if b.target.cache_bytes else 1
+        """A large core would stall on loading a patch that it has only just stored in pieces."""
         # Whatever lies past the end meets weights of zero, and must only be defined.
         filled = not chunks or not chunks.is_full or tiling.runs[-1].pixels < self.pixels
 
@@ -39,7 +41,7 @@ class Int8Microkernel:
             if gemm.geometry.is_padded:
                 self.padding = array("padding", INT8, tiling.columns)
         if chunks and not chunks.in_place:
-            self.patch = array("patch", INT8, self.panels.depth)
+            self.patch = array("patch", INT8, self.patches * self.panels.depth)
         if gemm.microkernel.widen:
             self.pairs = array("pairs", INT32, self.pixels * self.panels.depth // 2)
 
@@ -72,13 +74,19 @@ class Int8Microkernel:
         with b.each(count, parallel=False) as chunk:
             corner = unflatten(chunk, chunks.counts)
             channel = tile.group * gemm.depth + corner[2] * chunks.shape[2]
+            gathers_ahead = self.patches > 1 and not chunks.in_place
+            for lane, y, x in tile.each_pixel(b) if gathers_ahead else ():
+                self.gather(chunks, corner, (tile.batch, y, x, channel), lane * depth)
             for lane, y, x in tile.each_pixel(b):
+                inputs: Argument
                 if chunks.in_place:
                     inputs = address(
                         b, gemm.input.at(tile.batch, *self.tap(y, x, ZERO, ZERO), channel)
                     )
+                elif gathers_ahead:
+                    inputs = offset_of(self.patch, lane * depth)
                 else:
-                    self.gather(chunks, corner, (tile.batch, y, x, channel))
+                    self.gather(chunks, corner, (tile.batch, y, x, channel), ZERO)
                     inputs = self.patch
                 if widen := gemm.microkernel.widen:
                     b.emit(call(widen, self.pairs, lane, inputs, depth))
@@ -87,14 +95,16 @@ class Int8Microkernel:
             weights = self.weights(matrix, tile.column)
             b.emit(call(gemm.microkernel.intrinsic, self.sums, inputs, weights, depth, columns))
 
-    def gather(self, chunks: Chunks, corner: tuple[Index, ...], at: tuple[Index, ...]) -> None:
-        """Copies one chunk of what a pixel sees into the patch."""
+    def gather(
+        self, chunks: Chunks, corner: tuple[Index, ...], at: tuple[Index, ...], start: Index
+    ) -> None:
+        """Copies one chunk of what a pixel sees into the patch, from `start` on."""
         b, gemm, geometry = self.b, self.gemm, self.gemm.geometry
         (rows, taps, channels), (batch, y, x, channel) = chunks.shape, at
 
         def copy(row: Index, tap: Index, run: int) -> None:
             """Copies `run` neighbouring taps at once if they are all inside the input."""
-            to = offset_of(self.patch, (row * taps + tap) * channels)
+            to = offset_of(self.patch, start + (row * taps + tap) * channels)
             top, left = self.tap(y, x, corner[0] * rows + row, corner[1] * taps + tap)
             with b.within((top, geometry.height), (left, geometry.width - run + 1)) as (
                 seen,

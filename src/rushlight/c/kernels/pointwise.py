@@ -10,7 +10,7 @@ from rushlight.c.kernels.elements import lower_element, resolved, scalar
 from rushlight.c.kernels.kernel_builder import Bounds, KernelBuilder
 from rushlight.c.kernels.loop_ir import Address, Argument, Form, Return, Store, call
 from rushlight.c.kernels.loop_nest import Lanes, Nodes, nest
-from rushlight.c.kernels.vectorisation import INTEGER_TYPES, vectorising_pays
+from rushlight.c.kernels.vectorisation import INTEGER_TYPES, gathers_few, vectorising_pays
 from rushlight.c.schedule.steps import Assertion, Compute
 from rushlight.ir.program import Value
 from rushlight.ir.types import BOOL, FLOAT32, SHORT_NAMES
@@ -23,6 +23,8 @@ _SCAN_BLOCK = 64
 def build_stores(b: KernelBuilder, work: Compute) -> None:
     def vectorises(nodes: Nodes, variable: Variable) -> bool:
         has_vectors = work.output.dtype in (FLOAT32, *INTEGER_TYPES)
+        if work.output.dtype != FLOAT32 and gathers_few(nodes[1], variable, b.target.lanes):
+            return False
         return (
             has_vectors and nodes[0].stride(variable) == 1 and vectorising_pays(nodes[1], variable)
         )

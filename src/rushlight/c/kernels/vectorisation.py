@@ -7,6 +7,7 @@ import numpy as np
 
 from rushlight.c.index.expression import (
     Apply,
+    Computed,
     Division,
     Expression,
     Literal,
@@ -14,6 +15,7 @@ from rushlight.c.index.expression import (
     Node,
     Reduction,
     Variable,
+    Weight,
     When,
     walk,
 )
@@ -54,6 +56,8 @@ def specialised(node: Apply) -> str:
 
 def vector_intrinsic(node: Apply) -> str | None:
     source = node.operands[-1].dtype
+    if node.function == "bitcast":
+        return "i_from_bits" if (source, node.dtype) == (FLOAT32, INT32) else None
     if node.function != "cast":
         return INTRINSICS.get(source, {}).get(specialised(node))
     name = _CASTS.get((source, node.dtype))
@@ -85,7 +89,8 @@ def vectorising_pays(node: Expression, variable: Variable) -> bool:
     reduced = walk(*(each for each in nodes if isinstance(each, Reduction)))
     if any(isinstance(n, Load) and n.position.stride(variable) not in (0, 1) for n in reduced):
         return False
-    if not isinstance(node, Load) and _streams_integers(node, variable):
+    computed = looked_up(node) if isinstance(node, Load) else node
+    if computed and not isinstance(computed, Load) and _streams_integers(computed, variable):
         return True
     return node.dtype == FLOAT32 and (
         not nodes
@@ -97,10 +102,18 @@ def vectorising_pays(node: Expression, variable: Variable) -> bool:
     )
 
 
+def gathers_few(node: Expression, variable: Variable, lanes: int) -> bool:
+    """Whether a vector would be at most half full, and be loaded one element at a time."""
+    loads = (n for n in walk(node) if isinstance(n, Load) and variable in n.variables)
+    return 2 * variable.extent <= lanes and not any(_is_consecutive(n, variable) for n in loads)
+
+
 def _streams_integers(node: Expression, variable: Variable) -> bool:
     """Whether vector operations alone lead from it to consecutive integers, or to a rounding."""
 
     def vector_operands(n: Node) -> Sequence[Node]:
+        if isinstance(n, Load) and (codes := looked_up(n)):
+            return [codes]
         passes = vector_intrinsic(n) if isinstance(n, Apply) else isinstance(n, When | Reduction)
         return n.children if passes and variable in n.variables else ()
 
@@ -113,6 +126,14 @@ def _streams_integers(node: Expression, variable: Variable) -> bool:
 
 def _is_consecutive(load: Load, variable: Variable) -> bool:
     return load.position.stride(variable) == 1 or ring_of(load, variable) is not None
+
+
+def looked_up(load: Load) -> Expression | None:
+    """The int8 codes, if this loads their entries from a table of int8."""
+    match load.source, load.position.terms:
+        case Weight(data), [(Computed(codes), 1)] if load.dtype == codes.dtype == INT8:
+            return codes if (data.size, load.position.offset) == (256, 128) else None
+    return None
 
 
 def ring_of(load: Load, variable: Variable) -> Division | None:

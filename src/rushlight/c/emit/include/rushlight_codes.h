@@ -15,15 +15,16 @@ RL_INLINE void q_copy(i8 *restrict to, const i8 *restrict from, idx size) {
     copy_bytes(to + whole, from + whole, (size_t)size % 16);
 }
 
-RL_INLINE void q_fill(void *to, i8 code, idx size) {
-    const idx whole = size - size % 16;
-    const uint32_t word = (uint8_t)code * 0x01010101u;
-    const q_piece piece = {word, word, word, word};
-    RL_UNROLL for (idx i = 0; i < whole; i += 16) {
-        *(q_piece *)((i8 *)to + i) = piece;
+/* It stores whole vectors, since a load of one would wait for several narrower stores. */
+RL_VECTOR void q_fill(void *to, i8 code, idx size) {
+    typedef uint32_t RL_ALIAS __attribute__((vector_size(LANES > 4 ? 4 * LANES : 16), aligned(1))) wide;
+    const idx rest = size % (idx)sizeof(wide);
+    const wide piece = (wide){0} + (uint8_t)code * 0x01010101u;
+    RL_UNROLL for (idx i = 0; i < size - rest; i += (idx)sizeof(wide)) {
+        *(wide *)((i8 *)to + i) = piece;
         __asm__("" ::: "memory");
     }
-    __builtin_memset((i8 *)to + whole, code, (size_t)size % 16);
+    __builtin_memset((i8 *)to + size - rest, code, (size_t)rest);
 }
 #else
 #define q_copy memcpy
@@ -62,6 +63,21 @@ RL_VECTOR vi i_cast(vi x) { return x; }
 RL_INTEGER_ACCESS(i8)
 RL_INTEGER_ACCESS(i32)
 #endif
+
+RL_VECTOR vi i_from_bits(vf x) {
+    vi bits;
+    copy_bytes(&bits, &x, sizeof bits);
+    return bits;
+}
+
+/* The entries of a table that has one for each code, from -128 on. */
+RL_VECTOR vi i_look_up(const i8 *table, vi codes) {
+    i32 lanes[LANES];
+    i8 entries[LANES];
+    i_write_i32(lanes, codes);
+    RL_UNROLL for (int i = 0; i < LANES; i++) entries[i] = table[128 + (i8)lanes[i]];
+    return i_read_i8(entries);
+}
 #endif
 
 #endif
