@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from rushlight.bundle import tosa
-from rushlight.c.backend import Options, compile_to_c
+from rushlight.c.backend import Options, compile_to_c, early_passes
 from rushlight.c.passes.legalize_groups import ActivationType, has_narrow_products
 from rushlight.capture import Methods, Source, capture_methods
 from rushlight.capture.heap.python_model import owner_of
@@ -24,6 +24,7 @@ from rushlight.ir.passes.narrow_carries import is_quantized
 from rushlight.ir.passes.pipeline import optimise
 from rushlight.ir.printer import format_program
 from rushlight.ir.program import Program
+from rushlight.ir.rewrite import run_passes
 from rushlight.progress import progress
 from rushlight.runtime.footprint import with_footprint
 from rushlight.runtime.loading import start
@@ -106,6 +107,8 @@ def compile(
         stage("lowering and optimising")
         program = lower(programs, {_overload(k.op): k.symbol for k in kernels}, seed)
         dumped.write("ir.txt", format_program, program)
+        if instruction_set and not delegate:
+            program = run_passes(program, early_passes(instruction_set), dumped)
         quantized, program = is_quantized(program), optimise(program, dumped)
         if activation_dtype == "int8":
             _check_narrow_weights(program, weight_dtype)

@@ -1,6 +1,6 @@
 """The stages from a program to the files of a C library."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -24,6 +24,7 @@ from rushlight.c.passes.depthwise_in_float import depthwise_in_float
 from rushlight.c.passes.legalize import legalize
 from rushlight.c.passes.legalize_groups import ActivationType, legalize_groups
 from rushlight.c.passes.legalize_int8 import legalize_int8
+from rushlight.c.passes.thin_convolutions import unroll_thin_convolutions
 from rushlight.c.passes.winograd import choose_winograd
 from rushlight.c.schedule.lower_to_steps import lower_to_steps
 from rushlight.c.weights.constant_pool import ConstantPool
@@ -33,7 +34,7 @@ from rushlight.ir.passes.fuse_attention import fuse_attention
 from rushlight.ir.passes.hoist_projections import hoist_projections
 from rushlight.ir.passes.rings import make_rings
 from rushlight.ir.program import Program
-from rushlight.ir.rewrite import run_passes
+from rushlight.ir.rewrite import Pass, run_passes
 from rushlight.ir.state_format import lay_out_state
 from rushlight.targets import Target
 
@@ -66,11 +67,16 @@ class Options:
     """What the inputs of products with int8 or int4 weights are rounded to."""
 
 
+def early_passes(target: Target) -> list[Pass]:
+    """Those that go before the passes that every back end shares."""
+    return [partial(unroll_thin_convolutions, lanes=target.lanes)] if target.cache_bytes else []
+
+
 def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bundle:
     encode = partial(encode_weights, dtype=options.weight_dtype)
     group = partial(legalize_groups, activations=options.activation_dtype)
     target = options.target
-    passes: list[Callable[[Program], Program]] = [*PASSES, encode, group]
+    passes: list[Pass] = [*PASSES, encode, group]
     if target.cache_bytes:
         passes.insert(0, depthwise_in_float)
         passes += [partial(run_depth_first, cache_bytes=target.cache_bytes), choose_winograd]

@@ -116,9 +116,10 @@ def users_in(program: Program) -> Users:
     return {value: users for pairs in found for value, users in pairs if not value.is_constant}
 
 
-def run_passes(
-    program: Program, passes: Sequence[Callable[[Program], Program]], dump: Dump = NO_DUMP
-) -> Program:
+Pass = Callable[[Program], Program]
+
+
+def run_passes(program: Program, passes: Sequence[Pass], dump: Dump = NO_DUMP) -> Program:
     """Runs the passes in order, and verifies what each one gives."""
     for transform in passes:
         program = transform(program)
