@@ -17,7 +17,8 @@ def stages(folder):
 
 def test_the_flag_writes_every_stage_in_order(tmp_path):
     model, folder = f"{models.__file__}:notebook", tmp_path / "a" / "dump"
-    assert main(["compile", model, "-o", str(tmp_path / "out"), "--dump", str(folder)]) == 0
+    flags = "--target", "c", "--dump", str(folder)
+    assert main(["compile", model, "-o", str(tmp_path / "out"), *flags]) == 0
     passes = [each.__name__ for each in (*pipeline.PASSES, *backend.PASSES)] + [
         "encode_weights",
         "legalize_groups",

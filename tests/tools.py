@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rushlight.runtime.selection import runs_here
+from rushlight.runtime.selection import has_feature, runs_here
 from rushlight.targets import AVX2, AVX512, TARGETS
 
 
@@ -31,9 +31,9 @@ EMULATED = [
 
 def use_target(choice, monkeypatch):
     """Requires the tools for a target, chooses its compiler, and returns the target's name."""
+    if choice.startswith("avx512"):
+        return use_avx512(choice == "avx512", monkeypatch)
     target, _, compiler = choice.partition(" ")
-    if target == "avx512" and not runs_here(TARGETS[target]):
-        emulate_avx512(monkeypatch)
     if target.startswith("neon"):
         require(program="qemu-aarch64", install="sudo apt-get install qemu-user")
     if target.startswith("cortex"):
@@ -44,13 +44,23 @@ def use_target(choice, monkeypatch):
     return target
 
 
-def emulate_avx512(monkeypatch):
+def use_avx512(with_vnni, monkeypatch):
+    """Natively if the machine has what it takes, and otherwise emulated."""
+    flags = tuple(flag for flag in AVX512.flags if with_vnni or "vnni" not in flag)
+    if runs_here(AVX512) and (has_feature("AVX512VNNI") or not with_vnni):
+        monkeypatch.setitem(TARGETS, "avx512", replace(AVX512, flags=flags))
+    else:
+        emulate_avx512(flags, monkeypatch)
+    return "avx512"
+
+
+def emulate_avx512(flags, monkeypatch):
     """Makes this a machine with AVX-512, whose intrinsics come from `c/emulated/immintrin.h`."""
     if not runs_here(AVX2):
         pytest.skip("Emulating AVX-512 takes a machine with AVX2.")
     if not Path("/usr/include/simde").exists():
         pytest.skip("SIMDe is missing. Install it with: sudo apt-get install libsimde-dev")
-    macros = (f"-D__{flag[2:].upper()}__" for flag in AVX512.flags if flag not in AVX2.flags)
+    macros = (f"-D__{flag[2:].upper()}__" for flag in flags if flag not in AVX2.flags)
     flags = (*AVX2.flags, *macros, f"-I{Path(__file__).parent / 'c' / 'emulated'}", "-Wno-psabi")
     monkeypatch.setitem(TARGETS, "avx512", replace(AVX512, flags=flags, features=AVX2.features))
 

@@ -116,6 +116,34 @@ def depthwise(rng):
     return _convolution(rng, pick(rng, 2, 4, 7, 16, 18, 37, 64), 1, 1)
 
 
+def separable(rng):
+    """A depthwise layer over an image that a product has just requantised."""
+    channels, windows = pick(rng, 5, 16, 40), (window(rng, 9), window(rng, 11))
+    given, zero = zero_point(rng), zero_point(rng)
+
+    def body(b, x):
+        sums = b.emit(kinds.MatMul(), x, b.constant(weights(rng, 8, channels)))
+        factors = (b.full(sums.shape, number, INT32) for number in (1_500_000_000, 39))
+        kind = kinds.Requantize(given, pick(rng, -128, given), 127)
+        matrix = weights(rng, *(w.size for w in windows), 1, channels)
+        spatial = kinds.Convolution(windows, channels, pick(rng, given, given, zero))
+        sums = b.emit(spatial, b.emit(kind, sums, *factors), b.constant(matrix))
+        return finish(b, rng, sums, matrix[..., 0].size)
+
+    return [TensorType(INT8, (1, 9, 11, 8))], body
+
+
+def table(rng):
+    """A product whose requantised result is looked up."""
+    columns = pick(rng, 3, 16, 45)
+
+    def body(b, x):
+        sums = b.emit(kinds.MatMul(), x, b.constant(weights(rng, 16, columns)))
+        return b.emit(kinds.Table(rng.bytes(256), INT8), tail(b, rng, sums, 30000))
+
+    return [TensorType(INT8, (pick(rng, 1, 9), 16))], body
+
+
 def add(rng):
     def body(b, x, y):
         a, c = (
@@ -175,6 +203,7 @@ def conversions(rng):
 
 
 LAYERS = (linear, matmul, convolution, depthwise, add, multiply, residual, pool, conversions)
+LAYERS += (separable, table)
 
 
 def inputs(rng, type_, extreme):

@@ -24,7 +24,8 @@ def side_by_side(layers):
 
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize(
-    "seed, target", list(enumerate(["host", "c", *EMULATED, "avx512", "neon-dotprod"]))
+    "seed, target",
+    list(enumerate(["host", "c", *EMULATED, "avx512", "neon-dotprod", "avx512 without VNNI"])),
 )
 def test_random_layers_are_exact(layer, seed, target, monkeypatch):
     rng = np.random.default_rng([seed, LAYERS.index(layer)])

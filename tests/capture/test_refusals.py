@@ -316,7 +316,7 @@ def test_an_object_that_a_memoised_function_keeps():
 def test_many_tests_of_counters_are_refused_and_the_advice_works():
     def model(wrap):
         def forward(self, x):
-            for number, length in enumerate((2, 3, 5, 7, 11)):
+            for number, length in enumerate((37, 41, 43, 47, 53)):
                 self.heads[number] = wrap(self.heads[number] + 1, length)
             return x * sum(self.heads)
 

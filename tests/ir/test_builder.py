@@ -143,7 +143,7 @@ def test_operations_carry_the_current_origin():
         (lambda b, x: b.scatter(x, 0, b.arange(2), x), "updates fit"),
         (lambda b, x: b.matmul(x, x), "inner lengths agree"),
         (lambda b, x: b.emit(kinds.Softmax(2), x), "axes are in range"),
-        (lambda b, x: b.cast(x, np.dtype(np.float64)), "type is supported"),
+        (lambda b, x: b.cast(x, np.dtype(np.float16)), "type is supported"),
         (lambda b, x: b.repeat(2, [x], lambda _, y: [b.slice(y, 0, 0, 1)]), "carries keep types"),
     ],
 )

@@ -1,15 +1,12 @@
 """Operations written in terms of simpler ones, for the back ends that lack them."""
 
 import math
-from collections.abc import Callable
 
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 from rushlight.ir.quantization import Quantization
 from rushlight.ir.types import BOOL, INT8
-
-MatMul = Callable[[Builder, Value, Value], Value]
 
 
 def softmax(b: Builder, x: Value, axis: int) -> Value:
@@ -29,20 +26,20 @@ def saturate(b: Builder, steps: Value, kind: kinds.Requantize | Quantization) ->
 
 
 def attention(
-    b: Builder, matmul: MatMul, scale: float, query: Value, keys: Value, values: Value, mask: Value
+    b: Builder, scale: float, query: Value, keys: Value, values: Value, mask: Value
 ) -> Value:
-    """`kinds.Attention`, with its two matrix products made by `matmul`.
+    """`kinds.Attention` of floats.
 
     Hidden values are multiplied by zero, so they must be finite: see `without_hidden_values`.
     """
     batch, groups = keys.shape[:2]
     stacked = (batch, groups, query.shape[1] // groups * query.shape[2])
-    scores = matmul(b, b.reshape(query, (*stacked, query.shape[3])), b.move_axis(keys, -1, -2))
+    scores = b.matmul(b.reshape(query, (*stacked, query.shape[3])), b.move_axis(keys, -1, -2))
     scores = b.apply("multiply", b.reshape(scores, mask.shape), scale)
     if mask.dtype != BOOL:
         scores = b.apply("add", scores, mask)
     peak, powers, total = _softmax_terms(b, b.apply("select", _seen(b, mask), scores, -math.inf), 3)
-    mixed = matmul(b, b.reshape(powers, (*stacked, keys.shape[2])), values)
+    mixed = b.matmul(b.reshape(powers, (*stacked, keys.shape[2])), values)
     mixed = b.apply("divide", b.reshape(mixed, (*query.shape[:3], values.shape[3])), total)
     return b.apply("select", b.apply("equal", peak, -math.inf), 0, mixed)
 

@@ -148,8 +148,9 @@ def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
         case kinds.Pool(function, windows):
             taps = _taps(x, windows, identity_of(function, x.dtype))
             return _ufunc(function).reduce([tap for _, tap in taps], 0, _accumulator(x))
-        case kinds.Attention(scale):
-            return _attention(scale, x, *others)
+        case kinds.Attention(scale, zero_point):
+            keys, values = (each.astype(x.dtype) for each in others[:2])
+            return _attention(scale, x, keys, values - zero_point, others[2])
     raise InvalidProgram(f"{kind} cannot be evaluated")
 
 

@@ -166,6 +166,9 @@ def _tensor(kind: Kind, x: TensorType, *others: TensorType) -> TensorType:
 
 def _product(kind: Kind, operands: Sequence[TensorType]) -> TensorType:
     dtypes = tuple(operand.dtype for operand in operands[:3])
+    if isinstance(kind, kinds.Attention):
+        dtypes = (dtypes[0], *(FLOAT32 if each == INT8 else each for each in dtypes[1:]))
+        require(dtypes == (FLOAT32,) * 3, "the query is float, and the slots float or int8")
     require(dtypes in _PRODUCT_TYPES, "the operands are float or int8")
     dtype = _PRODUCT_TYPES[dtypes]
     x, w = operands[0].shape, operands[1].shape

@@ -299,10 +299,12 @@ class Attention:
 
     Each run of `H / G` heads shares keys and values. A bool mask is true where a slot is seen; a
     float mask is added to the scores, and hides a slot with minus infinity. A hidden slot is never
-    read, and a query that sees nothing gives zeros.
+    read, and a query that sees nothing gives zeros. Keys and values may each be int8.
     """
 
     scale: float
+    zero_point: int = 0
+    """Of the values. That of the keys would move all of a query's scores alike."""
 
 
 # ---- Control ----

@@ -74,7 +74,7 @@ class _IntegerNarrower(Rewriter):
         match kind:
             case kinds.Cast(dtype):
                 return [_cast(b, operands[0], operation.operands[0].dtype, dtype)]
-            case kinds.Pad(axis, before, after, value) if operation.result.dtype != FLOAT32:
+            case kinds.Pad(axis, before, after, value) if operation.result.dtype.kind != "f":
                 if not _LEAST <= value <= _MOST:
                     self.refuse(int(value))
                 stored = np.array(value).astype(operands[0].dtype).item()
@@ -91,7 +91,7 @@ class _IntegerNarrower(Rewriter):
         """The result, if value ranges decide it. So a limit such as 2**63 - 1 need not fit."""
         if not isinstance(kind := operation.kind, kinds.Elementwise):
             return None
-        if any(value.dtype == FLOAT32 for value in operation.operands):
+        if any(value.dtype.kind == "f" for value in operation.operands):
             return None
         result = operation.result
         if (ends := self.bounds[result])[0] == ends[1]:

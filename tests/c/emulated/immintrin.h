@@ -8,6 +8,9 @@
 #pragma GCC system_header
 
 /* The build defines these, so that a model chooses its kernels for AVX-512. */
+#ifdef __AVX512VNNI__
+#define EMULATES_VNNI
+#endif
 #undef __AVX512F__
 #undef __AVX512BW__
 #undef __AVX512DQ__
@@ -20,7 +23,9 @@
 #define __AVX512BW__ 1
 #define __AVX512DQ__ 1
 #define __AVX512VL__ 1
+#ifdef EMULATES_VNNI
 #define __AVX512VNNI__ 1
+#endif
 #define RL_IN_REGISTER(x)
 
 typedef union {
@@ -50,6 +55,7 @@ IN_HALVES(simde__m512, floats, cvtepi32_ps, (simde__m512i x), _mm256_cvtepi32_ps
 IN_HALVES(simde__m512i, integers, cvtepi16_epi32, (__m256i x), _mm256_cvtepi16_epi32(QUARTER_OF(x)))
 IN_HALVES(simde__m512i, integers, cvtepi8_epi32, (__m128i x), _mm256_cvtepi8_epi32(h ? _mm_srli_si128(x, 8) : x))
 IN_HALVES(simde__m512i, integers, cvttps_epi32, (simde__m512 x), _mm256_cvttps_epi32(FLOATS(x).half_floats[h]))
+IN_HALVES(simde__m512i, integers, madd_epi16, (simde__m512i a, simde__m512i b), _mm256_madd_epi16(HALF_OF(a), HALF_OF(b)))
 IN_HALVES(simde__m512i, integers, srai_epi32, (simde__m512i x, int n), _mm256_srai_epi32(HALF_OF(x), n))
 IN_HALVES(simde__m512i, integers, srav_epi32, (simde__m512i x, simde__m512i n), _mm256_srav_epi32(HALF_OF(x), HALF_OF(n)))
 
@@ -78,6 +84,7 @@ static inline void *masked_copy(void *to, const void *from, unsigned mask, size_
 #undef _mm512_cvtepi16_epi32
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepi32_epi8
+#undef _mm512_madd_epi16
 #undef _mm512_srai_epi32
 #undef _mm512_srav_epi32
 #undef _mm512_shuffle_f32x4
@@ -92,6 +99,7 @@ static inline void *masked_copy(void *to, const void *from, unsigned mask, size_
 #define _mm512_cvtepi16_epi32 emulated_cvtepi16_epi32
 #define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
 #define _mm512_cvtepi32_epi8 emulated_cvtepi32_epi8
+#define _mm512_madd_epi16 emulated_madd_epi16
 #define _mm512_srai_epi32 emulated_srai_epi32
 #define _mm512_srav_epi32 emulated_srav_epi32
 #define _mm512_shuffle_f32x4 emulated_shuffle_f32x4

@@ -10,7 +10,7 @@ from rushlight.c.kernels.loop_ir import Address, Argument, Form, Local, call
 from rushlight.c.kernels.loop_nest import nest
 from rushlight.c.schedule.steps import Attend, Sort
 from rushlight.c.weights.prepacking import round_up
-from rushlight.ir.types import BOOL, FLOAT32, SHORT_NAMES
+from rushlight.ir.types import BOOL, FLOAT32, INT8, SHORT_NAMES
 
 _GROUP_SUMS, _GROUP_QUERIES = 12, 64
 """As in rushlight_attention_group.h."""
@@ -23,7 +23,11 @@ def build_attention(b: KernelBuilder, work: Attend) -> None:
     shape, depth = work.output.shape, work.keys.variables[3].extent
     evenly_apart = None not in (work.query.stride(2), work.mask.stride(2))
     b.headers.add("rushlight_attention.h")
-    if evenly_apart and _fills_groups(b, shape[2], max(depth, shape[3])):
+    if (
+        evenly_apart
+        and not any(_are_codes(work))
+        and _fills_groups(b, shape[2], max(depth, shape[3]))
+    ):
         _attend_in_groups(b, work)
     else:
         _attend_one_by_one(b, work)
@@ -39,7 +43,12 @@ def _attend_one_by_one(b: KernelBuilder, work: Attend) -> None:
         seen = _mask_row(b, work, at)
         for variable in pending:
             stack.enter_context(b.loop(variable, parallel=True))
-        b.emit(call("attend", *_rows(b, work, at), *_slots(b, work, at, seen)))
+        codes = *map(int, _are_codes(work)), literal(work.zero_point, FLOAT32)
+        b.emit(call("attend", *_rows(b, work, at), *_slots(b, work, at, seen), *codes))
+
+
+def _are_codes(work: Attend) -> tuple[bool, bool]:
+    return work.keys.element.dtype == INT8, work.values.element.dtype == INT8
 
 
 def _attend_in_groups(b: KernelBuilder, work: Attend) -> None:

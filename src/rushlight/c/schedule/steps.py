@@ -77,6 +77,7 @@ class Attend:
     values: OperandView
     mask: OperandView
     scale: float
+    zero_point: int
 
 
 @dataclass(frozen=True)

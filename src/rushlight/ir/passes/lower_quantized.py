@@ -9,6 +9,7 @@ Each float value is rebuilt as it was, and the pass also tracks its integer form
 form, and the builder then drops the float operations that nothing reads.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -16,7 +17,6 @@ import numpy as np
 
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
-from rushlight.ir.decompositions import attention, matmul_by_reduction
 from rushlight.ir.evaluator import evaluate
 from rushlight.ir.integer import codes, contractions, sums
 from rushlight.ir.integer.codes import ALL_CODES, Lookup
@@ -62,7 +62,7 @@ class _QuantizedLowering(Rewriter):
             case Role.PRODUCT, kinds.MatMul() | kinds.Convolution() as product:
                 return self.product(operation.result, product, *old)
             case Role.ATTENTION, kinds.Attention(scale) if any(map(self.codes_of, old[1:3])):
-                return attention(b, matmul_by_reduction, scale, *operands)  # reads codes in place
+                return self.attention(scale, old, operands)
             case Role.DECISION, kinds.ArgReduce() if found_codes := self.codes_of(old[0]):
                 return b.emit(kind, found_codes[0])
             case Role.MOVE, kinds.Gather(axis) if old[0] in self.weights:
@@ -82,6 +82,15 @@ class _QuantizedLowering(Rewriter):
         if (total := self.follow_sum(operation)) and 0 < len(total.terms) <= _MOST_TERMS:
             self.sums[result] = total
         return None
+
+    def attention(self, scale: float, old: Sequence[Value], operands: list[Value]) -> Value:
+        """It reads a cache's codes where they lie."""
+        (keys, of_keys), (values, of_values) = (
+            self.codes_of(old[n]) or (operands[n], Quantization(1.0, 0)) for n in (1, 2)
+        )
+        kind = kinds.Attention(scale * of_keys.scale, of_values.zero_point)
+        mixed = self.b.emit(kind, operands[0], keys, values, operands[3])
+        return self.b.apply("multiply", mixed, of_values.scale)
 
     # ---- What is known of a value ----
 

@@ -45,37 +45,47 @@ RL_VECTOR vf v_load_up_to(const f32 *p, idx count) {
     return count >= LANES ? v_load(p) : v_load_part(p, (int)count);
 }
 
+/* Up to `count` elements of keys or values, from `at` on. They are floats, or else int8 `codes`. */
+RL_VECTOR vf attention_load(const void *rows, int codes, idx at, idx count) {
+    i8 part[LANES] = {0};
+    if (!codes) return v_load_up_to((const f32 *)rows + at, count);
+    if (count >= LANES) return v_load_i8((const i8 *)rows + at);
+    copy_bytes(part, (const i8 *)rows + at, (size_t)count);
+    return v_load_i8(part);
+}
+
 /* Scores for LANES slots. */
-RL_VECTOR vf attention_scores(const f32 *query, const f32 *keys, idx key_stride, idx depth,
+RL_VECTOR vf attention_scores(const f32 *query, const void *keys, int codes, idx key_stride, idx depth,
                               const int32_t *slots) {
     vf sums[LANES];
     RL_UNROLL for (int i = 0; i < LANES; i++) sums[i] = v_splat(0.0f);
     for (idx d = 0; d + LANES <= depth; d += LANES) {
         const vf q = v_load(query + d);
         RL_UNROLL for (int i = 0; i < LANES; i++)
-            sums[i] = v_fma(q, v_load(keys + slots[i] * key_stride + d), sums[i]);
+            sums[i] = v_fma(q, attention_load(keys, codes, slots[i] * key_stride + d, LANES), sums[i]);
     }
     if (depth % LANES) {
         const int rest = (int)(depth % LANES);
         const vf q = v_load_part(query + depth - rest, rest);
         RL_UNROLL for (int i = 0; i < LANES; i++)
-            sums[i] = v_fma(q, v_load_part(keys + slots[i] * key_stride + depth - rest, rest), sums[i]);
+            sums[i] = v_fma(q, attention_load(keys, codes, slots[i] * key_stride + depth - rest, rest), sums[i]);
     }
     return v_sums(sums);
 }
 
-/* out = out * kept + the weighted values, for at most ATTENTION_VECTORS vectors of `width`.
+/* out = out * kept + the weighted values, for at most ATTENTION_VECTORS vectors from `first` on.
  * The block is summed on its own, so that rounding errors do not grow with the slots before it. */
-RL_VECTOR void attention_mix(f32 *out, float kept, const f32 *values, idx value_stride, idx width,
-                             const int32_t *slots, const float *weights, int count) {
+RL_VECTOR void attention_mix(f32 *out, float kept, const void *values, int codes, idx value_stride,
+                             idx first, idx width, const int32_t *slots, const float *weights, int count) {
     vf sums[ATTENTION_VECTORS];
+    out += first;
     RL_UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++) sums[v] = v_splat(0.0f);
     for (int i = 0; i < count; i++) {
-        const f32 *row = values + slots[i] * value_stride;
+        const idx row = slots[i] * value_stride + first;
         const vf weight = v_splat(weights[i]);
         RL_UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++)
             if (v * LANES < width)
-                sums[v] = v_fma(weight, v_load_up_to(row + v * LANES, width - v * LANES), sums[v]);
+                sums[v] = v_fma(weight, attention_load(values, codes, row + v * LANES, width - v * LANES), sums[v]);
     }
     RL_UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++) {
         const idx left = width - v * LANES;
@@ -88,9 +98,9 @@ RL_VECTOR void attention_mix(f32 *out, float kept, const f32 *values, idx value_
     }
 }
 
-RL_VECTOR void attend(f32 *out, const f32 *query, const f32 *keys, idx key_stride, idx depth,
-                      const f32 *values, idx value_stride, idx width, const mask_row *mask,
-                      float scale) {
+RL_VECTOR void attend(f32 *out, const f32 *query, const void *keys, idx key_stride, idx depth,
+                      const void *values, idx value_stride, idx width, const mask_row *mask,
+                      float scale, int key_codes, int value_codes, float zero_point) {
     const idx chunk = ATTENTION_VECTORS * LANES, whole = width - width % chunk;
     int32_t slots[ATTENTION_BLOCK + LANES];
     float scores[ATTENTION_BLOCK + LANES];
@@ -109,7 +119,7 @@ RL_VECTOR void attend(f32 *out, const f32 *query, const f32 *keys, idx key_strid
 
         vf tops = v_splat(top), sums = v_splat(0.0f);
         for (int i = 0; i < count; i += LANES) {
-            vf score = v_multiply(attention_scores(query, keys, key_stride, depth, slots + i),
+            vf score = v_multiply(attention_scores(query, keys, key_codes, key_stride, depth, slots + i),
                                   v_splat(scale));
             if (!mask->seen) {
                 for (int j = i; j < i + LANES; j++) scores[j] = mask->bias[slots[j] * mask->stride];
@@ -127,13 +137,13 @@ RL_VECTOR void attend(f32 *out, const f32 *query, const f32 *keys, idx key_strid
         top = higher, total = total * kept + v_sum(sums);
 
         for (idx e = 0; e < whole; e += chunk)
-            attention_mix(out + e, kept, values + e, value_stride, chunk, slots, scores, count);
+            attention_mix(out, kept, values, value_codes, value_stride, e, chunk, slots, scores, count);
         if (whole < width)
-            attention_mix(out + whole, kept, values + whole, value_stride, width - whole, slots,
+            attention_mix(out, kept, values, value_codes, value_stride, whole, width - whole, slots,
                           scores, count);
     }
     const float share = total == 0.0f ? 0.0f : 1.0f / total;
-    for (idx e = 0; e < width; e++) out[e] *= share;
+    for (idx e = 0; e < width; e++) out[e] = out[e] * share - (total == 0.0f ? 0.0f : zero_point);
 }
 
 #endif

@@ -210,7 +210,7 @@ RL_VECTOR void attend_in_groups(f32 *out, const f32 *query, idx query_stride, id
         if (v_sum(zeros) != 0.0f) { /* which may come from a slot that only other queries see */
             const mask_row own = mask_moved(mask, q * mask_stride, slots);
             attend(row, query + q * query_stride, keys, key_stride, depth, values, value_stride, width,
-                   &own, scale);
+                   &own, scale, 0, 0, 0.0f);
         }
     }
 }

@@ -1,0 +1,129 @@
+"""What targets with a cache do to convolutions: each method is chosen, and keeps the answer."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import rushlight
+from rushlight.c.kernels import gemm
+from rushlight.c.passes.depth_first import run_depth_first
+from rushlight.capture import capture
+from rushlight.frontend.lower import lower
+from rushlight.ir import kinds
+from rushlight.ir.evaluator import evaluate_method
+from rushlight.ir.passes.pipeline import optimise
+from tests.c.int8_layers import pick
+from tests.harness import agrees, same_arrays
+from tests.tools import use_target
+
+
+@pytest.fixture(params=["host", "neon", "avx512"])
+def target(request, monkeypatch):
+    torch.manual_seed(0)
+    return use_target(request.param, monkeypatch)
+
+
+@pytest.fixture
+def tilings(monkeypatch):
+    chosen, choose = [], gemm.choose_tiling
+    monkeypatch.setattr(gemm, "choose_tiling", lambda *a: chosen.append(choose(*a)) or chosen[-1])
+    return chosen
+
+
+class SideBySide(nn.ModuleList):
+    def forward(self, *inputs):
+        return [layer(x) for layer, x in zip(self, inputs, strict=True)]
+
+
+def check_side_by_side(layers, sizes, target):
+    pairs = zip(layers, sizes, strict=True)
+    images = tuple(torch.randn(batch, layer.in_channels, *size) for layer, (batch, *size) in pairs)
+    return agrees(SideBySide(layers), [images], target=target)
+
+
+def test_winograd_takes_odd_sizes_any_padding_and_a_batch(target, tilings):
+    layers = [
+        nn.Conv2d(16, 16, 3, padding=1),
+        nn.Conv2d(48, 37, 3),
+        nn.Conv2d(272, 70, 3, padding=(2, 0)),
+    ]
+    check_side_by_side(layers, [(2, 9, 13), (1, 6, 31), (1, 8, 10)], target)
+    assert all(each.geometry.winograd for each in tilings)
+
+
+def test_with_winograd_a_nan_spreads_only_over_its_window():
+    x = torch.randn(1, 16, 12, 12)
+    x[0, 3, 4, 7] = x[0, 0, 11, 0] = torch.nan
+    agrees(nn.Conv2d(16, 16, 3, padding=1), [(x,)])
+
+
+def test_tiles_span_the_rows_of_small_images(target, tilings):
+    layers = [
+        nn.Conv2d(24, 64, 3, padding=1),
+        nn.Conv2d(40, 33, 3, stride=2, padding=1),
+        nn.Conv2d(64, 32, (2, 3), dilation=(2, 1), padding=(0, 1), groups=2),
+        nn.Conv2d(100, 16, 1, stride=2),
+    ]
+    check_side_by_side(layers, [(1, 7, 7), (2, 13, 4), (1, 9, 2), (1, 14, 3)], target)
+    assert any(each.spans_rows and each.geometry.is_padded for each in tilings)
+
+
+def random_chain(rng):
+    size, stride = pick(rng, 1, 3, 3, 4, 5), pick(rng, 1, 1, 2, 3)
+    padding = int(rng.integers(size // 2 + 1))
+    middle = pick(
+        rng,
+        nn.Conv2d(48, 48, size, stride, padding, groups=48),
+        nn.MaxPool2d(size, stride, padding),
+        nn.AvgPool2d(size, stride, padding),
+    )
+    first = nn.Conv2d(2, 48, pick(rng, 1, 3), pick(rng, 1, 2), pick(rng, 0, 0, 1))
+    return nn.Sequential(first, pick(rng, nn.ReLU6(), nn.SiLU()), middle, nn.Conv2d(48, 3, 1))
+
+
+def test_random_chains_give_the_same_in_bands():
+    rng, banded = np.random.default_rng(0), 0
+    for _ in range(12):
+        x = torch.randn(1, 2, int(rng.integers(90, 120)), 20)
+        whole = optimise(lower({"forward": capture(random_chain(rng).eval(), (x,))}))
+        bands = run_depth_first(whole, cache_bytes=32 * 1024)
+        banded += any(isinstance(each.kind, kinds.Scatter) for each in bands.walk())
+        same_arrays(*(evaluate_method(p.methods[0], [x.numpy()], [])[0] for p in (bands, whole)))
+    assert banded >= 8
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_an_inverted_bottleneck_never_holds_its_wide_tensor(int8):
+    wide = nn.Conv2d(4, 96, 1), nn.ReLU6(), nn.Conv2d(96, 96, 3, 2, 1, groups=96), nn.ReLU6()
+    module, x = nn.Sequential(*wide, nn.Conv2d(96, 8, 1)).eval(), torch.randn(1, 4, 101, 80)
+    source = (rushlight.quantize(module, [(x,)]),) if int8 else (module, (x,))
+    model, portable = (rushlight.compile(*source, target=target) for target in ("host", "c"))
+    torch.testing.assert_close(model(x), portable(x), **{"rtol": 0, "atol": 0} if int8 else {})
+    assert model.report.scratch_bytes < 96 * 101 * 80 * 4 / 2
+
+
+class ThinEcho(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = nn.Conv1d(1, 2, 5, padding=2), nn.Conv1d(2, 2, 2, groups=2)
+        self.dilated = nn.Conv1d(2, 2, 3, dilation=40)
+        self.register_buffer("history", torch.zeros(2, 2, 80))
+
+    def forward(self, block):
+        window = torch.cat([self.history, self.stem(block)], 2)
+        self.history.copy_(window[:, :, -80:])
+        return self.head(self.dilated(window).tanh())
+
+
+THIN = {
+    "sound": (ThinEcho, (2, 1, 21)),
+    "image": (lambda: nn.Conv2d(2, 1, (3, 2), (2, 1), (1, 1), (1, 2)), (1, 2, 7, 19)),
+}
+
+
+@pytest.mark.parametrize("name", THIN)
+def test_few_channels_need_no_gemm(name, target, tilings):
+    make, shape = THIN[name]
+    agrees(make(), [(torch.randn(shape),) for _ in range(6)], target=target)
+    assert not tilings
