@@ -5,7 +5,7 @@ BIN := .venv/bin
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 CORE_TESTS := $(addprefix tests/,bundle c/test_corpus.py capture cli frontend graph ir runtime/test_model.py streaming)
 
-.PHONY: setup tools demo test lint bench bench-scaling bench-cortex-m fuzz opinfo models test-newest-torch clean
+.PHONY: setup tools demo test lint openvino bench bench-large bench-scaling bench-cortex-m fuzz opinfo models test-newest-torch clean
 
 setup: .venv/installed
 
@@ -32,9 +32,14 @@ lint: setup
 	$(BIN)/lint-imports
 
 # OpenVINO's only dependency that we lack is its telemetry.
-bench: setup
+openvino: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps openvino
+
+bench: openvino
 	$(BIN)/python -m benchmarks.peers $(WORKLOADS)
+
+bench-large: openvino
+	$(BIN)/python -m benchmarks.large_networks $(WORKLOADS)
 
 bench-scaling: setup
 	$(BIN)/python -m benchmarks.scaling
@@ -48,9 +53,13 @@ fuzz: setup
 opinfo: setup
 	$(BIN)/python -m tests.frontend.opinfo
 
+# llama.cpp is built from source, so that it uses all that this machine has.
 models: setup
 	$(BIN)/python -m benchmarks.published_models
 	$(BIN)/python -m benchmarks.language_models
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet --constraint constraints.txt \
+		--no-binary llama-cpp-python llama-cpp-python gguf
+	$(BIN)/python -m benchmarks.beside_llama_cpp
 
 # PyPI's torch brings several gigabytes of CUDA libraries on Linux.
 test-newest-torch:

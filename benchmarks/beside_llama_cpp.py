@@ -115,6 +115,7 @@ def milliseconds(tool: Decoder, tokens: list[int]) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Times a Llama decoder beside llama.cpp.")
     parser.add_argument("name", nargs="?", default=decoders.NAMES[1])
+    llama_cpp.llama_backend_init()
     decoder, tokens = decoders.load(parser.parse_args().name)
     exact, tools = decoder(torch.tensor([tokens])).logits[0], {}
     with tempfile.TemporaryDirectory() as folder:

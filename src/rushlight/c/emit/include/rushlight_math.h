@@ -70,7 +70,15 @@ RL_VECTOR vf v_load_ring(const f32 *ring, idx start, idx length, int count) {
     }
 
 RL_ACROSS_LANES(v_product, a * lanes[i])
+#if LANES >= 8 /* where a test for NaN in each lane would take most of the time */
+RL_ACROSS_LANES(v_largest_number, a > lanes[i] ? a : lanes[i])
+RL_VECTOR float v_largest(vf x) {
+    const float zero_or_nan = v_sum(v_select(v_equal(x, x), v_splat(0.0f), x));
+    return zero_or_nan == 0.0f ? v_largest_number(x) : zero_or_nan;
+}
+#else
 RL_ACROSS_LANES(v_largest, f_maximum(a, lanes[i]))
+#endif
 RL_ACROSS_LANES(v_smallest, f_minimum(a, lanes[i]))
 
 /* exp(x) / 2^n, where n is the integer nearest to x / ln 2. */
