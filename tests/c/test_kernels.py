@@ -6,7 +6,7 @@ import pytest
 from rushlight.ir import kinds
 from rushlight.ir.elementwise import FUNCTIONS
 from rushlight.ir.kinds import Window
-from rushlight.ir.types import BOOL, FLOAT32, INDEX, SHORT_NAMES, TensorType
+from rushlight.ir.types import BOOL, FLOAT32, FLOAT64, INDEX, INT64, SHORT_NAMES, TensorType
 from tests.harness import agrees_with_evaluator, compile_program, floats, single_method
 
 pytestmark = pytest.mark.parametrize("target", ["host", "c"])
@@ -184,9 +184,9 @@ def test_a_long_sum_keeps_its_accuracy(target):
 
 
 def edge_values(dtype):
-    if dtype == FLOAT32:
+    if dtype.kind == "f":
         sizes = [0, 1e-40, 1e-3, 0.5, 1, 1.5, 2.5, 20, 100, 3e9, 1e19, 3e38, np.inf]
-        return np.array([*sizes, *(-np.float32(size) for size in sizes), np.nan], dtype)
+        return np.array([*sizes, *(-dtype.type(size) for size in sizes), np.nan], dtype)
     if dtype == BOOL:
         return np.array([False, True])
     limits = np.iinfo(dtype)
@@ -195,7 +195,18 @@ def edge_values(dtype):
     )
 
 
-@pytest.mark.parametrize("dtype", SHORT_NAMES, ids=str)
+def test_the_arithmetic_of_python_floats_at_its_edges(target):
+    pair = tuple(grid.copy() for grid in np.meshgrid(*[edge_values(FLOAT64)] * 2))
+    names = "abs add ceil cos divide equal exp floor fmod less less_equal log multiply negate sin"
+    cases = [
+        (pair[: FUNCTIONS[name].arity], lambda b, *xs, name=name: b.apply(name, *xs))
+        for name in (*names.split(), "sqrt", "subtract", "trunc")
+    ]
+    cases += [(pair[:1], lambda b, x, to=to: b.cast(x, to)) for to in (FLOAT32, INT64)]
+    check_together(target, cases, atol=1e-30)
+
+
+@pytest.mark.parametrize("dtype", [each for each in SHORT_NAMES if each != FLOAT64], ids=str)
 def test_every_function_and_cast_at_the_edges_of_its_type(dtype, target):
     pair = tuple(grid.copy() for grid in np.meshgrid(*[edge_values(dtype)] * 2))
     chosen = {n: f for n, f in FUNCTIONS.items() if dtype.kind in f.kinds and f.arity < 3}
