@@ -8,6 +8,7 @@ from docs.refresh_dumps import PAGE, refreshed
 from rushlight.c import backend
 from rushlight.cli import main
 from rushlight.ir.passes import pipeline
+from rushlight.targets import PORTABLE
 from tests import models
 
 
@@ -19,10 +20,8 @@ def test_the_flag_writes_every_stage_in_order(tmp_path):
     model, folder = f"{models.__file__}:notebook", tmp_path / "a" / "dump"
     flags = "--target", "c", "--dump", str(folder)
     assert main(["compile", model, "-o", str(tmp_path / "out"), *flags]) == 0
-    passes = [each.__name__ for each in (*pipeline.PASSES, *backend.PASSES)] + [
-        "encode_weights",
-        "legalize_groups",
-    ]
+    of_c = backend.passes_for(backend.Options("notebook", PORTABLE))
+    passes = [getattr(each, "func", each).__name__ for each in (*pipeline.PASSES, *of_c)]
     ending = ["steps-forward.txt", "plan-forward.txt", "loops.c"]
     assert stages(folder) == ["fx.txt", "ir.txt", *(f"ir-{name}.txt" for name in passes), *ending]
     source = (tmp_path / "out" / "notebook.c").read_text()

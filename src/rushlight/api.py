@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from rushlight.bundle import tosa
+from rushlight.bundle.manifest import Bundle
 from rushlight.c.backend import Options, compile_to_c, early_passes
 from rushlight.c.passes.legalize_groups import ActivationType, has_narrow_products
 from rushlight.capture import Methods, Source, capture_methods
@@ -26,7 +27,7 @@ from rushlight.ir.printer import format_program
 from rushlight.ir.program import Program
 from rushlight.ir.rewrite import run_passes
 from rushlight.progress import progress
-from rushlight.runtime.footprint import with_footprint
+from rushlight.runtime.footprint import OverLimit, with_footprint
 from rushlight.runtime.loading import start
 from rushlight.runtime.model import Model
 from rushlight.runtime.selection import host_target
@@ -113,13 +114,13 @@ def compile(
         if activation_dtype == "int8":
             _check_narrow_weights(program, weight_dtype)
             quantized = True
-        stage("planning memory and generating code")
-        if instruction_set is None:
-            bundle = compile_to_tosa(program, name, npu)
-        else:
-            to_c = partial(
-                compile_to_c,
-                options=Options(
+
+        def generate(saves_memory: bool) -> Bundle:
+            stage("planning memory and generating code")
+            if instruction_set is None:
+                bundle = compile_to_tosa(program, name, npu)
+            else:
+                options = Options(
                     name,
                     instruction_set,
                     weights,
@@ -128,13 +129,20 @@ def compile(
                     threads=threads,
                     with_baseline=target == "host",
                     activation_dtype=activation_dtype,
-                ),
-                dump=dumped,
-            )
-            bundle = compile_with_delegate(program, npu, to_c) if delegate else to_c(program)
-        stage("building")
-        bundle = replace(bundle, manifest=replace(bundle.manifest, quantized=quantized))
-        return start(with_footprint(bundle, max_ram, max_flash))
+                    saves_memory=saves_memory,
+                )
+                to_c = partial(compile_to_c, options=options, dump=dumped)
+                bundle = compile_with_delegate(program, npu, to_c) if delegate else to_c(program)
+            stage("building")
+            bundle = replace(bundle, manifest=replace(bundle.manifest, quantized=quantized))
+            return with_footprint(bundle, max_ram, max_flash)
+
+        try:
+            return start(generate(saves_memory=False))
+        except OverLimit:
+            if not (instruction_set and instruction_set.is_large_core):
+                raise
+        return start(generate(saves_memory=True))
 
 
 def _format_programs(programs: Mapping[str, object]) -> str:

@@ -96,3 +96,20 @@ def test_the_empty_slots_of_an_int8_cache_are_not_read(monkeypatch):
         assert model.report.state_bytes < 2.1 * slots * DEPTH
         costs.append(model.benchmark(calls).instructions)
     assert (costs[1] - costs[0]) / 1000 < DEPTH  # less than one for each element of a key
+
+
+def test_written_out_it_gives_nan_where_every_score_is_minus_infinity():
+    class Plain(nn.Module):
+        def forward(self, query, keys):
+            return (query @ keys.T).softmax(-1) @ keys
+
+    query, keys = torch.randn(LENGTH, DEPTH), torch.rand(LENGTH, DEPTH) + 0.1
+    query[5, 0] = -torch.inf
+    assert agrees(Plain(), [(query, keys)]).report.scratch_bytes < LENGTH**2
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_layers_around_a_softmax_keep_their_narrow_weights(bias):
+    module = nn.Sequential(nn.Linear(64, 1024, bias), nn.Softmax(-1), nn.Linear(1024, 64, bias))
+    model = rushlight.compile(module.eval(), (torch.randn(64, 64),), weight_dtype="int8")
+    assert model.report.weight_bytes < 1.2 * 2 * 64 * 1024

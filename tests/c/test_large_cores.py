@@ -14,7 +14,7 @@ from rushlight.ir import kinds
 from rushlight.ir.evaluator import evaluate_method
 from rushlight.ir.passes.pipeline import optimise
 from tests.c.int8_layers import pick
-from tests.harness import agrees, same_arrays
+from tests.harness import agrees, close, same_arrays
 from tests.tools import use_target
 
 
@@ -117,8 +117,8 @@ class ThinEcho(nn.Module):
 
 
 THIN = {
-    "sound": (ThinEcho, (2, 1, 21)),
-    "image": (lambda: nn.Conv2d(2, 1, (3, 2), (2, 1), (1, 1), (1, 2)), (1, 2, 7, 19)),
+    "sound": (ThinEcho, (2, 1, 37)),
+    "image": (lambda: nn.Conv2d(2, 1, (3, 2), (2, 1), (1, 1), (1, 2)), (1, 2, 7, 35)),
 }
 
 
@@ -127,3 +127,27 @@ def test_few_channels_need_no_gemm(name, target, tilings):
     make, shape = THIN[name]
     agrees(make(), [(torch.randn(shape),) for _ in range(6)], target=target)
     assert not tilings
+
+
+def test_a_long_padded_filter_loads_whole_vectors(tmp_path):
+    module = nn.Sequential(nn.Conv1d(2, 2, 9, padding=4), nn.Tanh(), nn.Conv1d(2, 1, 7, padding=6))
+    agrees(module, [(torch.randn(1, 2, 100),)], dump=tmp_path)
+    code = next(tmp_path.glob("*loops.c")).read_text()
+    assert "v_load(" in code and "lanes" not in code
+
+
+def test_the_input_under_a_masked_tap_does_not_matter():
+    layer, x = nn.Conv2d(16, 16, 3, padding=1), torch.randn(1, 16, 12, 12)
+    layer.weight.data[:, :, 2], x[:, :, 11] = 0, 1e9
+    close(rushlight.compile(layer.eval(), (x,))(x)[:, :, :11], layer(x)[:, :, :11])
+
+
+def test_a_limit_on_memory_comes_before_speed():
+    x, layer = torch.randn(1, 32, 24, 24), nn.Conv2d(32, 32, 3, padding=1).eval()
+    plain = layer.weight.nbytes + 1024
+    assert agrees(layer, [(x,)]).report.weight_bytes > plain
+    assert agrees(layer, [(x,)], max_flash=plain).report.weight_bytes <= plain
+
+    program = rushlight.quantize(nn.Conv2d(32, 32, 3, groups=32).eval(), [(x,)], int8_io=True)
+    assert rushlight.compile(program).report.scratch_bytes > 3 * x.numel()
+    assert rushlight.compile(program, max_ram=3 * x.numel()).report.scratch_bytes <= 3 * x.numel()

@@ -103,3 +103,12 @@ def test_tosa_takes_weights_in_groups():
     module, x = network(), torch.randn(2, WIDTH)
     ao.quantize_(module, CONFIGS["int4 with zero points"][0])
     assert relative_error(rushlight.compile(module, (x,), target="tosa")(x), module(x)) < 1e-5
+
+
+def test_a_stream_of_a_quantised_module_runs_in_pytorch_too():
+    module, x = nn.Sequential(nn.Linear(96, 64)).eval(), torch.randn(3, 96)
+    ao.quantize_(module, ao.Int8WeightOnlyConfig())
+    program, _ = rushlight.stream(module, (x,), axis=0)
+    model = rushlight.compile(program)
+    rushlight.verify(model, program, [(x[:1],)])
+    assert model.report.weight_bytes < 1.2 * 96 * 64

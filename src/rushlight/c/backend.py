@@ -38,8 +38,6 @@ from rushlight.ir.rewrite import Pass, run_passes
 from rushlight.ir.state_format import lay_out_state
 from rushlight.targets import Target
 
-PASSES = (fuse_attention, hoist_projections, make_rings, legalize_int8, legalize)
-
 
 @dataclass(frozen=True)
 class UserCode:
@@ -65,22 +63,35 @@ class Options:
     """Whether the code also has kernels for the target's baseline, over the same weights."""
     activation_dtype: ActivationType = "float32"
     """What the inputs of products with int8 or int4 weights are rounded to."""
+    saves_memory: bool = False
+    """Whether to do without the methods that take more weights or scratch for their speed."""
 
 
 def early_passes(target: Target) -> list[Pass]:
     """Those that go before the passes that every back end shares."""
-    return [partial(unroll_thin_convolutions, lanes=target.lanes)] if target.cache_bytes else []
+    return [partial(unroll_thin_convolutions, lanes=target.lanes)] * target.is_large_core
+
+
+def passes_for(options: Options) -> list[Pass]:
+    target = options.target
+    spends_memory = target.is_large_core and not options.saves_memory
+    in_order: list[tuple[Pass, bool]] = [
+        (fuse_attention, True),
+        (hoist_projections, True),
+        (make_rings, True),
+        (depthwise_in_float, spends_memory),
+        (legalize_int8, True),
+        (legalize, True),
+        (partial(encode_weights, dtype=options.weight_dtype), True),
+        (partial(legalize_groups, activations=options.activation_dtype), True),
+        (partial(run_depth_first, cache_bytes=target.cache_bytes), target.is_large_core),
+        (choose_winograd, spends_memory),
+    ]
+    return [each for each, runs in in_order if runs]
 
 
 def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bundle:
-    encode = partial(encode_weights, dtype=options.weight_dtype)
-    group = partial(legalize_groups, activations=options.activation_dtype)
-    target = options.target
-    passes: list[Pass] = [*PASSES, encode, group]
-    if target.cache_bytes:
-        passes.insert(0, depthwise_in_float)
-        passes += [partial(run_depth_first, cache_bytes=target.cache_bytes), choose_winograd]
-    program = run_passes(program, passes, dump)
+    target, program = options.target, run_passes(program, passes_for(options), dump)
     offsets, state_bytes = lay_out_state([state.type for state in program.states])
     functions = public_functions(program, offsets, POOL_NAMES * (options.threads > 1))
     baseline = target.baseline if options.with_baseline else None

@@ -148,9 +148,8 @@ def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
         case kinds.Pool(function, windows):
             taps = _taps(x, windows, identity_of(function, x.dtype))
             return _ufunc(function).reduce([tap for _, tap in taps], 0, _accumulator(x))
-        case kinds.Attention(scale, zero_point):
-            keys, values = (each.astype(x.dtype) for each in others[:2])
-            return _attention(scale, x, keys, values - zero_point, others[2])
+        case kinds.Attention():
+            return _attention(kind, x, *others)
     raise InvalidProgram(f"{kind} cannot be evaluated")
 
 
@@ -199,13 +198,17 @@ def _convolution(kind: kinds.Convolution, x: Array, weights: Array, result: Tens
     return total.swapaxes(0, 1).reshape(result.shape)
 
 
-def _attention(scale: float, query: Array, keys: Array, values: Array, mask: Array) -> Array:
-    result = np.zeros((*query.shape[:3], values.shape[3]), query.dtype)
+def _attention(
+    kind: kinds.Attention, query: Array, keys: Array, values: Array, mask: Array
+) -> Array:
+    keys, values = keys.astype(query.dtype), values.astype(query.dtype) - kind.zero_point
+    empty = np.nan if kind.plain_softmax else 0
+    result = np.full((*query.shape[:3], values.shape[3]), empty, query.dtype)
     group = query.shape[1] // keys.shape[1]
     bias = np.where(mask, 0, -np.inf) if mask.dtype == BOOL else mask
     for row in np.ndindex(query.shape[:3]):
         seen = (row[0], row[1] // group, bias[row] != -np.inf)
-        scores = keys[seen] @ query[row] * scale + bias[row][seen[2]]
+        scores = keys[seen] @ query[row] * kind.scale + bias[row][seen[2]]
         if (scores != -np.inf).any():
             powers = np.exp(scores - scores.max())
             result[row] = powers @ values[seen] / powers.sum()

@@ -305,6 +305,8 @@ class Attention:
     scale: float
     zero_point: int = 0
     """Of the values. That of the keys would move all of a query's scores alike."""
+    plain_softmax: bool = False
+    """Whether a query with no score above minus infinity gives NaN, in place of zeros."""
 
 
 # ---- Control ----

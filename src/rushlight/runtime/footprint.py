@@ -17,6 +17,10 @@ from rushlight.targets import TARGETS
 _LISTED = 5
 
 
+class OverLimit(RushlightError):
+    """The model needs more than `max_ram` or `max_flash`."""
+
+
 def with_footprint(bundle: Bundle, max_ram: int | None, max_flash: int | None) -> Bundle:
     """Adds the figures of a linked image to the report, if the target is a microcontroller."""
     try:
@@ -85,7 +89,7 @@ def _require_fit(
     shares = ", ".join(f"{name} {size:,}" for name, size in parts.items() if size)
     largest = sorted(tensors, key=lambda tensor: -tensor[0])[:_LISTED]
     rows = [(f"{size:,}", what, where) for size, what, where in largest if size]
-    raise RushlightError(
+    raise OverLimit(
         f"The model needs {total:,} bytes of {memory} ({shares}), and the limit is {limit:,}.\n\n"
         f"{table(('bytes', 'largest tensors', 'of'), rows, right=[0])}\n\n"
         "Make these layers smaller, or quantise the model to int8 if it is still in float."

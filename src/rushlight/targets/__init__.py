@@ -41,8 +41,7 @@ class Target:
     optional: tuple[tuple[str, str], ...] = ()
     """Features that its headers can do without, each with its flag among `flags`."""
     cache_bytes: int = 0
-    """How much of a core's own cache a layer may count on. A core that has some also has memory to
-    spare, so its kernels trade code, stack and weights for speed."""
+    """How much of a core's own cache a layer may count on."""
     unrolled_steps: int = 4
     """A sum of up to so many steps gets no loop, which trades code size for speed."""
     cross: boards.Cross | None = None
@@ -53,6 +52,11 @@ class Target:
     """With a baseline: the C preprocessor's test for whether a build may use this one."""
     column_step: int = 1
     """Packed float weights are padded to a multiple of so many columns, or of the lanes."""
+
+    @property
+    def is_large_core(self) -> bool:
+        """With a cache comes memory to spare, so it trades code and memory for speed."""
+        return self.cache_bytes > 0
 
     @cached_property
     def microkernels(self) -> list[Microkernel]:

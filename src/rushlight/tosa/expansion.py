@@ -89,7 +89,7 @@ def _expanded(b: Builder, kind: Kind, operands: list[Value]) -> Value | None:
             return softmax(b, x, axis)
         case kinds.Pool(), [x]:
             return _pool(b, kind, x)
-        case kinds.Attention(scale, zero_point), [query, keys, values, mask]:
+        case kinds.Attention(scale, zero_point, plain_softmax=False), [query, keys, values, mask]:
             keys, values = b.cast(keys, FLOAT32), b.cast(values, FLOAT32)
             values = b.apply("subtract", values, zero_point) if zero_point else values
             values = without_hidden_values(b, values, mask)

@@ -73,7 +73,7 @@ class FloatMicrokernel:
         A large core takes a row's taps together, so that it loads each input once.
         """
         window = self.geometry.x_window
-        together = self.b.target.cache_bytes and window.size <= _MOST_HELD_TAPS
+        together = self.b.target.is_large_core and window.size <= _MOST_HELD_TAPS
         met: dict[Index, list[tuple[int, Index]]] = defaultdict(list)
         for taps in groups:
             for tap in (ZERO + n for n in taps.taps) if together else self.each_tap(taps, True):

@@ -25,7 +25,7 @@ class Int8Microkernel:
         self.b, self.gemm, self.panels = b, gemm, gemm.weights
         self.pixels, chunks = gemm.microkernel.tiles[0][0], gemm.weights.chunks
         self.sums = b.array("sums", INT32, self.pixels * tiling.columns)
-        self.patches = self.pixels if b.target.cache_bytes else 1
+        self.patches = self.pixels if b.target.is_large_core else 1
         """A large core would stall on loading a patch that it has only just stored in pieces."""
         # Whatever lies past the end meets weights of zero, and must only be defined.
         filled = not chunks or not chunks.is_full or tiling.runs[-1].pixels < self.pixels

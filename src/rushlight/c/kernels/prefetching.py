@@ -17,7 +17,7 @@ _FEWEST_BYTES = 64 * 1024
 def next_block(b: KernelBuilder, gemm: Gemm, tile: Tile) -> tuple[Address, int] | None:
     """This tile's part of the next block, and how many bytes of it go with one row of weights."""
     panels, tiling = gemm.weights, tile.tiling
-    if not b.target.cache_bytes or not isinstance(panels, Panels) or tiling.cached_tiles == 1:
+    if not b.target.is_large_core or not isinstance(panels, Panels) or tiling.cached_tiles == 1:
         return None
     data = panels.weight.data
     if data.nbytes < _FEWEST_BYTES:

@@ -1,5 +1,6 @@
 """Kernels that are loops around a routine from a header: attention and sorting."""
 
+import math
 from contextlib import ExitStack
 from functools import partial
 
@@ -43,7 +44,10 @@ def _attend_one_by_one(b: KernelBuilder, work: Attend) -> None:
         seen = _mask_row(b, work, at)
         for variable in pending:
             stack.enter_context(b.loop(variable, parallel=True))
-        codes = *map(int, _are_codes(work)), literal(work.zero_point, FLOAT32)
+        codes: list[Argument] = [
+            *map(int, _are_codes(work)),
+            literal(work.kind.zero_point, FLOAT32),
+        ]
         b.emit(call("attend", *_rows(b, work, at), *_slots(b, work, at, seen), *codes))
 
 
@@ -86,13 +90,14 @@ def _rows(b: KernelBuilder, work: Attend, at: tuple[Index, ...]) -> list[Argumen
 
 
 def _slots(b: KernelBuilder, work: Attend, at: tuple[Index, ...], seen: Local) -> list[Argument]:
-    """The arguments that give a query its keys, its values, its mask and the scale."""
+    """The arguments that give a query its keys, values and mask, the scale, and `empty`."""
     shape, keys, values = work.output.shape, work.keys, work.values
     shared = (at[0], at[1] // (shape[1] // keys.variables[1].extent), ZERO, ZERO)
     return [
         *(address(b, keys.at(*shared)), keys.stride(2), keys.variables[3].extent),
         *(address(b, values.at(*shared)), values.stride(2), shape[3]),
-        *(Address(seen), literal(work.scale, FLOAT32)),
+        *(Address(seen), literal(work.kind.scale, FLOAT32)),
+        literal(math.nan if work.kind.plain_softmax else 0, FLOAT32),
     ]
 
 

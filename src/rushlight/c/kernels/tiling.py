@@ -140,13 +140,13 @@ def choose_tiling(gemms: Sequence[Gemm], target: Target) -> Tiling:
         cached = max(CACHED_INPUT_BYTES // pixel_bytes // runs[0].pixels, _FEWEST_CACHED_TILES)
         if tile_columns >= columns:
             cached = rows * width
-        elif stays_near and target.cache_bytes:
+        elif stays_near and target.is_large_core:
             cached = 1
         return Tiling(geometry, rows, width, runs, tile_columns, cached)
 
     layouts = [geometry.flattened() if microkernel.gathers or geometry.winograd else geometry]
     narrow = layouts[0].shape[1] > 1 and layouts[0].shape[2] <= _WIDEST_SPANNED_ROW
-    if narrow and target.cache_bytes and not geometry.depthwise and depth <= _DEEPEST_SPANNED:
+    if narrow and target.is_large_core and not geometry.depthwise and depth <= _DEEPEST_SPANNED:
         layouts.append(geometry.flattened())
     covering = [tile for tile in microkernel.tiles if tile[1] >= columns][:1]
     narrower = [t for t in microkernel.tiles if t[1] < columns and not t[1] % microkernel.panel]

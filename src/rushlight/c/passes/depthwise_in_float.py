@@ -22,6 +22,8 @@ _ROUNDER = np.float32(1.5 * 2**23)
 _LARGEST_SUM = 2**22 - 1
 _LARGEST_PRODUCT = 255 * 128
 _FEWEST_PIXELS = 16
+_FEWEST_READS = 2
+"""Of each input, for its conversion to pay."""
 
 
 def depthwise_in_float(program: Program) -> Program:
@@ -32,9 +34,12 @@ def _gains(operation: Operation) -> bool:
     if not isinstance(kind := operation.kind, kinds.Convolution) or len(kind.windows) != 2:
         return False
     x, (_, *pixels, columns) = operation.operands[0], operation.result.shape
-    is_exact = prod(window.size for window in kind.windows) * _LARGEST_PRODUCT <= _LARGEST_SUM
+    taps = prod(window.size for window in kind.windows)
+    is_exact = taps * _LARGEST_PRODUCT <= _LARGEST_SUM
     is_depthwise = 1 < kind.groups == columns == x.shape[-1]
-    return x.dtype == INT8 and is_depthwise and is_exact and prod(pixels) >= _FEWEST_PIXELS
+    reads = operation.result.size * taps
+    pays = prod(pixels) >= _FEWEST_PIXELS and reads >= _FEWEST_READS * x.size
+    return x.dtype == INT8 and is_depthwise and is_exact and pays
 
 
 def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | None:

@@ -18,10 +18,12 @@ from rushlight.ir.builder import Builder
 from rushlight.ir.passes.channels_last import choose_layouts, reorders
 from rushlight.ir.program import Operation, Program, Value
 from rushlight.ir.rewrite import rewrite
-from rushlight.ir.types import FLOAT32
+from rushlight.ir.types import FLOAT32, Array, resized
 
 _MOST_TERMS = 32
 """Of one sum. Each is a line of C."""
+_SHORTEST = 32
+_MOST_SEAMS = 2
 
 
 def unroll_thin_convolutions(program: Program, lanes: int) -> Program:
@@ -37,14 +39,25 @@ def _is_thin(operation: Operation, lanes: int) -> bool:
     assert isinstance(operation.kind, kinds.Convolution)
     if weights.data is None or weights.dtype != FLOAT32 or prod(weights.shape[:-1]) > _MOST_TERMS:
         return False
-    fills_vectors = length >= lanes and operation.kind.windows[-1].stride == 1
+    fills_vectors = length >= _SHORTEST and operation.kind.windows[-1].stride == 1
     return fills_vectors and 2 * max(x.shape[-1], columns) <= lanes
 
 
 def _changes_layout(operation: Operation) -> bool:
-    kind = operation.kind
-    is_transpose = isinstance(kind, kinds.Transpose)
-    return is_transpose and reorders(kind.permutation, operation.operands[0].shape)
+    if not isinstance(kind := operation.kind, kinds.Transpose):
+        return False
+    return reorders(kind.permutation, operation.operands[0].shape)
+
+
+def _padded(b: Builder, x: Value, axis: int, window: kinds.Window) -> Value:
+    """In one piece of memory, if many taps could meet a seam, since each would cut the loop."""
+    length = x.shape[axis]
+    meeting_a_seam = min(window.size - 1, -(-window.positions(length) // window.dilation))
+    if axis < x.rank - 1 or meeting_a_seam <= _MOST_SEAMS:
+        return b.pad(x, axis, window.before, window.after)
+    # Without one spare element, the update of a whole tensor would be simplified away.
+    shape = resized(x.shape, axis, window.before + length + window.after + 1)
+    return b.update_slice(b.full(shape, 0, FLOAT32), axis, window.before, x)
 
 
 def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
@@ -54,11 +67,11 @@ def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
     assert weights.data is not None
     x = b.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1)))
     for axis, window in enumerate(kind.windows, start=2):
-        x = b.pad(x, axis, window.before, window.after, 0)
+        x = _padded(b, x, axis, window)
     by_group = (batch, kind.groups, columns // kind.groups, *positions)
     x = b.reshape(x, (batch, kind.groups, weights.shape[-2], *x.shape[2:]))
 
-    def term(at: tuple[int, ...], factors: np.ndarray) -> Value:
+    def term(at: tuple[int, ...], factors: Array) -> Value:
         *taps, channel = at
         seen = b.slice(x, 2, channel, 1)
         for axis, (window, tap) in enumerate(zip(kind.windows, taps, strict=True), start=3):

@@ -42,6 +42,8 @@ def _gains(operation: Operation) -> bool:
         return False
     if [(w.size, w.stride, w.dilation) for w in kind.windows] != [(3, 1, 1)] * 2:
         return False
+    if not weights.kind.data.any((-2, -1)).all():  # a masked tap's input must stay out of the sums
+        return False
     _, height, width, columns = operation.result.shape
     large = height * width >= _FEWEST_PIXELS and min(height, width) >= _SHORTEST_SIDE
     return large and columns >= _FEWEST_COLUMNS and not weights.shape[-2] % CHANNEL_STEP

@@ -135,11 +135,9 @@ class _StepBuilder:
                 made.append(Kernel(steps.Assertion(variables, ok, kind), origin))
                 if operation.result in self.used and operation.result.size:
                     made.append(self.whole(operation.result, operation.result, origin))
-            case kinds.Attention(scale, zero_point):
+            case kinds.Attention():
                 query, keys, values, mask = attention_operands(operation, self.indexer())
-                attend = steps.Attend(
-                    operation.result, query, keys, values, mask, scale, zero_point
-                )
+                attend = steps.Attend(operation.result, query, keys, values, mask, kind)
                 made.append(Kernel(attend, origin))
             case kinds.ArgSort(axis, descending):
                 source, shape = self.buffer(operands[0], made, origin), operands[0].shape

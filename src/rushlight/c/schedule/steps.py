@@ -76,8 +76,7 @@ class Attend:
     keys: OperandView
     values: OperandView
     mask: OperandView
-    scale: float
-    zero_point: int
+    kind: kinds.Attention
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,8 @@ def program_of(
         spec, target = inputs_of(source.program)[node], f"constant_{number}"
         kind = spec.kind if spec.kind is InputKind.CUSTOM_OBJ else InputKind.CONSTANT_TENSOR
         inputs[node] = InputSpec(kind, replace(spec.arg, name=scope.input(node).name), target)
-        constants[target] = {**source.program.state_dict, **source.program.constants}[spec.target]
+        held = {**source.program.state_dict, **source.program.constants}[spec.target]
+        constants[target] = held.detach() if isinstance(held, torch.nn.Parameter) else held
     traced = inputs_of(trace.program)
     inputs |= {UserInput(position): traced[node] for position, node in enumerate(trace.inputs)}
 

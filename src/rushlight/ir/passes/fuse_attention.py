@@ -44,6 +44,8 @@ def fuse_attention(program: Program) -> Program:
         scores = _scores(weights.operands[0])
         if not scores or values.rank != operands[0].rank:
             return None
+        if any(each.is_learned or each.encoded for each in (scores.product.operands[1], values)):
+            return None  # layers, whose weights may be narrow
         if not scores.mask and not _is_long(scores, values):
             return None
         mask = scores.mask or b.broadcast(b.constant(True), weights.shape)
@@ -99,8 +101,4 @@ def _attention(b: Builder, scores: _Scores, mask: Value, values: Value) -> Value
         mask = mask.operands[0]
     mask = b.apply("not", mask) if scores.inverted else mask
     operands = (query, b.move_axis(keys, -1, -2), values, b.broadcast(mask, shape))
-    mixed = b.emit(kinds.Attention(scores.scale), *map(by_head, operands))
-    # Where a query sees nothing, attention gives zeros and a softmax gives NaN.
-    hidden = b.apply("equal", mask, -math.inf) if mask.dtype == FLOAT32 else b.apply("not", mask)
-    sees_nothing = by_head(b.broadcast(b.reduce("minimum", hidden, [-1]), (*shape[:-1], 1)))
-    return b.apply("select", sees_nothing, math.nan, mixed)
+    return b.emit(kinds.Attention(scores.scale, plain_softmax=True), *map(by_head, operands))

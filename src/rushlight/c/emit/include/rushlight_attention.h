@@ -98,9 +98,10 @@ RL_VECTOR void attention_mix(f32 *out, float kept, const void *values, int codes
     }
 }
 
+/* A query that sees nothing gives `empty`, which is zero or NaN. */
 RL_VECTOR void attend(f32 *out, const f32 *query, const void *keys, idx key_stride, idx depth,
                       const void *values, idx value_stride, idx width, const mask_row *mask,
-                      float scale, int key_codes, int value_codes, float zero_point) {
+                      float scale, float empty, int key_codes, int value_codes, float zero_point) {
     const idx chunk = ATTENTION_VECTORS * LANES, whole = width - width % chunk;
     int32_t slots[ATTENTION_BLOCK + LANES];
     float scores[ATTENTION_BLOCK + LANES];
@@ -142,7 +143,7 @@ RL_VECTOR void attend(f32 *out, const f32 *query, const void *keys, idx key_stri
             attention_mix(out, kept, values, value_codes, value_stride, whole, width - whole, slots,
                           scores, count);
     }
-    const float share = total == 0.0f ? 0.0f : 1.0f / total;
+    const float share = total == 0.0f ? empty : 1.0f / total;
     for (idx e = 0; e < width; e++) out[e] = out[e] * share - (total == 0.0f ? 0.0f : zero_point);
 }
 

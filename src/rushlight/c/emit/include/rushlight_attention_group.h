@@ -150,7 +150,7 @@ RL_VECTOR void group_softmax(query_group *group, group_row *scores, int count, f
 RL_VECTOR void attend_in_groups(f32 *out, const f32 *query, idx query_stride, idx queries,
                                 const f32 *keys, idx key_stride, idx depth, const f32 *values,
                                 idx value_stride, idx width, const mask_row *mask, float scale,
-                                idx mask_stride, idx slots, f32 *room, int vectors) {
+                                float empty, idx mask_stride, idx slots, f32 *room, int vectors) {
     query_group groups[GROUP_QUERIES / GROUP], *const end = groups + (queries + GROUP - 1) / GROUP;
     RL_ALIGNED group_row scores[GROUP_SLOTS], kept;
     idx key_at[GROUP_SLOTS], value_at[GROUP_SLOTS], first = slots, stop = 0;
@@ -200,7 +200,7 @@ RL_VECTOR void attend_in_groups(f32 *out, const f32 *query, idx query_stride, id
 
     for (idx q = 0; q < queries; q++) {
         const query_group *const group = groups + q / GROUP;
-        const float total = group->total[q % GROUP], share = total == 0.0f ? 0.0f : 1.0f / total;
+        const float total = group->total[q % GROUP], share = total == 0.0f ? empty : 1.0f / total;
         f32 *const row = out + q * width;
         vf zeros = v_splat(0.0f); /* or NaN, once anything is not finite */
         for (idx e = 0; e < width; e++) row[e] = group->mixed[e][q % GROUP] * share;
@@ -210,7 +210,7 @@ RL_VECTOR void attend_in_groups(f32 *out, const f32 *query, idx query_stride, id
         if (v_sum(zeros) != 0.0f) { /* which may come from a slot that only other queries see */
             const mask_row own = mask_moved(mask, q * mask_stride, slots);
             attend(row, query + q * query_stride, keys, key_stride, depth, values, value_stride, width,
-                   &own, scale, 0, 0, 0.0f);
+                   &own, scale, empty, 0, 0, 0.0f);
         }
     }
 }
