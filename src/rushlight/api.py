@@ -32,7 +32,7 @@ from rushlight.runtime.loading import start
 from rushlight.runtime.model import Model
 from rushlight.runtime.selection import host_target
 from rushlight.targets import TARGETS, Target
-from rushlight.tosa.compiler import compile_to_tosa
+from rushlight.tosa.compiler import compile_to_tosa, refuse_varying_sizes
 from rushlight.tosa.devices import Npu, npu_named
 from rushlight.tosa.partitioning import compile_with_delegate
 
@@ -58,6 +58,7 @@ def compile(
     dump: str | os.PathLike[str] | None = None,
     threads: int = 1,
     activation_dtype: ActivationType = "float32",
+    dynamic_shapes: Any = None,
 ) -> Model:
     """Compiles a model. Neither `source` nor the example arguments are changed.
 
@@ -75,6 +76,8 @@ def compile(
     With a `seed`, random operators draw from a generator that is part of the state.
     `dump` names a folder for what each stage of the compiler gives, as text.
     `threads` is the most that one call may use. The results have the same bits for any number.
+    `dynamic_shapes` says which axes vary, as `torch.export` takes it, with a `max` in each `Dim`.
+    For several methods it is a dict by their names.
     """
     instruction_set = None if target == tosa.TARGET else _target(target)
     if weights not in (None, "embedded", "external"):
@@ -99,16 +102,26 @@ def compile(
     methods = source if isinstance(source, Mapping) else {"forward": (source, args, kwargs)}
     if not methods or not all(isinstance(key, str) and key for key in methods):
         raise RushlightError("A dict of methods needs at least one, and each needs a name.")
+    shapes = dynamic_shapes if isinstance(source, Mapping) else {"forward": dynamic_shapes}
+    if shapes is not None and not (isinstance(shapes, Mapping) and shapes.keys() <= methods.keys()):
+        raise RushlightError(f"dynamic_shapes must be a dict by any of: {', '.join(methods)}.")
     with progress() as stage, refusing_what_cannot_fit():
         stage("capturing the model")
         programs = capture_methods(
-            methods, args, kwargs, trust=trust, allows_dropout=seed is not None
+            methods,
+            args,
+            kwargs,
+            trust=trust,
+            allows_dropout=seed is not None,
+            dynamic_shapes=shapes,
         )
         dumped.write("fx.txt", _format_programs, programs)
         stage("lowering and optimising")
         program = lower(programs, {_overload(k.op): k.symbol for k in kernels}, seed)
         dumped.write("ir.txt", format_program, program)
-        if instruction_set and not delegate:
+        if delegate or instruction_set is None:
+            refuse_varying_sizes(program)
+        else:
             program = run_passes(program, early_passes(instruction_set), dumped)
         quantized, program = is_quantized(program), optimise(program, dumped)
         if activation_dtype == "int8":

@@ -35,6 +35,7 @@ class Status(IntEnum):
     ERROR_WEIGHTS_MISMATCH = 10
     ERROR_WEIGHTS_READ = 11
     ERROR_DELEGATE_MISSING = 12
+    ERROR_SIZE = 13
 
 
 STATUS_MEANINGS = {
@@ -51,6 +52,7 @@ STATUS_MEANINGS = {
     Status.ERROR_WEIGHTS_MISMATCH: "the weights belong to another model or format",
     Status.ERROR_WEIGHTS_READ: "the reader of the weights failed",
     Status.ERROR_DELEGATE_MISSING: "the context gives no hook for the TOSA partitions",
+    Status.ERROR_SIZE: "a size is out of range",
 }
 
 

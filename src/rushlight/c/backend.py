@@ -138,14 +138,16 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
         name=prefix,
         target=variants[-1].target.name,
         extension=target.name if baseline else None,
-        signatures=tuple(method.signature for method in program.methods),
+        signatures=tuple(method.signature for method in program.methods if not method.variant),
         states=tuple(
             StoredState(state.format, state.initial.dtype.name, state.initial.shape, offset)
             for state, offset in zip(program.states, offsets, strict=True)
         ),
         sites=tuple(emitter.sites),
         report=report,
-        functions=tuple(f"{prefix}_{method.name}" for method, _ in methods),
+        functions=tuple(
+            f"{prefix}_{method.name}" for method, _ in methods if not method.is_variant
+        ),
         sources=(*(name for name in contents if name.endswith(".c")), *options.user_code.sources),
         include_dirs=options.user_code.include_dirs,
         weights_file=storage.external_file,

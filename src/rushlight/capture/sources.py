@@ -3,7 +3,7 @@
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -17,13 +17,23 @@ from rushlight.capture.modules import capture_entries
 from rushlight.capture.suitability import (
     refuse_aliased_inputs,
     refuse_dropout,
-    refuse_dynamic_shapes,
     refuse_merged_inputs,
     refuse_running_statistics,
 )
 from rushlight.errors import RushlightError
 from rushlight.graph import eliminate_common_subexpressions, fold_noops, functionalize
+from rushlight.graph.dimensions import (
+    AXES,
+    VARIANT,
+    Axes,
+    axes_exported,
+    axes_given,
+    choices_of_ones,
+    example_for,
+    traced_axes,
+)
 from rushlight.graph.quiet import quiet
+from rushlight.graph.signature import user_inputs
 from rushlight.graph.torch_internals import pytree
 
 Source = Callable[..., Any] | ExportedProgram | str | os.PathLike[str]
@@ -35,14 +45,20 @@ _ARGUMENT_TYPES = (type(None), int, float, str, Enum, np.ndarray, np.generic, to
 
 
 def capture(
-    source: Source, args: Any = (), kwargs: Keywords = None, *, trust: bool = False
+    source: Source,
+    args: Any = (),
+    kwargs: Keywords = None,
+    *,
+    trust: bool = False,
+    dynamic_shapes: Any = None,
 ) -> ExportedProgram:
     """A new functional program in which every piece of state is a mutation output.
 
     It shares its weights with `source`, and changes neither that nor the arguments. `trust` lets a
     .pt2 file run the code in its pickles.
     """
-    return capture_methods({"forward": (source, args, kwargs)}, trust=trust)["forward"]
+    methods, shapes = {"forward": (source, args, kwargs)}, {"forward": dynamic_shapes}
+    return capture_methods(methods, trust=trust, dynamic_shapes=shapes, variants=False)["forward"]
 
 
 def capture_methods(
@@ -52,20 +68,38 @@ def capture_methods(
     *,
     trust: bool = False,
     allows_dropout: bool = False,
+    dynamic_shapes: Mapping[str, Any] | None = None,
+    variants: bool = True,
 ) -> dict[str, ExportedProgram]:
-    """As `capture`, for methods over one state. `args` serve those that have none of their own."""
+    """As `capture`, for methods over one state. `args` serve those that have none of their own.
+
+    With `variants`, those of each method whose sizes vary follow the methods.
+    """
     programs, entries, examples, notes = {}, {}, {}, list[str]()
+    facts: dict[str, dict[str, Any]] = {name: {} for name in methods}
     with quiet():
         for name, method in methods.items():
             source, own_args, own_kwargs = split_method(name, method, args, kwargs)
+            shapes = (dynamic_shapes or {}).get(name)
             if is_python(source):
                 examples[name] = example_inputs(source, own_args, own_kwargs)
-                own_args, own_kwargs = pytree.tree_map_only(torch.Tensor, _copy, examples[name])
-                entries[name] = Entry(source, own_args, dict(own_kwargs or {}), method is source)
+                call = pytree.tree_map_only(torch.Tensor, _copy, examples[name])
+                axes = _axes(source, call, shapes)
+                entries[name] = _entry(source, call, method is source, axes)
             else:
-                exported = _exported(source, trust)
-                examples[name] = exported.example_inputs or ((), {})
+                exported = _exported(source, trust, shapes)
+                examples[name], axes = exported.example_inputs or ((), {}), axes_exported(exported)
                 programs[name] = functionalize(exported)
+            facts[name] = {AXES: axes}
+            for ones in choices_of_ones(axes) if variants else ():
+                own = f"{name}_with_{'_'.join(ones)}_1"
+                if name in entries:
+                    entries[own] = _entry(source, call, method is source, axes, ones)
+                else:
+                    entries[own] = _entry(
+                        programs[name].module(), _zeros(exported), True, axes, ones
+                    )
+                examples[own], facts[own] = examples[name], {AXES: axes, VARIANT: (name, ones)}
         if entries:
             signatures = (program.graph_signature for program in programs.values())
             written = {name for each in signatures for name in each.buffers_to_mutate.values()}
@@ -76,9 +110,34 @@ def capture_methods(
                 refuse_dropout(program)
             refuse_aliased_inputs(program, examples[name])
             eliminate_common_subexpressions(fold_noops(program))
+            program.graph_module.meta |= facts[name] if facts[name][AXES] else {}
     for note in notes:
         warnings.warn(note, stacklevel=3)
-    return {name: programs[name] for name in methods}
+    return {name: programs[name] for name in facts}
+
+
+def _axes(function: Callable[..., Any], call: tuple[Any, Any], dynamic_shapes: Any) -> Axes:
+    if dynamic_shapes is None:
+        return {}
+    named = signature_of(function).bind(*call[0], **call[1]).arguments
+    return axes_given(named, pytree.tree_leaves(call), dynamic_shapes)
+
+
+def _entry(function: Any, call: Any, by_name: bool, axes: Axes, ones: Sequence[str] = ()) -> Entry:
+    args, kwargs = example_for(call, axes, ones)
+    return Entry(function, args, dict(kwargs or {}), by_name, traced_axes(axes, ones))
+
+
+def _zeros(program: ExportedProgram) -> Any:
+    """Arguments that fit the program, since it need not have kept any."""
+
+    def like(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return torch.zeros([n if isinstance(n, int) else 2 for n in value.shape], dtype=value.dtype)
+
+    leaves = [like(node.meta.get("val")) for node in user_inputs(program)]
+    return pytree.tree_unflatten(leaves, program.call_spec.in_spec)
 
 
 def split_method(
@@ -161,7 +220,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _exported(source: object, trust: bool) -> ExportedProgram:
+def _exported(source: object, trust: bool, dynamic_shapes: Any) -> ExportedProgram:
     if isinstance(source, str | os.PathLike):
         source = load_program(source, trust=trust)
     if not isinstance(source, ExportedProgram):
@@ -169,7 +228,10 @@ def _exported(source: object, trust: bool) -> ExportedProgram:
             "a model must be a torch.nn.Module, a method or function written in Python, an "
             f"ExportedProgram or the path of a .pt2 file, not a {type(source).__name__}"
         )
-    refuse_dynamic_shapes(source)
+    if dynamic_shapes is not None:
+        raise RushlightError(
+            "An exported program has its own shapes. Give dynamic_shapes to torch.export.export."
+        )
     refuse_merged_inputs(source)
     refuse_running_statistics(source)
     return source

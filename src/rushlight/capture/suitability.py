@@ -5,9 +5,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from rushlight.errors import Origin, refusal, refusals
 from rushlight.graph.operators import (
@@ -17,29 +15,9 @@ from rushlight.graph.operators import (
     updates_statistics,
 )
 from rushlight.graph.origins import origin_of
-from rushlight.graph.signature import destinations, inputs_of
+from rushlight.graph.signature import destinations, user_inputs
 from rushlight.graph.ties import overlap
 from rushlight.graph.torch_internals import pytree
-
-
-def refuse_dynamic_shapes(program: ExportedProgram) -> None:
-    problems = []
-    for node in _user_inputs(program):
-        value = node.meta.get("val")
-        if isinstance(value, torch.Tensor):
-            problems += [
-                (_first_use(node), f"dimension {axis} of input `{node.name}` is dynamic.")
-                for axis, size in enumerate(value.shape)
-                if not is_concrete_int(size)
-            ]
-        elif isinstance(value, torch.SymInt) and not is_concrete_int(value):
-            problems.append((_first_use(node), f"the integer input `{node.name}` is dynamic."))
-    if problems:
-        raise refusals(
-            problems,
-            "Export without dynamic_shapes. For several sizes, export once for each and compile "
-            'them as methods over one state: compile({"prefill": long, "decode": short})',
-        )
 
 
 def refuse_running_statistics(program: ExportedProgram) -> None:
@@ -97,12 +75,8 @@ def _has_training_switch(node: Node) -> bool:
     return not switches.isdisjoint(arguments_of(node))
 
 
-def _user_inputs(program: ExportedProgram) -> list[Node]:
-    return [node for node, spec in inputs_of(program).items() if spec.kind is InputKind.USER_INPUT]
-
-
 def _examples_by_input(program: ExportedProgram, examples: Any) -> dict[Node, torch.Tensor]:
-    pairs = zip(_user_inputs(program), pytree.tree_leaves(examples), strict=False)
+    pairs = zip(user_inputs(program), pytree.tree_leaves(examples), strict=False)
     return {node: example for node, example in pairs if isinstance(example, torch.Tensor)}
 
 

@@ -20,7 +20,7 @@ class LoweringContext(ABC):
         self.kernels = kernels
         """The C symbol of each custom operator."""
         self.weights = TorchConstants(b)
-        self.sizes = Sizes()
+        self.sizes = Sizes(b)
         self.generator: Generator | None = None
         """Set for a method that draws random numbers, if there is a seed."""
 

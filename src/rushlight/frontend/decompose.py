@@ -6,7 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
 from rushlight.frontend.distributions import DISTRIBUTIONS
 from rushlight.frontend.tensors import Unsupported
@@ -14,11 +15,15 @@ from rushlight.graph.operators import written_operands
 from rushlight.graph.torch_internals import (
     OpOverload,
     decomposition_table,
+    functionalized,
+    guard_count,
     is_composite,
     pytree,
     schema_of,
+    trace,
     trace_on_shapes,
 )
+from rushlight.graph.values import fake_mode_of
 from rushlight.ir.types import Shape
 
 
@@ -65,6 +70,29 @@ def _trace(operator: OpOverload, leaves: tuple[Any, ...], nesting: Any, _: Hasha
     except Exception as error:  # a decomposition may reject its arguments in any way
         raise Unsupported from error
     if _writes(traced):
+        raise Unsupported
+    return traced
+
+
+def decompose_with_symbols(operator: OpOverload, node: Node) -> GraphModule:
+    """For a call whose sizes vary. The graph takes the node's inputs, and assumes nothing new."""
+    decomposition, sources = decomposition_of(operator), node.all_input_nodes
+    if decomposition is None:
+        raise Unsupported
+
+    def call(*values: Any) -> Any:
+        args, kwargs = map_arg((node.args, node.kwargs), lambda each: values[sources.index(each)])
+        return pytree.tree_leaves(decomposition(*args, **kwargs))
+
+    mode, values = fake_mode_of(node.graph), [source.meta["val"] for source in sources]
+    before = guard_count(mode)
+    try:
+        traced = trace(call, values, mode)
+        traced = trace(functionalized(traced), values, mode) if _writes(traced) else traced
+    except Exception as error:
+        raise Unsupported from error
+    calls_itself = any(each.target is operator for each in traced.graph.nodes)
+    if _writes(traced) or calls_itself or guard_count(mode) > before:
         raise Unsupported
     return traced
 

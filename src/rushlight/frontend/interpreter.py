@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +16,11 @@ from rushlight.errors import Origin, describe, refusals
 from rushlight.frontend import custom_operators, doubles
 from rushlight.frontend.context import LoweringContext
 from rushlight.frontend.control_flow import CONTROL_FLOW
-from rushlight.frontend.decompose import Slot, decompose
+from rushlight.frontend.decompose import Slot, decompose, decompose_with_symbols, decomposition_of
 from rushlight.frontend.prequantized import codes_as_floats, traced_result
 from rushlight.frontend.rules import Expected, find_rule
 from rushlight.frontend.schemas import bind, is_custom, is_foldable
-from rushlight.frontend.sizes import Sizes, shape_depends_on_data
+from rushlight.frontend.sizes import Sizes, needs_fixed_sizes, shape_depends_on_data
 from rushlight.frontend.tensors import (
     Complex,
     Unsupported,
@@ -49,7 +50,8 @@ from rushlight.graph.torch_internals import (
 from rushlight.ir.builder import Builder
 from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.program import Value
-from rushlight.ir.types import TensorType
+from rushlight.ir.sizes import Size, Undecided, varies
+from rushlight.ir.types import INT64, TensorType
 
 Items = dict[Node, Any]
 """What each node gave: a `Value` or `Complex`, a constant as PyTorch has it, or a list of those."""
@@ -96,6 +98,8 @@ class Interpreter(LoweringContext):
                     return result
             except Unsupported as problem:
                 self.refuse(origin, f"`{origin.operator}`", problem)
+            except Undecided:
+                self.refuse(origin, f"`{origin.operator}`", needs_fixed_sizes())
             except AlreadyRefused:
                 pass
             except InvalidProgram as fault:
@@ -183,20 +187,27 @@ class Interpreter(LoweringContext):
         on_complex = any(tensor.is_complex() for tensor in tensors)
         if is_random(node) and (drawn := self._draw(node, items)):
             return drawn
+        has_sizes = any(self.sizes.integer(n) is None for t in tensors for n in t.shape)
         if rule := find_rule(target, on_complex=on_complex):
             args, kwargs = self.tensors(bind(target, node, items, self.sizes))
-            result = rule(self.b, Expected(node, self.sizes), *args, **kwargs)
-            if result is not NotImplemented:
-                return result
+            # A rule that needs to know a size gives way to the decomposition, which may not.
+            with suppress(Undecided, *[InvalidProgram] * has_sizes):
+                result = rule(self.b, Expected(node, self.sizes), *args, **kwargs)
+                if result is not NotImplemented:
+                    return result
         if not isinstance(target, OpOverload):
             raise Unsupported
         if is_custom(target):
             raise custom_operators.missing_kernel()
         try:
+            if any(varies(self.sizes.shape(tensor)) for tensor in tensors if has_sizes):
+                return self._decompose_with_sizes(target, node, items)
             return self._decompose(target, node, items)
         except Unsupported:
-            if not all(map(self.sizes.is_static, traced)):
+            if not all(map(self.sizes.is_bounded, traced)):
                 raise shape_depends_on_data() from None
+            if has_sizes and (rule or decomposition_of(target)):
+                raise needs_fixed_sizes() from None
             if on_complex and find_rule(target):
                 raise Unsupported("is not supported on complex tensors") from None
             raise
@@ -235,11 +246,18 @@ class Interpreter(LoweringContext):
             return to_torch(item, example)
 
         graph = decompose(target, *map_arg((node.args, node.kwargs), slot))
-        outer, self.sizes = self.sizes, Sizes()  # its symbols may have the names of the model's
+        outer, self.sizes = (
+            self.sizes,
+            Sizes(self.b),
+        )  # its symbols may have the names of the model's
         try:
             return _walk(graph, tensors, self._call)
         finally:
             self.sizes = outer
+
+    def _decompose_with_sizes(self, target: OpOverload, node: Node, items: Items) -> Any:
+        graph = decompose_with_symbols(target, node)
+        return _walk(graph, [items[source] for source in node.all_input_nodes], self._call)
 
     def _is_empty(self, traced: Any) -> bool:
         return any(self.sizes.integer(length) == 0 for length in getattr(traced, "shape", ()))
@@ -251,6 +269,8 @@ class Interpreter(LoweringContext):
             return [self._conform(*pair) for pair in zip(padded, traced, strict=False)]
         if isinstance(result, list):
             result = result[0] if result else None
+        if isinstance(result, Size):
+            return self.b.constant(result, INT64)
         if traced is None or isinstance(result, torch.Tensor | int | float):
             return result
         dtype = torch_dtype_of(traced)
@@ -262,7 +282,14 @@ class Interpreter(LoweringContext):
         shape = self.sizes.shape(traced)
 
         def fit(value: Value) -> Value:
-            return self.b.reshape(self.b.cast(value, element_type(dtype)), shape)
+            value = self.b.cast(value, element_type(dtype))
+            if (
+                value.rank == len(shape)
+                and value.size != math.prod(shape)
+                and varies(value.shape + shape)
+            ):
+                return self.sizes.resized(value, shape)
+            return self.b.reshape(value, shape)
 
         if isinstance(result, Complex):
             return Complex(fit(result.real), fit(result.imag))

@@ -9,20 +9,23 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
 
-from rushlight.errors import Origin, RushlightError
+from rushlight.errors import Origin
 from rushlight.frontend.interpreter import AlreadyRefused, Interpreter
 from rushlight.frontend.method_state import HOLDS_STATE, WRITES_STATE, find_states, stored_tensors
 from rushlight.frontend.ports import describe_arguments, describe_results, has_port, make_port
 from rushlight.frontend.random_numbers import RANDOM_STATE, Generator, random_state
 from rushlight.frontend.sizes import Sizes
 from rushlight.frontend.tensors import Complex, Unsupported, from_pairs, to_pairs, torch_dtype_of
+from rushlight.graph.dimensions import VARIANT, axes_of
 from rushlight.graph.operators import is_random, modules_in
 from rushlight.graph.origins import origin_of
 from rushlight.graph.quiet import TRACING
-from rushlight.graph.torch_internals import OpOverload
+from rushlight.graph.torch_internals import OpOverload, linear_form
 from rushlight.ir.builder import Builder
 from rushlight.ir.interface import Port, Signature
-from rushlight.ir.program import Method, Program, State, Value
+from rushlight.ir.passes.size_ports import with_static_shapes
+from rushlight.ir.program import Method, Program, State, Value, Variant
+from rushlight.ir.sizes import Named
 from rushlight.ir.types import TensorType
 
 
@@ -42,14 +45,14 @@ def lower(
         states = (*states, random_state(seed))
     methods = []
     for name, program in programs.items():
-        interpreter.sizes = Sizes()  # each program has symbols of its own
+        interpreter.sizes = Sizes(interpreter.b)  # each program has symbols of its own
         try:
             with TRACING, suppress(AlreadyRefused):
                 methods.append(_MethodLowering(interpreter, program, states).method(name))
         except Unsupported as problem:
             interpreter.refuse(Origin(), f"`{name}`", problem)
     interpreter.check()
-    return Program(states, tuple(methods))
+    return with_static_shapes(Program(states, tuple(methods)))
 
 
 def _draws_numbers(program: ExportedProgram) -> bool:
@@ -72,20 +75,19 @@ class _MethodLowering:
         given = [(spec, node) for spec, node in pairs if spec.kind == InputKind.USER_INPUT]
         traced = [_traced(spec, node) for spec, node in given]
         arguments, names = describe_arguments(self.program, traced)
+        for (number, axis), each in axes_of(self.program).items():
+            if form := linear_form(traced[number].shape[axis]):
+                self.interpreter.sizes.name(form[0], Named(each.name, max(each.low, 2), each.high))
         for (_, node), example, label in zip(given, traced, names, strict=True):
-            if not self.interpreter.sizes.is_static(example):
-                raise RushlightError(
-                    f"The input `{label}` has a dynamic dimension: its shape is "
-                    f"{list(example.shape)}.\nExport with fixed shapes. For several sizes, compile "
-                    "one method for each, over one state."
-                )
             if has_port(example):
                 self.inputs[node.name] = self._port("input", label, example, Origin())
 
         types = [port.type for port in self.inputs.values()] + [state.type for state in self.states]
         body = self.interpreter.b.region(types, self._body)
         ports = tuple(self.inputs.values()), tuple(self.outputs)
-        return Method(Signature(name, *ports, arguments, self.results), body)
+        variant = self.program.graph_module.meta.get(VARIANT)
+        signature_ = Signature(name, *ports, arguments, self.results)
+        return Method(signature_, body, variant and Variant(*variant))
 
     def _port(self, role: str, name: str, traced: Any, origin: Origin) -> Port:
         try:

@@ -10,6 +10,7 @@ from rushlight.frontend.sizes import Sizes
 from rushlight.frontend.tensors import Unsupported, is_known, to_torch
 from rushlight.graph.operators import arguments_of
 from rushlight.graph.torch_internals import OpOverload, has_effects, pytree, schema_of
+from rushlight.ir.sizes import Size
 
 _PLACEMENT = {"device", "dim_order", "layout", "memory_format", "non_blocking", "pin_memory"}
 _IMPLIED = {"dtype", "implicit", "requires_grad", "sparse_grad"}
@@ -61,7 +62,12 @@ def bind(
         item, traced = items[source], source.meta.get("val")
         if is_known(item):
             return to_torch(item, traced)
-        return item if (fixed := sizes.integer(traced)) is None else fixed
+        return item if (size := sizes.size(traced)) is None else size
+
+    def offset(source: Node) -> Any:
+        """A size if it follows from the inputs' sizes, and otherwise the number at run time."""
+        traced = source.meta.get("val")
+        return size if isinstance(size := sizes.known(traced), Size) else items[source]
 
     args, kwargs = [], {}
     named = arguments_of(node)
@@ -69,7 +75,7 @@ def bind(
     for parameter in schema_of(target).arguments:
         name, kind = parameter.name, str(parameter.type)
         if "Tensor" in kind or "number" in kind or name in free or "assert" in target.name():
-            argument = map_arg(named[name], items.__getitem__)
+            argument = map_arg(named[name], offset if name in free else items.__getitem__)
         else:
             argument = map_arg(named[name], number)
             if not all(map(is_known, pytree.tree_leaves(argument))):

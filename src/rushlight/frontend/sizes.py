@@ -1,48 +1,132 @@
-"""Lengths that export left symbolic, and what lowering has since learnt about them."""
+"""Lengths that export left symbolic: as numbers that lowering has learnt, or as varying sizes."""
 
+from functools import reduce
+from math import prod
 from typing import Any
 
 import torch
 
 from rushlight.frontend.tensors import Unsupported
-from rushlight.graph.torch_internals import expression_of
-from rushlight.ir.types import Shape
+from rushlight.graph.torch_internals import expression_of, known_range
+from rushlight.ir import kinds
+from rushlight.ir.builder import Builder
+from rushlight.ir.program import Value
+from rushlight.ir.sizes import Named, larger, smaller
+from rushlight.ir.types import INDEX, Shape
+
+_LARGEST_BOUND = 2**31 - 1
+_FUNCTIONS: dict[str, Any] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: prod(factors),
+    "Pow": lambda base, power: prod([base] * power),
+    "Max": lambda *sizes: reduce(larger, sizes),
+    "Min": lambda *sizes: reduce(smaller, sizes),
+    "CeilDiv": lambda x, y: -(-x // y),
+    **dict.fromkeys(("Identity", "ToFloat", "TruncToInt"), lambda x: x),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda x, y: x // y),
+    **dict.fromkeys(("Mod", "PythonMod"), lambda x, y: x % y),
+}
+"""By the name of their class in SymPy or in torch."""
 
 
 class Sizes:
-    """Export cannot see into constants, so `x[self.mask]` has a symbol for its length."""
+    """Export cannot see into constants, so `x[self.mask]` too has a symbol for its length."""
 
-    def __init__(self) -> None:
+    def __init__(self, b: Builder) -> None:
+        self._b = b
         self._learnt: dict[Any, int] = {}
+        self._numbers: dict[Any, tuple[Value, int, int]] = {}
+        """The numbers that come from data and have bounds, so that they can serve as sizes."""
+        self._named: dict[Value, Named] = {}
 
     def learn(self, traced: Any, actual: Any) -> None:
         """Notes that a traced tensor or integer turned out to be `actual`."""
         if isinstance(traced, torch.Tensor):
             for length, found in zip(traced.shape, actual.shape, strict=False):
                 self.learn(length, found)
-        elif isinstance(traced, torch.SymInt) and isinstance(actual, int):
-            symbol = expression_of(traced)
-            if symbol.is_Symbol:
-                self._learnt[symbol] = actual
+        elif isinstance(traced, torch.SymInt) and (symbol := expression_of(traced)).is_Symbol:
+            low, high = known_range(traced)
+            if not isinstance(actual, Value | torch.Tensor):
+                self._learnt.setdefault(symbol, actual)
+            elif isinstance(actual, Value) and low is not None and high is not None:
+                self._numbers.setdefault(symbol, (actual, low, high))
+
+    def name(self, symbol: Any, named: Named) -> None:
+        """For a size of the inputs."""
+        self._learnt[symbol] = named.size
+
+    def declared(self, count: Value, low: int, high: int) -> int:
+        """A size that depends on data. The call fails if it is out of these bounds."""
+        count = self._b.reshape(count, ())
+        if count.data is not None and low <= count.data <= high:
+            return int(count.data)
+        named = self._named.setdefault(count, Named(f"count{len(self._named)}#", low, high))
+        self._b.emit(kinds.Declare(named), count)
+        return named.size
 
     def integer(self, traced: Any) -> int | None:
+        """Its value if that is fixed."""
+        return size if isinstance(size := self.known(traced), int) else None
+
+    def known(self, traced: Any) -> int | None:
+        """Its value if that follows from the sizes of tensors."""
         if not isinstance(traced, torch.SymInt):
             return traced if isinstance(traced, int) else None
-        expression = expression_of(traced).subs(self._learnt)
-        return int(expression) if expression.is_number else None
+        return self._size(expression_of(traced), declares=False)
 
-    def is_static(self, traced: Any) -> bool:
-        return all(self.integer(length) is not None for length in getattr(traced, "shape", ()))
+    def size(self, traced: Any) -> int | None:
+        """Its value, which may vary, or None if that has no bound."""
+        if not isinstance(traced, torch.SymInt):
+            return self.integer(traced)
+        return self._size(expression_of(traced), declares=True)
+
+    def _size(self, expression: Any, declares: bool) -> int | None:
+        if expression.is_Integer or (expression.is_Float and float(expression).is_integer()):
+            return int(expression)
+        if expression in self._learnt:
+            return self._learnt[expression]
+        if expression in self._numbers and declares:
+            count, low, high = self._numbers[expression]
+            fits = max(-low, high) <= _LARGEST_BOUND
+            moved = self._b.apply("subtract", count, min(low, 0))
+            return (
+                self.declared(moved, max(low, 0), high - min(low, 0)) + min(low, 0)
+                if fits
+                else None
+            )
+        if (function := _FUNCTIONS.get(type(expression).__name__)) is None:
+            return None
+        operands = [self._size(each, declares) for each in expression.args]
+        return None if None in operands else function(*operands)
+
+    def is_bounded(self, traced: Any) -> bool:
+        return all(self.size(length) is not None for length in getattr(traced, "shape", ()))
 
     def shape(self, traced: Any) -> Shape:
-        if not self.is_static(traced):
+        if not self.is_bounded(traced):
             raise shape_depends_on_data()
-        return tuple(self.integer(length) or 0 for length in getattr(traced, "shape", ()))
+        return tuple(self.size(length) or 0 for length in getattr(traced, "shape", ()))
+
+    def resized(self, x: Value, shape: Shape) -> Value:
+        """`x` under another name for its sizes, where export has found or assumed them equal."""
+        b = self._b
+        for own, wanted in zip(x.shape, shape, strict=True):
+            if own != wanted:
+                ok = b.apply("equal", b.constant(own, INDEX), wanted)
+                b.guard(ok, ok, "assertion", "two sizes that must be equal differ")
+        return b.emit(kinds.Resize(shape), x)
 
 
 def shape_depends_on_data() -> Unsupported:
     return Unsupported(
-        "gives a tensor whose shape depends on data",
-        "Keep shapes fixed: choose with torch.where in place of a mask, and bound the start of a "
-        "slice with torch._check.",
+        "gives a tensor whose shape depends on data, and has no bound",
+        "Bound each number from item() on both sides with torch._check, or keep the shape fixed "
+        "by choosing with torch.where.",
+    )
+
+
+def needs_fixed_sizes() -> Unsupported:
+    return Unsupported(
+        "is not supported on a size that varies",
+        "Pad its operand to the bound first, or compile one method for each size.",
     )

@@ -1,7 +1,8 @@
 """Every private torch API that rushlight uses, so that a new torch release breaks one file."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from traceback import FrameSummary, StackSummary
 from typing import Any
 from unittest import mock
@@ -92,6 +93,42 @@ def trace_on_shapes(
 def expression_of(size: torch.SymInt) -> Any:
     """The SymPy expression behind a symbolic size."""
     return size.node.expr
+
+
+def known_range(number: torch.SymInt) -> tuple[int | None, int | None]:
+    """What export knows or assumes of its least and greatest value."""
+    ends = number.node.shape_env.bound_sympy(number.node.expr)
+    return _finite(ends.lower), _finite(ends.upper)
+
+
+def range_of(program: ExportedProgram, symbol: Any) -> tuple[int, int | None]:
+    ends = program.range_constraints[symbol]
+    return int(ends.lower), _finite(ends.upper)
+
+
+def _finite(end: Any) -> int | None:
+    return int(end) if getattr(end, "is_Integer", False) or isinstance(end, int) else None
+
+
+def linear_form(length: Any) -> tuple[Any, int, int] | None:
+    """The symbol, the factor and the offset of the length of an input, if it varies."""
+    symbols = expression_of(length).free_symbols if isinstance(length, torch.SymInt) else ()
+    for symbol in symbols:
+        offset, whole = (int(expression_of(length).subs(symbol, n)) for n in (0, 1))
+        return symbol, whole - offset, offset
+    return None
+
+
+def root_of(dim: Any) -> tuple[str | None, int, int | None, int, int]:
+    """The name and the bounds of the size behind a `Dim`, then the `Dim`'s factor and offset."""
+    root, derive = getattr(dim, "root", dim), getattr(dim, "fn", lambda size: size)
+    bounds = root.min or 0, _finite(root.max)
+    return getattr(root, "__name__", None), *bounds, derive(1) - derive(0), derive(0)
+
+
+def guard_count(mode: FakeTensorMode) -> int:
+    """It grows whenever a trace assumes something about a size."""
+    return len(mode.shape_env.guards) if mode.shape_env else 0
 
 
 def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -219,14 +256,52 @@ def export_mode() -> FakeTensorMode:
 
 
 def export_in(
-    mode: FakeTensorMode, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    mode: FakeTensorMode,
+    module: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dynamic_shapes: Any,
 ) -> ExportedProgram:
     symbols: Any = mode.shape_env
+    symbols.guards.clear()
     symbols.tracked_fakes, symbols.frozen = [], False
     symbols.pending_fresh_unbacked_symbols.clear()
     mode.fake_tensor_converter = FakeTensorConverter(export=True)
-    with tracing(TracingContext(mode)):
-        return torch.export.export(module, args, kwargs, strict=False)
+    with tracing(TracingContext(mode)), _recurrent_layers_by_shape():
+        return torch.export.export(
+            module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
+        )
+
+
+def identify(length: Any, other: Any) -> None:
+    """Makes the symbols of two traces one, if these lengths of their inputs have any."""
+    if (own := linear_form(length)) and (first := linear_form(other)) and own[0] != first[0]:
+        length.node.shape_env._set_replacement(own[0], first[0], "one size of two traces")
+
+
+@contextmanager
+def _recurrent_layers_by_shape() -> Iterator[None]:
+    """Export finds their results' shapes by unrolling them, which would fix a sequence's length."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+
+    def by_shape(unrolled: Callable[..., Any], x: Any, state: Any, *rest: Any) -> Any:
+        *_, is_bidirectional, batch_first = rest
+        if not isinstance(x.shape[int(batch_first)], torch.SymInt):
+            return unrolled(x, state, *rest)
+        parts = state if isinstance(state, list | tuple) else [state]
+        steps, batch = x.shape[1::-1] if batch_first else x.shape[:2]
+        y = x.new_empty(steps, batch, parts[0].shape[2] * (1 + is_bidirectional))
+        finals = (x.new_empty(each.shape) for each in parts)
+        return y.transpose(0, 1) if batch_first else y, *finals
+
+    with ExitStack() as stack:
+        for name in ("gru", "lstm", "rnn_relu", "rnn_tanh"):
+            layer = getattr(torch.ops.aten, name).input
+            own = partial(by_shape, layer.py_kernels[key])
+            stack.callback(layer._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(layer.py_kernels, {key: own}))
+            layer._dispatch_cache.clear()
+        yield
 
 
 def without_effect_tokens(program: ExportedProgram) -> ExportedProgram:

@@ -13,8 +13,19 @@ from rushlight.ir.inference import infer
 from rushlight.ir.kinds import Combiner, Fault, Kind
 from rushlight.ir.program import Operation, Region, Value, types_of
 from rushlight.ir.simplify import simplify
+from rushlight.ir.sizes import Size, at_bounds, broadcast_shapes, varies
 from rushlight.ir.traits import Trait, has_trait
-from rushlight.ir.types import BOOL, INDEX, Array, DType, Scalar, Shape, TensorType, compact
+from rushlight.ir.types import (
+    BOOL,
+    INDEX,
+    Array,
+    DType,
+    Scalar,
+    Shape,
+    TensorType,
+    compact,
+    resized,
+)
 
 Body = Callable[..., Sequence[Value]]
 """Fills a region: takes its parameters and returns its results."""
@@ -66,9 +77,9 @@ class Builder:
         return self.emit_all(kinds.While(), starts, regions)
 
     def repeat(self, trips: int, starts: Sequence[Value], body: Body) -> tuple[Value, ...]:
-        """Runs `body(trip, *carries)` a fixed number of times. `trip` is an int32 of rank 0."""
+        """Runs `body(trip, *carries)` so many times. `trip` is an int32 of rank 0."""
         first = self.constant(0, INDEX)
-        if trips <= 1:
+        if trips in (0, 1):
             return tuple(body(first, *starts) if trips else starts)
         return self.loop(
             [first, *starts],
@@ -90,7 +101,10 @@ class Builder:
             sums = has_trait(kind, Trait.CONTRACTION) or isinstance(kind, kinds.Attention)
             if not types[0].size or (sums and not operands[1].size):
                 return (self.full(types[0].shape, 0, types[0].dtype),)
-            if all(value.is_constant or not value.size for value in operands):
+            known = all(value.is_constant or not value.size for value in operands)
+            if known and not varies(
+                n for each in (*types_of(operands), *types) for n in each.shape
+            ):
                 return (self._fold(kind, operands, types[0]),)
         if len(types) == 1 and (simpler := simplify(self.emit, kind, operands, types[0])):
             return (simpler,)
@@ -119,6 +133,8 @@ class Builder:
 
     def constant(self, data: Any, dtype: DType | None = None, *, learned: bool = False) -> Value:
         """Does not copy an array, which must therefore never change."""
+        if isinstance(data, Size):
+            return self.cast(self.emit(kinds.Measure(data)), dtype or INDEX)
         array = np.asarray(data, dtype)
         return self._intern((_array_key(array), learned), kinds.Constant(array, learned))
 
@@ -139,10 +155,12 @@ class Builder:
         return self._constants[key]
 
     def full(self, shape: Shape, value: Scalar, dtype: DType) -> Value:
+        if varies(shape):
+            return self.broadcast(self.constant(value, dtype), shape)
         return self.constant(np.broadcast_to(np.asarray(value, dtype), shape))
 
     def arange(self, stop: int) -> Value:
-        return self.constant(np.arange(stop), INDEX)
+        return self.slice(self.constant(np.arange(*at_bounds([stop])), INDEX), 0, 0, stop)
 
     # ---- Pointwise ----
 
@@ -151,7 +169,7 @@ class Builder:
         alike = operands[1:] if function == "select" else operands
         dtype = next(operand.dtype for operand in alike if isinstance(operand, Value))
         values = [v if isinstance(v, Value) else self.constant(v, dtype) for v in operands]
-        shape = np.broadcast_shapes(*(value.shape for value in values))
+        shape = broadcast_shapes(*(value.shape for value in values))
         return self.emit(kinds.Elementwise(function), *(self.broadcast(v, shape) for v in values))
 
     def cast(self, x: Value, dtype: DType) -> Value:
@@ -178,19 +196,37 @@ class Builder:
         return self.emit(kinds.Broadcast(tuple(shape)), ranked)
 
     def slice(self, x: Value, axis: int, start: int, size: int, step: int = 1) -> Value:
-        return self.emit(kinds.Slice(axis % x.rank, start, size, step if size > 1 else 1), x)
+        if isinstance(start, Size):
+            return self.gather(x, axis, self._places(start, size, step))
+        return self.emit(kinds.Slice(axis % x.rank, start, size, 1 if size in (0, 1) else step), x)
+
+    def _places(self, start: int, size: int, step: int) -> Value:
+        return self.apply("add", self.apply("multiply", self.arange(size), step), start)
+
+    def truncate(self, x: Value, axis: int, count: Value, fill: Scalar | None = None) -> Value:
+        kind = kinds.Truncate(axis % x.rank, None if fill is None else x.dtype.type(fill).item())
+        if fill is None and x.is_constant:
+            return x
+        return self.emit(kind, x, self.reshape(count, (1,) * x.rank))
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         return self.emit(kinds.Concat(axis % parts[0].rank), *parts)
 
     def pad(self, x: Value, axis: int, before: int, after: int, value: Scalar = 0) -> Value:
+        if varies([before, after]):
+            shapes = (resized(x.shape, axis % x.rank, size) for size in (before, after))
+            first, last = (self.full(shape, value, x.dtype) for shape in shapes)
+            return self.concat([first, x, last], axis)
         return self.emit(kinds.Pad(axis % x.rank, before, after, x.dtype.type(value).item()), x)
 
     def gather(self, x: Value, axis: int, indices: Value) -> Value:
         return self.emit(kinds.Gather(axis % x.rank), x, indices)
 
     def update_slice(self, x: Value, axis: int, start: int, update: Value, step: int = 1) -> Value:
-        step = step if update.shape[axis] > 1 else 1
+        if varies([start, update.shape[axis]]) and (update.shape, step) != (x.shape, 1):
+            places = self._places(start, update.shape[axis], step)
+            return self.scatter(x, axis, places, update, unique=True)
+        step = 1 if update.shape[axis] in (0, 1) else step
         return self.emit(kinds.UpdateSlice(axis % x.rank, start, step), x, update)
 
     def scatter(

@@ -15,6 +15,9 @@ from rushlight.ir.program import Method, Operation, Region, Value
 from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import BOOL, Array, DType, TensorType, compact
 
+_UNSPECIFIED = 99
+"""It fits every type, and shows in a result that should not have read it."""
+
 
 def evaluate_method(
     method: Method, inputs: Sequence[Array], states: Sequence[Array]
@@ -94,6 +97,18 @@ def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
             return quantization.quantize(x)
         case kinds.Dequantize(quantization):
             return quantization.dequantize(x)
+        case kinds.Truncate(axis, fill):
+            x = x.copy()
+            x[_along(axis, slice(others[0].item(), None))] = _UNSPECIFIED if fill is None else fill
+            return x
+        case kinds.Pack(shape):
+            corner = x[tuple(slice(int(length)) for length in others)].reshape(-1)
+            return np.pad(corner, (0, result.size - corner.size)).reshape(shape)
+        case kinds.Unpack(shape):
+            whole = np.full(shape, _UNSPECIFIED, x.dtype)
+            corner = whole[tuple(slice(int(length)) for length in others)]
+            corner[...] = x.reshape(-1)[: corner.size].reshape(corner.shape)
+            return whole
         case kinds.Reshape(shape):
             return x.reshape(shape)
         case kinds.Transpose(permutation):
@@ -114,6 +129,9 @@ def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
             x = x.copy()
             x[_along(axis, _span(start, others[0].shape[axis], step))] = others[0]
             return x
+        case kinds.Scatter(axis) if others[0].ndim == 1 and (others[0] < 0).any():
+            taken = others[0] >= 0
+            return _tensor(kind, result, x, others[0][taken], others[1][_along(axis, taken)])
         case kinds.Scatter(axis, None):
             x = x.copy()
             x[_along(axis, others[0])] = others[1]

@@ -8,6 +8,7 @@ from rushlight.ir import kinds
 from rushlight.ir.elementwise import FUNCTIONS
 from rushlight.ir.kinds import Kind, Window
 from rushlight.ir.program import Region, types_of
+from rushlight.ir.sizes import bounds_of, varies
 from rushlight.ir.types import (
     BOOL,
     FLOAT16,
@@ -45,7 +46,9 @@ def infer(
     try:
         results = _infer(kind, operands, regions)
         require(all(t.dtype in SHORT_NAMES for t in results), "the element type is supported")
-        require(all(min(t.shape, default=0) >= 0 for t in results), "no length is negative")
+        require(
+            all(bounds_of(n)[1] >= 0 for t in results for n in t.shape), "no length is negative"
+        )
     except InvalidProgram as broken:
         given = ", ".join(map(str, operands))
         raise InvalidProgram(f"{kind} of ({given}) breaks the rule that {broken}") from None
@@ -77,6 +80,8 @@ def _infer(
             return tuple(operands)
         case kinds.Call(mutated=mutated, returned=returned):
             return (*(operands[number] for number in mutated), *returned)
+        case kinds.Declare() | kinds.Measure():
+            return (TensorType(INDEX, ()),)
         case kinds.Elementwise(function):
             return (_elementwise(function, operands),)
         case kinds.MatMul() | kinds.Convolution() | kinds.Attention():
@@ -116,6 +121,15 @@ def _tensor(kind: Kind, x: TensorType, *others: TensorType) -> TensorType:
         case kinds.Dequantize():
             require(dtype == INT8, "the operand is int8")
             dtype = FLOAT32
+        case kinds.Resize():
+            require(len(kind.shape) == len(shape), "the rank stays the same")
+            shape = kind.shape
+        case kinds.Truncate():
+            require(others == (TensorType(INDEX, (1,) * len(shape)),), "the count is one int32")
+        case kinds.Pack() | kinds.Unpack():
+            rank = len(shape if isinstance(kind, kinds.Pack) else kind.shape)
+            require(others == (TensorType(INDEX, ()),) * rank, "each axis has a length")
+            shape = kind.shape
         case kinds.Reshape():
             require(TensorType(dtype, kind.shape).size == x.size, "the size stays the same")
             shape = kind.shape
@@ -196,5 +210,6 @@ def _positions(shape: Shape, windows: Sequence[Window]) -> Shape:
 
 
 def _require_inside(length: int, start: int, size: int, step: int) -> None:
-    ends = (start, start + (size - 1) * step) if size else ()
+    """Where sizes vary, export has made sure of it."""
+    ends = (start, start + (size - 1) * step) if size and not varies([length, size]) else ()
     require(step and all(0 <= end < length for end in ends), "the slice lies inside its operand")

@@ -1,18 +1,38 @@
 """The signature of a method. It is plain data, which a saved model's manifest keeps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from rushlight.ir.quantization import Quantization
+from rushlight.ir.sizes import ARITHMETIC
 from rushlight.ir.types import Shape, TensorType
 
 
 @dataclass(frozen=True)
+class Formula:
+    """A length, as a number, the name of a size, or a function of `sizes.ARITHMETIC`."""
+
+    head: int | str
+    operands: tuple["Formula", ...] = ()
+    text: str = ""
+
+    def value(self, sizes: Mapping[str, int]) -> int:
+        if isinstance(self.head, int):
+            return self.head
+        if not self.operands:
+            return sizes[self.head]
+        return ARITHMETIC[self.head](*(each.value(sizes) for each in self.operands))
+
+    def __str__(self) -> str:
+        return self.text or str(self.head)
+
+
+@dataclass(frozen=True)
 class Port:
-    """One tensor that a method takes or gives."""
+    """One tensor or size that a method takes or gives."""
 
     name: str
     dtype: str
@@ -22,6 +42,17 @@ class Port:
     """The module's own type where that differs, such as `bfloat16` for a float32 port."""
     quantization: Quantization | None = None
     """The scale and zero point of an int8 port."""
+    lengths: tuple[Formula, ...] | None = None
+    """The actual shape, if it varies. `shape` then has the bounds."""
+    bounds: tuple[int, int] | None = None
+    """The least and the most, if this port is a size. Inputs start with those, and outputs end."""
+
+    def shape_at(self, sizes: Mapping[str, int]) -> Shape:
+        return tuple(max(n.value(sizes), 0) for n in self.lengths) if self.lengths else self.shape
+
+    @property
+    def shape_text(self) -> str:
+        return f"[{', '.join(map(str, self.lengths or self.shape))}]"
 
     @property
     def type(self) -> TensorType:
@@ -54,3 +85,16 @@ class Signature:
     arguments: Structure
     """A `dict` from the name of each of the method's parameters, positional ones first."""
     results: Structure
+
+    @property
+    def sizes(self) -> tuple[Port, ...]:
+        """Those that the caller gives."""
+        return tuple(port for port in self.inputs if port.bounds)
+
+    @property
+    def tensor_inputs(self) -> tuple[Port, ...]:
+        return tuple(port for port in self.inputs if not port.bounds)
+
+    @property
+    def tensor_outputs(self) -> tuple[Port, ...]:
+        return tuple(port for port in self.outputs if not port.bounds)

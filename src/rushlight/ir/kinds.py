@@ -12,10 +12,11 @@ from typing import Literal
 import numpy as np
 
 from rushlight.ir.quantization import Quantization
+from rushlight.ir.sizes import Named
 from rushlight.ir.types import Array, DType, Scalar, Shape, TensorType
 
 Combiner = Literal["add", "multiply", "maximum", "minimum"]
-Fault = Literal["index", "division", "assertion"]
+Fault = Literal["index", "division", "assertion", "size"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +129,57 @@ class Dequantize:
     quantization: Quantization
 
 
+# ---- Varying sizes, as the front end has them until `pad_to_bounds` ----
+
+
+@dataclass(frozen=True)
+class Declare:
+    """`(count,)` becomes the value of a size that depends on data, or ends the call."""
+
+    named: Named
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Gives a size as an int32 of rank 0."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class Resize:
+    """The same tensor under other sizes, which are equal to its own at run time."""
+
+    shape: Shape
+
+
+# ---- Varying sizes, in tensors that are held at their bounds ----
+
+
+@dataclass(frozen=True)
+class Truncate:
+    """`(x, count)` keeps the first `count` elements. The rest are `fill`, or else unspecified."""
+
+    axis: int
+    fill: Scalar | None = None
+
+
+@dataclass(frozen=True)
+class Pack:
+    """`(x, *lengths)`: the corner of `x` with these lengths, in one piece at the result's start."""
+
+    shape: Shape
+    port: str = ""
+    """Whose memory it is, if the caller's. No more than that piece of it may be touched."""
+
+
+@dataclass(frozen=True)
+class Unpack:
+    """`(packed, *lengths)`: the inverse of `Pack`."""
+
+    shape: Shape
+
+
 # ---- Movement ----
 
 
@@ -191,7 +243,10 @@ class UpdateSlice:
 
 @dataclass(frozen=True)
 class Scatter:
-    """`(x, indices, updates)`: the inverse of `Gather`, done one index after another."""
+    """`(x, indices, updates)`: the inverse of `Gather`, done one index after another.
+
+    Only a `Truncate` with the fill -1 may give negative indices, and those take no part.
+    """
 
     axis: int
     combine: Combiner | None = None
@@ -363,6 +418,12 @@ Kind = (
     | Requantize
     | Quantize
     | Dequantize
+    | Declare
+    | Measure
+    | Resize
+    | Truncate
+    | Pack
+    | Unpack
     | Reshape
     | Transpose
     | Broadcast

@@ -164,6 +164,17 @@ class State:
         return TensorType(self.initial.dtype, self.initial.shape)
 
 
+@dataclass(frozen=True)
+class Variant:
+    """Marks code that runs in place of a method when these of its sizes are 1."""
+
+    method: str
+    ones: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.method}_with_{'_'.join(self.ones)}_1"
+
+
 @dataclass(frozen=True, eq=False)
 class Method:
     """One entry point. State is the carried value of an implicit loop around it.
@@ -174,6 +185,7 @@ class Method:
 
     signature: Signature
     body: Region
+    variant: Variant | None = None
 
     @property
     def name(self) -> str:

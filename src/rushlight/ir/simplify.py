@@ -12,6 +12,7 @@ import numpy as np
 from rushlight.ir import kinds
 from rushlight.ir.kinds import Kind
 from rushlight.ir.program import Value
+from rushlight.ir.sizes import varies
 from rushlight.ir.types import TensorType, compact, resized
 
 Emit = Callable[..., Value]
@@ -37,6 +38,8 @@ def simplify(emit: Emit, kind: Kind, operands: Sequence[Value], result: TensorTy
             return same
         case kinds.Elementwise(function), _:
             return _elementwise(function, operands)
+        case kinds.Slice() | kinds.Resize(), _ if varies((*x.shape, *result.shape)):
+            return same if getattr(kind, "step", 1) == 1 else None
         case kinds.Slice(), _:
             return x if same and kind.step == 1 else _slice(emit, kind, x)
         case kinds.Concat(axis), _:

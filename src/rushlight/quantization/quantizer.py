@@ -24,20 +24,25 @@ from rushlight.quantization.running import as_calls, flat_inputs
 
 
 def quantize(
-    source: Source, calls: Iterable[Any], *, keep_float: Collection[str] = (), int8_io: bool = False
+    source: Source,
+    calls: Iterable[Any],
+    *,
+    keep_float: Collection[str] = (),
+    int8_io: bool = False,
+    dynamic_shapes: Any = None,
 ) -> ExportedProgram:
     """An int8 program, calibrated over successive calls. `source` is not changed.
 
     `calls` is a list of argument tuples. `keep_float` names layers to leave in float, as
     `named_modules` or `quantization_error` does. With `int8_io`, float inputs and outputs become
-    int8 codes. The result's state is at its initial value.
+    int8 codes. The result's state is at its initial value. `dynamic_shapes` is as for `compile`.
     """
     if not isinstance(keep_float, Iterable):
         raise RushlightError(f"keep_float must be a list of layers' names, and is {keep_float!r}.")
     observers()
     register_quantized_operators()
     given = as_calls(calls)
-    program = capture(source, given[0])
+    program = capture(source, given[0], dynamic_shapes=dynamic_shapes)
     inputs = flat_inputs(program, given)
     folded = fold_batch_norms(program)
     flow = Dataflow(program)

@@ -55,7 +55,10 @@ def _fitted(number: int, node: Node, given: Any) -> Any:
     value = (
         torch.from_numpy(np.array(given)) if isinstance(given, np.ndarray | np.generic) else given
     )
-    fits = isinstance(value, torch.Tensor) and value.shape == traced.shape
+    fits = isinstance(value, torch.Tensor) and value.ndim == traced.ndim
+    fits = fits and all(
+        n == m for n, m in zip(value.shape, traced.shape, strict=True) if type(m) is int
+    )
     if not fits or value.is_floating_point() != traced.is_floating_point():
         raise RushlightError(
             f"In call {number}, `{node.name}` must be {describe_value(traced)}, "

@@ -6,6 +6,7 @@ from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from functools import cache
+from math import prod
 from operator import itemgetter
 from typing import Any
 
@@ -13,8 +14,9 @@ import numpy as np
 
 from rushlight.errors import RushlightError
 from rushlight.ir.interface import Port, Signature, Structure
-from rushlight.ir.types import Array
+from rushlight.ir.types import Array, Shape
 
+_FIXED = "Shapes are fixed when a model is compiled, unless dynamic_shapes lets them vary."
 _NUMBER_KINDS = {bool: "bif", int: "iuf", float: "f"}
 
 
@@ -58,23 +60,31 @@ class BoundCall:
     ) -> None:
         self.signature = signature
         self.given = list(_leaves(signature.arguments, _named(signature, args, kwargs), ""))
-        self.inputs = [
-            _input(port, v) for port, v in zip(signature.inputs, self.given, strict=True)
-        ]
-        self.outputs = [np.empty(port.shape, port.dtype) for port in signature.outputs]
+        pairs = list(zip(signature.tensor_inputs, self.given, strict=True))
+        self.sizes = _sizes(signature, pairs)
+        self.inputs = [_input(port, value, self.sizes) for port, value in pairs]
+        self._counts = [np.array(self.sizes[port.name], port.dtype) for port in signature.sizes]
+        self._room = [np.empty(port.shape, port.dtype) for port in signature.outputs]
         self._refuse_overlaps()
 
     @property
     def arrays(self) -> list[Array]:
-        return [*self.inputs, *self.outputs]
+        return [*self._counts, *self.inputs, *self._room]
+
+    @property
+    def outputs(self) -> list[Array]:
+        """After the call: its tensors, at their actual sizes."""
+        pairs = list(zip(self.signature.outputs, self._room, strict=True))
+        sizes = self.sizes | {port.name: int(array) for port, array in pairs if port.bounds}
+        return [_packed(array, port.shape_at(sizes)) for port, array in pairs if not port.bounds]
 
     def mutated(self) -> Iterator[tuple[int, Port]]:
-        return ((n, port) for n, port in enumerate(self.signature.inputs) if port.mutated)
+        return ((n, port) for n, port in enumerate(self.signature.tensor_inputs) if port.mutated)
 
     def _refuse_overlaps(self) -> None:
         for number, port in self.mutated():
             own = as_array(self.given[number])
-            for other, value in zip(self.signature.inputs, self.given, strict=True):
+            for other, value in zip(self.signature.tensor_inputs, self.given, strict=True):
                 if other is not port and np.shares_memory(own, as_array(value)):
                     raise RushlightError(
                         f"The model changes its input `{port.name}`, which shares memory with "
@@ -99,7 +109,7 @@ class BoundCall:
             return assemble(self.signature.results, iter(self.outputs))
         tensors = (
             torch.from_numpy(array).to(getattr(torch, port.torch_dtype or port.dtype))
-            for port, array in zip(self.signature.outputs, self.outputs, strict=True)
+            for port, array in zip(self.signature.tensor_outputs, self.outputs, strict=True)
         )
         return assemble(self.signature.results, tensors)
 
@@ -163,7 +173,35 @@ def _brief(value: Any) -> str:
     return f"a {type(value).__name__}{size}"
 
 
-def _input(port: Port, value: Any) -> Array:
+def _sizes(signature: Signature, given: Sequence[tuple[Port, Any]]) -> dict[str, int]:
+    """Each size, from the first axis that has it. Such a length is linear in the size."""
+    sizes = {}
+    for size in signature.sizes:
+        assert size.bounds
+        (low, high), others = size.bounds, dict.fromkeys((p.name for p in signature.sizes), 0)
+        for port, value in given:
+            lengths = zip(port.lengths or (), getattr(value, "shape", ()), strict=False)
+            for axis, (formula, length) in enumerate(lengths):
+                offset = formula.value(others)
+                if size.name in sizes or not (
+                    step := formula.value(others | {size.name: 1}) - offset
+                ):
+                    continue
+                sizes[size.name] = found = (length - offset) // step
+                if not low <= found <= high:
+                    raise RushlightError(
+                        f"Axis {axis} of `{port.name}` is {length} long, which is out of range: "
+                        f"its shape is {port.shape_text}, and `{size.name}` must be {low} to {high}."
+                    )
+        sizes.setdefault(size.name, low)
+    return sizes
+
+
+def _packed(room: Array, shape: Shape) -> Array:
+    return room if room.shape == shape else room.reshape(-1)[: prod(shape)].reshape(shape).copy()
+
+
+def _input(port: Port, value: Any, sizes: Mapping[str, int]) -> Array:
     dtype = np.dtype(port.dtype)
     if dtype.kind in _NUMBER_KINDS.get(type(value), "") and not port.shape and not port.mutated:
         try:
@@ -174,10 +212,11 @@ def _input(port: Port, value: Any) -> Array:
         raise RushlightError(
             f"`{port.name}` must be a tensor or an array, and got {_brief(value)}."
         )
-    if tuple((_dense(value) if is_tensor(value) else value).shape) != port.shape:
+    if tuple((_dense(value) if is_tensor(value) else value).shape) != port.shape_at(sizes):
+        found = ", ".join(f"`{name}` is {size}" for name, size in sizes.items())
         raise RushlightError(
-            f"`{port.name}` must have shape {list(port.shape)}, and got {list(value.shape)}. "
-            "Shapes are fixed when a model is compiled."
+            f"`{port.name}` must have shape {port.shape_text}, and got {list(value.shape)}. "
+            + (f"In this call {found}." if port.lengths else _FIXED)
         )
     if type_name(value) not in (port.dtype, port.torch_dtype):
         wanted = port.torch_dtype or port.dtype

@@ -108,7 +108,8 @@ class Runner(ABC):
     def failure(self, code: int, site: int) -> CallFailed:
         """The error for a status. `site` is the index that the call left in its scratch."""
         status, sites = Status(code), self.bundle.manifest.sites
-        at_a_site = status <= Status.ERROR_NEEDS_RESET and 0 <= site < len(sites)
+        has_site = status <= Status.ERROR_NEEDS_RESET or status is Status.ERROR_SIZE
+        at_a_site = has_site and 0 <= site < len(sites)
         if not at_a_site:
             return CallFailed(f"The call failed: {STATUS_MEANINGS[status]}.", status)
         advice = "The state is as it was before this call."

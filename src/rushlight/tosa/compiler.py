@@ -5,7 +5,8 @@ from dataclasses import replace
 from rushlight.bundle.manifest import Bundle, Manifest, StoredState
 from rushlight.bundle.report import Report
 from rushlight.bundle.tosa import INITIAL_STATE, TARGET
-from rushlight.errors import Origin, refusals
+from rushlight.errors import Origin, refusal, refusals
+from rushlight.ir import kinds
 from rushlight.ir.program import Method, Program, Region, Value
 from rushlight.ir.state_format import lay_out_state
 from rushlight.ir.types import INT32, INT64
@@ -84,3 +85,17 @@ def _initial_state(program: Program) -> tuple[tuple[StoredState, ...], bytes]:
         stored.append(StoredState(state.format, initial.dtype.name, initial.shape, offset))
         block[offset : offset + initial.nbytes] = initial.tobytes()
     return tuple(stored), bytes(block)
+
+
+def refuse_varying_sizes(program: Program) -> None:
+    fix = "Choose a C target without a delegate, or compile one method for each size."
+    for signature in (method.signature for method in program.methods):
+        for size in signature.sizes:
+            problem = (
+                f"TOSA has fixed shapes, and the size `{size.name}` of `{signature.name}` varies."
+            )
+            raise refusal(Origin(), problem, fix)
+    for each in program.walk():
+        if isinstance(each.kind, kinds.Truncate | kinds.Pack):
+            problem = "TOSA has fixed shapes, and a size here depends on data."
+            raise refusal(each.origin, problem, "Choose with torch.where in place of a mask.")

@@ -146,7 +146,7 @@ def _one_call(
 
     left = pytree.tree_map(_in_type_of, expected.arguments, mine)  # they may be in float64
     after = (BoundCall(method.signature, each, {}).given for each in (mine, left))
-    for port, ours, theirs in zip(method.signature.inputs, *after, strict=True):
+    for port, ours, theirs in zip(method.signature.tensor_inputs, *after, strict=True):
         differs = tolerances.distances(as_array(ours), as_array(theirs)).any()
         if isinstance(ours, torch.Tensor) and (port.mutated or differs):
             yield f"input {port.name}", (ours, theirs)

@@ -32,6 +32,7 @@ _FAULTS = {
     "index": Status.ERROR_INDEX,
     "division": Status.ERROR_DIVISION,
     "assertion": Status.ERROR_ASSERTION,
+    "size": Status.ERROR_SIZE,
 }
 
 
@@ -55,12 +56,21 @@ class Emitter:
         w.line(
             " ".join(f"(void){name};" for name in [*fixed.get(function.role, ["state"]), *names])
         )
+        for ones, variant in function.variants:
+            test = " && ".join(
+                f"{a.place.area} == 1"
+                for a in function.arguments
+                if a.port.name in ones and a.is_size
+            )
+            w.line(
+                f"if ({test}) return {self.prefix}_{variant}({', '.join(fixed['method'] + names)});"
+            )
         if body.delegates:
             missing = f"{self.prefix.upper()}_{Status.ERROR_DELEGATE_MISSING.name}"
             w.line(f"if (!context || !context->delegate) return {missing};")
         w.lines(*self.storage.prologue(body.most_weights) if body.most_weights else [])
         ending = f"    return {self.prefix.upper()}_OK;\n" if function.role in fixed else ""
-        return f"{prototype(self.prefix, function, names)} {{\n{w.text}{body.w.text}{ending}}}\n"
+        return f"{'static ' * function.is_variant}{prototype(self.prefix, function, names)} {{\n{w.text}{body.w.text}{ending}}}\n"
 
 
 class _Body:
@@ -90,6 +100,8 @@ class _Body:
         if place.area in (STATE, SCRATCH):
             return f"{place.area.upper()}({place.offset})"
         argument = next(a for a in self.function.arguments if a.place == place)
+        if argument.is_size:
+            return f"&{place.area}"
         own_type = argument.port.type.dtype == value.dtype and value.dtype.kind != "b"
         return (
             place.area

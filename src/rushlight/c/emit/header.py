@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from rushlight.bundle.manifest import STATUS_MEANINGS
+from rushlight.bundle.manifest import STATUS_MEANINGS, Status
 from rushlight.c.emit.names import parameter_name
 from rushlight.c.emit.public_functions import PublicArgument, PublicFunction
 from rushlight.c.emit.writer import Writer
@@ -46,7 +46,9 @@ def prototype(prefix: str, function: PublicFunction, names: Sequence[str]) -> st
         "set": ("void", [state]),
     }[function.role]
     own = (
-        f"{'' if argument.written else 'const '}{public_type(argument.port.dtype)} *{name}"
+        f"int32_t {name}"
+        if argument.is_size
+        else f"{'' if argument.written else 'const '}{public_type(argument.port.dtype)} *{name}"
         for argument, name in zip(function.arguments, names, strict=True)
     )
     return f"{result} {prefix}_{function.name}({', '.join([*fixed, *own])})"
@@ -60,8 +62,8 @@ def header_text(prefix: str, functions: Sequence[PublicFunction], sizes: Mapping
     w.lines("#include <stdbool.h>", "#include <stddef.h>", "#include <stdint.h>", "")
     w.lines("#ifdef __cplusplus", 'extern "C" {', "#endif", "")
     w.lines(*(f"#define {macro}_{name} {size}" for name, size in sizes.items()), "")
-    _types(w, prefix, sizes)
-    for function in functions:
+    _types(w, prefix, sizes, any(a.is_size for each in functions for a in each.arguments))
+    for function in (each for each in functions if not each.is_variant):
         _declare(w, prefix, function)
     if "THREADS" in sizes:
         w.line()
@@ -72,7 +74,7 @@ def header_text(prefix: str, functions: Sequence[PublicFunction], sizes: Mapping
     return w.text
 
 
-def _types(w: Writer, prefix: str, sizes: Mapping[str, int]) -> None:
+def _types(w: Writer, prefix: str, sizes: Mapping[str, int], takes_sizes: bool) -> None:
     macro = prefix.upper()
     w.lines(*alignment_macro(f"{macro}_ALIGNED", 16), "")
     for name, least, remark in (
@@ -88,7 +90,8 @@ def _types(w: Writer, prefix: str, sizes: Mapping[str, int]) -> None:
         w.line()
     with w.block("typedef enum", f"}} {prefix}_status;"):
         for status, meaning in STATUS_MEANINGS.items():
-            w.line(f"{macro}_{status.name} = {status.value}, /* {meaning} */")
+            if takes_sizes or status is not Status.ERROR_SIZE:
+                w.line(f"{macro}_{status.name} = {status.value}, /* {meaning} */")
     w.line()
     w.comment("External weights and delegated partitions. A model that has neither takes NULL.")
     with w.block("typedef struct", f"}} {prefix}_context;"):
@@ -116,7 +119,12 @@ def _types(w: Writer, prefix: str, sizes: Mapping[str, int]) -> None:
 def _declare(w: Writer, prefix: str, function: PublicFunction) -> None:
     def sizes(stem: str, argument: PublicArgument) -> None:
         macro, port = f"{prefix}_{stem}".upper(), argument.port
-        w.line(f"#define {macro}_SIZE {port.type.size} /* {port.dtype} {list(port.shape)} */")
+        if port.bounds:
+            w.lines(
+                f"#define {macro}_MIN {port.bounds[0]}", f"#define {macro}_MAX {port.bounds[1]}"
+            )
+            return
+        w.line(f"#define {macro}_SIZE {port.type.size} /* {port.dtype} {port.shape_text} */")
         for axis, length in enumerate(port.shape):
             w.line(f"#define {macro}_DIM{axis} {length}")
         if codes := port.quantization:

@@ -23,6 +23,11 @@ class PublicArgument:
     def place(self) -> Place:
         return Place(f"arg_{self.name}")
 
+    @property
+    def is_size(self) -> bool:
+        """Whether it is passed by value."""
+        return bool(self.port.bounds) and not self.written
+
 
 @dataclass(frozen=True)
 class PublicFunction:
@@ -37,6 +42,9 @@ class PublicFunction:
     """One for each result of the body."""
     provided: Mapping[Value, Place]
     """The buffers whose memory the caller provides: arguments and state."""
+    variants: Sequence[tuple[tuple[str, ...], str]] = ()
+    """The functions that run in its place, each after the sizes that must then be 1."""
+    is_variant: bool = False
 
 
 def public_functions(
@@ -51,9 +59,14 @@ def public_functions(
     taken = ["reset", "state", "scratch", "status", "context", "weights", *reserved]
     taken += [f"{verb}_{stem}" for stem in stems for verb in ("get", "set")]
     names = distinct((method.name for method in program.methods), taken)
-    functions = [
-        _method(program, places, *each) for each in zip(names, program.methods, strict=True)
-    ]
+    named = list(zip(names, program.methods, strict=True))
+    functions = []
+    for name, method in sorted(named, key=lambda pair: not pair[1].variant):
+        own = [
+            (m.variant.ones, n) for n, m in named if m.variant and m.variant.method == method.name
+        ]
+        function = _method(program, places, name, method)
+        functions.append(replace(function, variants=own, is_variant=bool(method.variant)))
     initial = tuple(Builder().constant(state.initial) for state in program.states)
     functions.append(_storing("reset", "reset", "", (), Region((), (), initial), [], places))
     for stem, (number, name) in zip(stems, buffers, strict=True):
@@ -91,8 +104,9 @@ def _method(program: Program, states: Sequence[Place], name: str, method: Method
     for buffer, state in zip(method.states, program.states, strict=True):
         label = f"the state {state.format.names[0]}" if state.format.names else "a ring's head"
         assigned[Destination(buffer, label)] = following[buffer]
+    subject = method.variant.method if method.variant else method.name
     body = replace(method.body, results=tuple(assigned.values()))
-    return PublicFunction("method", name, method.name, arguments, body, list(assigned), provided)
+    return PublicFunction("method", name, subject, arguments, body, list(assigned), provided)
 
 
 def _storing(

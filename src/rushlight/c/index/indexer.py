@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ from rushlight.ir.grouped_weights import batch_axes, is_grouped
 from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.program import Value
 from rushlight.ir.simplify import progression, uniform
-from rushlight.ir.types import INDEX, Array, Shape, compact, diagonals
+from rushlight.ir.types import BOOL, INDEX, Array, Shape, compact, diagonals
 
 Indices = tuple[Index, ...]
 
@@ -104,6 +105,8 @@ class Indexer:
         self._elements: dict[tuple[Value, Indices], Expression] = {}
         self.gemms: list[Value] = []
         """The GEMMs that were met, in the order of their `GemmResult` numbers."""
+        self.reduced: dict[Variable, tuple[Value, int, Any]] = {}
+        """For each variable of a reduction: the operand, its axis, and what changes no result."""
 
     def variables(self, shape: Sequence[int]) -> tuple[Variable, ...]:
         return tuple(Variable(next(self._numbers), 0, size) for size in shape)
@@ -135,8 +138,12 @@ class Indexer:
             case kinds.Table(entries):
                 table = weight(np.frombuffer(entries, dtype))
                 return Load(dtype, table, as_index(self.element(x, at)) + 128)
-            case kinds.Guard():
+            case kinds.Guard() | kinds.Truncate(fill=None):
                 return self.element(x, at)
+            case kinds.Truncate(axis, fill):
+                count = self.element(operands[1], [ZERO] * x.rank)
+                kept = Apply(BOOL, "less", (Iota(INDEX, at[axis]), count))
+                return Apply(dtype, "select", (kept, self.element(x, at), literal(fill, dtype)))
             case kinds.Reshape():
                 return self.element(x, reindex(at, value.shape, x.shape))
             case kinds.Transpose(permutation):
@@ -201,6 +208,7 @@ class Indexer:
     ) -> Expression:
         over = self.variables([x.shape[axis] for axis in axes])
         for axis, variable in zip(axes, over, strict=True):
+            self.reduced[variable] = x, axis, identity_of(function, x.dtype)
             at = with_index(at, axis, variable.index)
         return Reduction(
             INDEX if locates else x.dtype, function, over, self.element(x, at), locates

@@ -72,7 +72,7 @@ class Accumulators:
             self.add(total, form)
 
     def loop(self, variable: Variable, step: int, bounds: Bounds) -> AbstractContextManager[Index]:
-        node, trips = self.reduction, (bounds[1] - bounds[0]).offset // step
+        node, trips = self.reduction, (bounds[1] - bounds[0]).bounds[1] // step
         rounds = node.function == "add" and node.dtype == FLOAT32 and trips > 1
         if not rounds or prod(each.extent for each in node.over) <= _LONGEST_PLAIN_SUM * step:
             return self.b.loop(variable, step, bounds, parallel=False)

@@ -16,6 +16,7 @@ from rushlight.c.index.expression import (
     Reduction,
     Variable,
     When,
+    as_index,
     substitute,
     walk,
 )
@@ -53,6 +54,11 @@ def resolved(b: KernelBuilder, index: Index) -> Index:
         n.value: scalar(b, n.value) for n in parts if isinstance(n, Computed)
     }
     return substitute(index, values) if values else index
+
+
+def limit_of(b: KernelBuilder, stop: Expression, most: int) -> Index:
+    """The element as an index from zero to `most`."""
+    return b.bind(call("idx_minimum", call("idx_maximum", scalar(b, stop), 0), most), 0, most + 1)
 
 
 def address(b: KernelBuilder, element: Expression) -> Address | Local:
@@ -166,6 +172,10 @@ def _vector(b: KernelBuilder, node: Expression, lanes: Lanes) -> Argument:
     match node:
         case Load() if load := _vector_load(b, node, lanes):
             return load
+        case Apply(_, "less", (Iota(_, index), stop)) if (
+            index.stride(lanes.variable) == 1 and lanes.variable not in stop.variables
+        ):
+            return call("m_first", as_index(scalar(b, stop)) - resolved(b, index))
         case Apply(_, _, operands) if name := vector_intrinsic(node):
             return call(name, *(vector(b, operand, lanes) for operand in operands))
         case When(_, index) if lanes.variable not in index.variables:

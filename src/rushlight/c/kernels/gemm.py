@@ -17,6 +17,7 @@ from rushlight.c.kernels.grouped_microkernel import GroupedMicrokernel
 from rushlight.c.kernels.int8_microkernel import Int8Microkernel
 from rushlight.c.kernels.kernel_builder import Bounds, KernelBuilder
 from rushlight.c.kernels.loop_ir import Local, call
+from rushlight.c.kernels.needed_tiles import NeededTiles, needed_tiles
 from rushlight.c.kernels.pointwise import build_stores
 from rushlight.c.kernels.tiling import Tile, Tiling, choose_tiling
 from rushlight.c.kernels.winograd_microkernel import WinogradMicrokernel
@@ -29,17 +30,20 @@ _Generator = FloatMicrokernel | WinogradMicrokernel | Int8Microkernel | GroupedM
 def build_gemm(b: KernelBuilder, work: Compute) -> None:
     geometry, tiling = work.gemms[0].geometry, choose_tiling(work.gemms, b.target)
     microkernels = [_generator(gemm)(b, gemm, tiling) for gemm in work.gemms]
+    needed = needed_tiles(b, work, tiling)
     with (
-        b.each(geometry.batch, parallel=True) as batch,
+        b.loop(b.variable(0, geometry.batch), 1, (ZERO, needed.batches), parallel=True) as batch,
         b.each(geometry.groups, parallel=True) as group,
     ):
-        for tile in _tiles(b, tiling, batch, group):
+        for tile in _tiles(b, tiling, needed, batch, group):
             for microkernel in microkernels:
                 microkernel.compute(tile)
             _epilogue(b, work, tile, [microkernel.sums for microkernel in microkernels])
 
 
-def _tiles(b: KernelBuilder, tiling: Tiling, batch: Index, group: Index) -> Iterator[Tile]:
+def _tiles(
+    b: KernelBuilder, tiling: Tiling, needed: NeededTiles, batch: Index, group: Index
+) -> Iterator[Tile]:
     """Yields inside the loops over blocks, columns and tiles."""
 
     def each_tile(rows: Bounds, tiles: Bounds) -> Iterator[tuple[Index, ...]]:
@@ -48,9 +52,11 @@ def _tiles(b: KernelBuilder, tiling: Tiling, batch: Index, group: Index) -> Iter
             b.loop(b.variable(0, tiling.tiles), 1, tiles, parallel=True) as number,
         ):
             in_block = (row - rows[0]) * tiling.tiles + number - tiles[0]
-            yield row, number, in_block, *_tile_extent(b, tiling, number)
+            first, pixels = _tile_extent(b, tiling, number)
+            with b.when(*needed.tests(first, pixels.bounds[1])):
+                yield row, number, in_block, first, pixels
 
-    with _cache_blocks(b, tiling) as block:
+    with _cache_blocks(b, tiling, needed) as block:
         if tiling.cached_tiles == 1:
             pairs = ((t, c) for t in each_tile(*block) for c in _column_blocks(b, tiling))
         else:
@@ -69,9 +75,11 @@ def _generator(gemm: Gemm) -> type[_Generator]:
 
 
 @contextmanager
-def _cache_blocks(b: KernelBuilder, tiling: Tiling) -> Iterator[tuple[Bounds, Bounds]]:
+def _cache_blocks(
+    b: KernelBuilder, tiling: Tiling, needed: NeededTiles
+) -> Iterator[tuple[Bounds, Bounds]]:
     """A loop over parts of the input that fit the cache. Gives the rows and the tiles of each."""
-    rows, tiles = (ZERO, ZERO + tiling.rows), (ZERO, ZERO + tiling.tiles)
+    rows, tiles = (ZERO, needed.rows), (ZERO, needed.tiles)
     if not 1 < tiling.cached_tiles < tiling.rows * tiling.tiles:
         yield rows, tiles
     elif tiling.rows > 1:

@@ -3,19 +3,25 @@
 from math import prod
 
 from rushlight.c.index.expression import Apply, Reduction, walk
+from rushlight.c.kernels.elements import limit_of
 from rushlight.c.kernels.gemm import build_gemm
 from rushlight.c.kernels.kernel_builder import KernelBuilder
+from rushlight.c.kernels.packing import build_repack
 from rushlight.c.kernels.pointwise import build_assertion, build_scan, build_stores
 from rushlight.c.kernels.routines import build_attention, build_sort
-from rushlight.c.schedule.steps import Assertion, Attend, Compute, Sort
+from rushlight.c.schedule.steps import Assertion, Attend, Compute, Repack, Sort
 from rushlight.targets import Target
 
-Generated = Compute | Assertion | Attend | Sort
+Generated = Compute | Assertion | Attend | Sort | Repack
 
 
 def build_kernel(work: Generated, target: Target) -> KernelBuilder:
     b = KernelBuilder(target)
+    for variable, stop in () if isinstance(work, Sort | Repack) else work.limits:
+        b.limits[variable] = limit_of(b, stop, variable.stop)
     match work:
+        case Repack():
+            build_repack(b, work)
         case Assertion():
             build_assertion(b, work)
         case Attend():
@@ -34,7 +40,7 @@ def build_kernel(work: Generated, target: Target) -> KernelBuilder:
 def family_of(work: Generated) -> str:
     """The word for what a kernel does, which starts its name."""
     if not isinstance(work, Compute):
-        return {Assertion: "check", Attend: "attention", Sort: "sort"}[type(work)]
+        return {Assertion: "check", Attend: "attention", Sort: "sort", Repack: "repack"}[type(work)]
     if work.gemms:
         geometry = work.gemms[0].geometry
         if geometry.depthwise:

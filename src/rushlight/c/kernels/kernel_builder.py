@@ -24,6 +24,8 @@ class KernelBuilder:
         self.headers: set[str] = set()
         self.computed = ChainMap[Hashable, Local]()
         """The expressions that a local in scope already holds, for CSE."""
+        self.limits: dict[Variable, Index] = {}
+        """Where the loop over a variable may stop, at or before the end of its range."""
         self._numbers = count(_FIRST_NUMBER)
 
     def emit(self, *statements: Statement) -> None:
@@ -60,6 +62,11 @@ class KernelBuilder:
         outer, self.body, self.computed = self.body, [], self.computed.new_child()
         yield self.body
         self.body, self.computed = outer, self.computed.parents
+
+    def at_most(self, index: Index, most: int) -> Index:
+        if index.bounds[1] <= most:
+            return index
+        return self.bind(call("idx_minimum", index, most), min(index.bounds[0], most), most + 1)
 
     # ---- Loops ----
 

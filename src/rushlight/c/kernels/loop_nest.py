@@ -55,20 +55,25 @@ def nest(
         for start, stop in pairwise([whole.start, *_cuts(whole, nodes), whole.stop]):
             variable = whole if stop - start == whole.extent else b.variable(start, stop)
             part = nodes if variable is whole else _substituted(nodes, {whole: variable.index})
+            limit = b.limits.get(whole, ZERO + whole.stop)
             if inner or width == 1 or variable.extent == 1 or not vectorises(part, variable):
-                with loop(variable, 1, (ZERO + start, ZERO + stop)):
+                with loop(variable, 1, (ZERO + start, _until(b, limit, stop))):
                     yield from loops(inner, part)
                 continue
             tail = stop - variable.extent % width
             for first, last in ((start, tail), (tail, stop)):
                 if first < last:
-                    with loop(variable, width, (ZERO + first, ZERO + last)):
+                    with loop(variable, width, (ZERO + first, _until(b, limit, last))):
                         yield part, Lanes(variable, min(last - first, width))
 
     nodes = _substituted(nodes, {v: v.index for v in variables if v.extent == 1})
     variables, nodes = _merged(b, *_split(b, [v for v in variables if v.extent != 1], nodes))
     if all(variable.extent for variable in variables):
         yield from loops(variables, nodes)
+
+
+def _until(b: KernelBuilder, limit: Index, stop: int) -> Index:
+    return b.at_most(limit, stop) if limit.terms else ZERO + min(limit.offset, stop)
 
 
 def _substituted(nodes: Sequence[Node], replacements: dict[Variable, Index]) -> Nodes:
@@ -100,6 +105,8 @@ def _split(
             if not rest and 1 < size < atom.extent and not atom.extent % size:
                 outer, inner = b.variable(0, atom.extent // size), b.variable(0, size)
                 at = variables.index(atom)
+                if atom in b.limits:
+                    b.limits[outer] = (b.limits[atom] + size - 1) // size
                 nodes = _substituted(nodes, {atom: outer.index * size + inner.index})
                 return _split(b, [*variables[:at], outer, inner, *variables[at + 1 :]], nodes)
     return variables, nodes
@@ -111,8 +118,11 @@ def _merged(
     """One loop in place of two that walk through every tensor as one would."""
     factors = [dict(node.terms) for node in walk(*nodes) if isinstance(node, Index)]
     for at, (outer, inner) in enumerate(pairwise(variables)):
-        if all(each.get(outer, 0) == each.get(inner, 0) * inner.extent for each in factors):
+        walks_on = (each.get(outer, 0) == each.get(inner, 0) * inner.extent for each in factors)
+        if inner not in b.limits and all(walks_on):
             both = b.variable(0, outer.extent * inner.extent)
+            if outer in b.limits:
+                b.limits[both] = b.limits[outer] * inner.extent
             nodes = _substituted(nodes, {outer: ZERO, inner: both.index})
             return _merged(b, [*variables[:at], both, *variables[at + 2 :]], nodes)
     return variables, nodes

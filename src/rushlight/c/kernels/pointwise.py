@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
-from rushlight.c.index.expression import Apply, Index, Load, Variable
+from rushlight.c.index.expression import ZERO, Apply, Index, Load, Variable
 from rushlight.c.kernels.accumulators import combine, identity, splat
 from rushlight.c.kernels.elements import lower_element, resolved, scalar
 from rushlight.c.kernels.kernel_builder import Bounds, KernelBuilder
@@ -23,15 +23,18 @@ _SCAN_BLOCK = 64
 def build_stores(b: KernelBuilder, work: Compute) -> None:
     def vectorises(nodes: Nodes, variable: Variable) -> bool:
         has_vectors = work.output.dtype in (FLOAT32, *INTEGER_TYPES)
+        has_vectors &= variable not in nodes[2].variables
         if work.output.dtype != FLOAT32 and gathers_few(nodes[1], variable, b.target.lanes):
             return False
         return (
             has_vectors and nodes[0].stride(variable) == 1 and vectorising_pays(nodes[1], variable)
         )
 
-    nodes, loop = (work.position, work.element), partial(b.loop, parallel=not work.ordered)
-    for (position, element), lanes in nest(b, work.variables, nodes, loop, vectorises):
-        _store(b, work.output, position, lower_element(b, element, lanes), lanes)
+    beyond = work.exact.index - b.limits[work.exact] if work.exact else ZERO - 1
+    nodes, loop = (work.position, work.element, beyond), partial(b.loop, parallel=not work.ordered)
+    for (position, element, beyond), lanes in nest(b, work.variables, nodes, loop, vectorises):
+        with b.when(beyond):
+            _store(b, work.output, position, lower_element(b, element, lanes), lanes)
 
 
 def _store(b: KernelBuilder, to: Value, position: Index, x: Argument, lanes: Lanes | None) -> None:

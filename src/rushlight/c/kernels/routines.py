@@ -1,10 +1,10 @@
 """Kernels that are loops around a routine from a header: attention and sorting."""
 
 import math
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 
-from rushlight.c.index.expression import ZERO, Index, Literal, Load, flatten, literal
+from rushlight.c.index.expression import ZERO, Index, Literal, Load, Variable, flatten, literal
 from rushlight.c.kernels.elements import address
 from rushlight.c.kernels.kernel_builder import KernelBuilder
 from rushlight.c.kernels.loop_ir import Address, Argument, Form, Local, call
@@ -35,20 +35,28 @@ def build_attention(b: KernelBuilder, work: Attend) -> None:
 
 
 def _attend_one_by_one(b: KernelBuilder, work: Attend) -> None:
-    pending = [b.variable(0, size) for size in work.output.shape[:3]]
+    pending = list(work.query.variables[:3])
     at = tuple(variable.index for variable in pending)
     mask = work.mask.at(*at, ZERO)
     with ExitStack() as stack:
         while not mask.variables.isdisjoint(pending):  # the mask's row is scanned outside the rest
-            stack.enter_context(b.loop(pending.pop(0), parallel=True))
+            stack.enter_context(_each(b, pending.pop(0)))
         seen = _mask_row(b, work, at)
         for variable in pending:
-            stack.enter_context(b.loop(variable, parallel=True))
+            stack.enter_context(_each(b, variable))
         codes: list[Argument] = [
             *map(int, _are_codes(work)),
             literal(work.kind.zero_point, FLOAT32),
         ]
         b.emit(call("attend", *_rows(b, work, at), *_slots(b, work, at, seen), *codes))
+
+
+def _each(b: KernelBuilder, variable: Variable) -> AbstractContextManager[Index]:
+    return b.loop(variable, 1, (ZERO, _stop(b, variable)), parallel=True)
+
+
+def _stop(b: KernelBuilder, variable: Variable) -> Index:
+    return b.limits.get(variable, ZERO + variable.stop)
 
 
 def _are_codes(work: Attend) -> tuple[bool, bool]:
@@ -57,7 +65,7 @@ def _are_codes(work: Attend) -> tuple[bool, bool]:
 
 def _attend_in_groups(b: KernelBuilder, work: Attend) -> None:
     b.headers.add("rushlight_attention_group.h")
-    batches, heads, queries, width = work.output.shape
+    (*_, queries, width), (batches, heads, rows_, _) = work.output.shape, work.query.variables
     slots, depth = (variable.extent for variable in work.keys.variables[2:])
     lanes, most = b.target.lanes, 2 if b.target.lanes < 16 else 4
     per_call = -(-queries // -(-queries // _GROUP_QUERIES))
@@ -65,9 +73,9 @@ def _attend_in_groups(b: KernelBuilder, work: Attend) -> None:
     per_call = round_up(per_call, lanes)
     room = b.array("room", FLOAT32, round_up(per_call, most * lanes) * (depth + width))
     with (
-        b.each(batches, parallel=True) as batch,
-        b.each(heads, parallel=True) as head,
-        b.blocks((ZERO, ZERO + queries), per_call, parallel=True) as (first, stop),
+        _each(b, batches) as batch,
+        _each(b, heads) as head,
+        b.blocks((ZERO, _stop(b, rows_)), per_call, parallel=True) as (first, stop),
     ):
         at = batch, head, first
         rows = *_rows(b, work, at), work.query.stride(2), stop - first

@@ -79,6 +79,8 @@ _Chain = tuple[Sequence[_Layer], Sequence[_Band]]
 
 
 def run_depth_first(program: Program, cache_bytes: int) -> Program:
+    if any(isinstance(each.kind, kinds.Unpack) for each in program.walk()):
+        return program  # every band would run, whatever the actual size
     users = users_in(program)
     layers = (_layer(each, users) for each in program.walk() if _has_rows(each))
     following = {layer.input: layer for layer in layers if len(users.get(layer.input, ())) == 1}

@@ -66,13 +66,15 @@ def _nest_of(gemm: Value) -> Hashable:
 
 
 def _keeps_order(kind: kinds.Kind) -> bool:
-    return isinstance(kind, kinds.Reshape) or has_trait(kind, Trait.POINTWISE)
+    return isinstance(kind, kinds.Reshape | kinds.Truncate) or has_trait(kind, Trait.POINTWISE)
 
 
 def _is_view(value: Value) -> bool:
     if isinstance(value.kind, kinds.Elementwise):  # index arithmetic, as a ring's
         offsets = value.kind.function in ("add", "wrap") and value.operands[1].data is not None
         return offsets and value.dtype == INDEX
+    if isinstance(value.kind, kinds.Truncate):
+        return value.kind.fill is None
     return has_trait(value.kind, Trait.VIEW | Trait.GATHER | Trait.JOIN)
 
 
@@ -114,7 +116,9 @@ class _Fusion:
 
     def operation(self, operation: Operation) -> None:
         kind, operands = operation.kind, operation.operands
-        if isinstance(kind, kinds.If | kinds.While | kinds.Call | kinds.ArgSort):
+        if isinstance(
+            kind, kinds.If | kinds.While | kinds.Call | kinds.ArgSort | kinds.Pack | kinds.Unpack
+        ):
             self.store(*operands, *operation.results)
             return
         value = operation.result
@@ -129,7 +133,8 @@ class _Fusion:
                 self.add_demand(part, replace(own, kernel=(value, number)))
         elif has_trait(kind, Trait.UPDATE):
             self.store(operands[0])
-            in_any_order = not isinstance(kind, kinds.Scatter) or kind.unique
+            takes_all = not isinstance(operands[1].kind, kinds.Truncate)
+            in_any_order = not isinstance(kind, kinds.Scatter) or (kind.unique and takes_all)
             self.add_demand(operands[-1], own if in_any_order else replace(own, path=operation))
             for indices in operands[1:-1]:
                 self.add_demand(indices, replace(own, repeats=True))
@@ -161,7 +166,7 @@ class _Fusion:
             spread = kinds.Broadcast(value.shape)
             whole = {v for v in value.operands if not v.is_constant and v.kind != spread}
             return len(whole) < 2 or self.levels[value] == demand.level
-        return has_trait(value.kind, Trait.REDUCTION)
+        return has_trait(value.kind, Trait.REDUCTION) or isinstance(value.kind, kinds.Truncate)
 
     def try_add_gemm(self, kernel: Hashable, nest: Hashable) -> bool:
         """Adds a GEMM to the kernel, if one loop nest fits it and those already there."""
@@ -174,6 +179,9 @@ class _Fusion:
     def propagate(self, operation: Operation, demand: _Demand) -> None:
         kind = operation.kind
         for number, operand in enumerate(operation.operands):
+            if number and isinstance(kind, kinds.Truncate):
+                self.add_demand(operand, replace(demand, repeats=True))
+                continue
             if _keeps_order(kind):
                 self.add_demand(operand, demand)
                 continue

@@ -14,6 +14,7 @@ from rushlight.c.index.expression import (
     Expression,
     Index,
     Load,
+    Variable,
     as_index,
     flatten,
 )
@@ -28,6 +29,7 @@ from rushlight.c.index.operands import (
 from rushlight.c.passes.legalize_int8 import FilledConvolution
 from rushlight.c.schedule import steps
 from rushlight.c.schedule.fusion import stored_values, without_reshape
+from rushlight.c.schedule.limits import Limits, Needs
 from rushlight.c.schedule.scheduling import Task, schedule
 from rushlight.c.schedule.steps import Compute, Kernel, Move, Moves, Step
 from rushlight.c.weights.constant_pool import ConstantPool
@@ -61,6 +63,7 @@ class _StepBuilder:
     def __init__(self, body: Region, pool: ConstantPool) -> None:
         self.pool = pool
         self.stored = stored_values(body)
+        self.needs = Needs(body)
         self.used = body.users().keys()
         self.carries: dict[Value, Value] = {}
         """A loop's results are also the buffers for the parameters of both its regions."""
@@ -132,18 +135,30 @@ class _StepBuilder:
                 indexer = self.indexer()
                 variables = indexer.variables(operands[1].shape)
                 ok = indexer.element(operands[1], indices_of(variables))
-                made.append(Kernel(steps.Assertion(variables, ok, kind), origin))
+                limits = self.limits(indexer, variables, self.needs.filled(operands[1], True))
+                made.append(Kernel(steps.Assertion(variables, ok, kind, limits), origin))
                 if operation.result in self.used and operation.result.size:
                     made.append(self.whole(operation.result, operation.result, origin))
             case kinds.Attention():
                 query, keys, values, mask = attention_operands(operation, self.indexer())
-                attend = steps.Attend(operation.result, query, keys, values, mask, kind)
+                limits = self.limits(
+                    self.indexer(), query.variables, self.needs.of(operation.result)
+                )
+                attend = steps.Attend(operation.result, query, keys, values, mask, kind, limits)
                 made.append(Kernel(attend, origin))
             case kinds.ArgSort(axis, descending):
                 source, shape = self.buffer(operands[0], made, origin), operands[0].shape
                 lengths = shape[axis], prod(shape[axis + 1 :])
                 sort = steps.Sort(operation.result, source, *lengths, descending)
                 made.append(Kernel(sort, origin))
+            case kinds.Pack() | kinds.Unpack():
+                packs, (x, *counts) = isinstance(kind, kinds.Pack), operands
+                shape = x.shape if packs else operation.result.shape
+                lengths_ = tuple(self.indexer().element(count, ()) for count in counts)
+                source = self.buffer(x, made, origin)
+                made.append(
+                    Kernel(steps.Repack(operation.result, source, shape, lengths_, packs), origin)
+                )
             case kinds.Concat(axis):
                 start = 0
                 for part in operands:
@@ -201,7 +216,7 @@ class _StepBuilder:
         def place(indexer: Indexer, at: Indices) -> tuple[Index, Expression]:
             return flatten(at, value.shape), indexer.compute(value, at)
 
-        return self.store(output, value.shape, place, origin)
+        return self.store(output, value.shape, place, origin, self.needs.of(value))
 
     def window(
         self, operation: Operation, update: Value, kind: kinds.UpdateSlice | kinds.Scatter
@@ -215,6 +230,7 @@ class _StepBuilder:
                 at = with_index(at, axis, at[axis] * kind.step + kind.start)
                 return flatten(at, output.shape), element
             indices = operation.operands[1]
+            indices = indices.operands[0] if taken and indices not in self.stored else indices
             chosen = as_index(indexer.element(indices, at[axis : axis + indices.rank]))
             position = flatten((*at[:axis], chosen, *at[axis + indices.rank :]), output.shape)
             if kind.combine:
@@ -223,7 +239,13 @@ class _StepBuilder:
             return position, element
 
         ordered = isinstance(kind, kinds.Scatter) and not kind.unique
-        kernel = self.store(output, update.shape, place, operation.origin, ordered)
+        taken = (
+            self.needs.filled(operation.operands[1], -1) if isinstance(kind, kinds.Scatter) else {}
+        )
+        needed = {**self.needs.of(update), **{axis: size for size in taken.values()}}
+        kernel = self.store(output, update.shape, place, operation.origin, needed, ordered)
+        if taken and isinstance(work := kernel.work, Compute):
+            kernel = replace(kernel, work=replace(work, exact=work.variables[axis]))
         return replace(kernel, preserved=(output,))
 
     def cumulate(self, operation: Operation, kind: kinds.Cumulate) -> Kernel:
@@ -233,16 +255,37 @@ class _StepBuilder:
         order = (*(variable for variable in variables if variable is not along), along)
         element = indexer.element(operation.operands[0], at)
         store = Compute(output, order, flatten(at, output.shape), element, scan=kind.function)
-        return Kernel(store, operation.origin)
+        limits = self.limits(indexer, variables, self.needs.of(output))
+        return Kernel(replace(store, limits=limits), operation.origin)
+
+    def limits(
+        self, indexer: Indexer, variables: Sequence[Variable], needed: Limits
+    ) -> steps.Limits:
+        """For these variables by axis, and for those of the reductions that the indexer has met."""
+        found = {variables[axis]: size for axis, size in needed.items()}
+        for variable, (x, axis, identity) in indexer.reduced.items():
+            found |= {
+                variable: size for at, size in self.needs.filled(x, identity).items() if at == axis
+            }
+        return tuple((variable, self.needs.expression(size)) for variable, size in found.items())
 
     def store(
-        self, output: Value, shape: Shape, place: Placing, origin: Origin, ordered: bool = False
+        self,
+        output: Value,
+        shape: Shape,
+        place: Placing,
+        origin: Origin,
+        needed: Limits,
+        ordered: bool = False,
     ) -> Kernel:
         indexer = self.indexer()
         variables = indexer.variables(shape)
         position, element = place(indexer, indices_of(variables))
         if not indexer.gemms:
-            return Kernel(Compute(output, variables, position, element, ordered=ordered), origin)
+            limits = self.limits(indexer, variables, needed)
+            return Kernel(
+                Compute(output, variables, position, element, (), ordered, limits=limits), origin
+            )
         # The GEMMs decide the loops. They hold their elements in the order in which we store.
         first = indexer.gemms[0]
         assert first.operation is not None
@@ -250,7 +293,15 @@ class _StepBuilder:
         variables = indexer.variables(tiled)
         position, element = place(indexer, reindex(indices_of(variables), tiled, shape))
         gemms = tuple(self.gemm(value, indexer) for value in list(indexer.gemms))
-        return Kernel(Compute(output, variables, position, element, gemms), first.operation.origin)
+        pixel_limits = []
+        for axis, size in needed.items():
+            pixels, rest = divmod(prod(shape[axis + 1 :]), prod(tiled[3:]))
+            if not rest:
+                pixel_limits.append((pixels * shape[axis], self.needs.expression(pixels * size)))
+        work = Compute(
+            output, variables, position, element, gemms, limits=self.limits(indexer, (), {})
+        )
+        return Kernel(replace(work, pixel_limits=tuple(pixel_limits)), first.operation.origin)
 
     def gemm(self, value: Value, indexer: Indexer) -> steps.Gemm:
         weights, x = value.operands[1], input_of(value, indexer)

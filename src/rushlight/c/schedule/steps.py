@@ -13,7 +13,7 @@ from rushlight.c.weights.prepacking import Panels
 from rushlight.errors import Origin
 from rushlight.ir import kinds
 from rushlight.ir.program import Value
-from rushlight.ir.types import Scalar
+from rushlight.ir.types import Scalar, Shape
 from rushlight.targets.microkernels import Microkernel
 
 
@@ -40,6 +40,10 @@ class Gemm:
         return batch if self.weights.matrices > 1 else ZERO
 
 
+Limits = tuple[tuple[Variable, Expression], ...]
+"""Loop variables, each with a value from which on its trips may be left out."""
+
+
 @dataclass(frozen=True)
 class Compute:
     """Sets `output[position] = element` for every value of the loop variables.
@@ -56,6 +60,11 @@ class Compute:
     """Whether a position may come twice, so that the order of the stores matters."""
     scan: str | None = None
     """With a function, what is stored is its running result along the last variable."""
+    limits: Limits = ()
+    exact: Variable | None = None
+    """A variable whose trips must stop at its limit."""
+    pixel_limits: tuple[tuple[int, Expression], ...] = ()
+    """With GEMMs: of each so many pixels in a row in memory, how many are needed."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,7 @@ class Assertion:
     variables: tuple[Variable, ...]
     element: Expression
     guard: kinds.Guard
+    limits: Limits = ()
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,19 @@ class Attend:
     values: OperandView
     mask: OperandView
     kind: kinds.Attention
+    limits: Limits = ()
+    """On the query's variables."""
+
+
+@dataclass(frozen=True)
+class Repack:
+    """Copies the corner of a tensor of `shape` into one piece if it `packs`, or else back."""
+
+    output: Value
+    source: Value
+    shape: Shape
+    lengths: tuple[Expression, ...]
+    packs: bool
 
 
 @dataclass(frozen=True)
@@ -100,7 +123,7 @@ class ExternalCall:
     partition: int | None = None
 
 
-Work = Compute | Assertion | Attend | Sort | ExternalCall
+Work = Compute | Assertion | Attend | Sort | Repack | ExternalCall
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +155,8 @@ class Kernel:
         match work := self.work:
             case Sort():
                 return [work.source]
+            case Repack():
+                return [work.source, *map(source_of, _loads(*work.lengths))]
             case ExternalCall():
                 given = (value for value in work.arguments if isinstance(value, Value))
                 return [v for v in given if v.size and v.data is None and v not in work.written]
@@ -144,7 +169,8 @@ class Kernel:
                     each for p in work.gemms for each in (p.input, p.weights, *p.companions)
                 )
                 roots = [view.element for view in operands if isinstance(view, OperandView)]
-        return [source_of(load) for load in _loads(*roots)]
+                roots += (stop for _, stop in work.pixel_limits)
+        return [source_of(load) for load in _loads(*roots, *(stop for _, stop in work.limits))]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from rushlight.capture.heap.snapshots import Heap, Snapshot, dotted
 from rushlight.errors import RushlightError
+from rushlight.graph.dimensions import Axes
 from rushlight.graph.torch_internals import FakeTensorMode
 
 
@@ -25,6 +26,10 @@ class Entry:
     kwargs: dict[str, Any]
     shares_by_name: bool = False
     """Whether a buffer is the same state as another method's buffer of that name."""
+    axes: Axes = field(default_factory=dict)
+    """Those of the arguments' axes that vary."""
+    traced_inputs: list[Any] = field(default_factory=list)
+    """As its first trace had them, whose symbols all later ones share."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self.function, GraphModule):  # whose nodes know their lines already

@@ -2,13 +2,12 @@
 
 import dis
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from rushlight.capture import refusals
 from rushlight.capture.containers import GENERATORS
@@ -31,7 +30,7 @@ from rushlight.capture.tracing.call_tracer import CallTracer, CounterMisused, Mo
 from rushlight.capture.tracing.traces import Trace
 from rushlight.errors import RushlightError, describe, refusal
 from rushlight.graph.origins import origin_of
-from rushlight.graph.torch_internals import FakeTensorMode, pytree
+from rushlight.graph.torch_internals import FakeTensorMode, expression_of, pytree
 
 MOST_PHASES = 32
 _FEWEST_PHASES = 6
@@ -290,16 +289,22 @@ def _is_raised_by_model(error: Exception) -> bool:
     return is_raise and is_model_file(code.co_filename)
 
 
+def _symbols(shapes: Iterable[Sequence[Any]]) -> set[Any]:
+    sizes = (size for shape in shapes for size in shape if isinstance(size, torch.SymInt))
+    return {symbol for size in sizes for symbol in expression_of(size).free_symbols}
+
+
 def _varying_shape(trace: Trace) -> Node | None:
     """A node whose shape depends on a counter, or a tensor left in the heap with no fixed shape."""
     counted = {node for node, path in trace.reads.items() if trace.slots[path].is_number}
     kept = {node for node in trace.following.values() if isinstance(node, Node)}
+    given = _symbols(getattr(node.meta.get("val"), "shape", ()) for node in trace.inputs)
     for node in trace.program.graph.nodes:
         if not counted.isdisjoint(node.all_input_nodes):
             counted.add(node)
         if node in counted or node in kept:
             values = pytree.tree_leaves(node.meta.get("val"))
             shapes = (value.shape for value in values if isinstance(value, torch.Tensor))
-            if not all(map(is_concrete_int, (size for shape in shapes for size in shape))):
+            if not _symbols(shapes) <= (set() if node in kept else given):
                 return node  # type: ignore[no-any-return]
     return None

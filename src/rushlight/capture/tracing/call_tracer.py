@@ -25,8 +25,10 @@ from rushlight.capture.tracing.interception import Interceptor, Undecided
 from rushlight.capture.tracing.traces import HeapChanges, HeapSlot, Trace, read_trace
 from rushlight.errors import Origin
 from rushlight.graph import torch_internals
+from rushlight.graph.dimensions import shapes_for_export
 from rushlight.graph.operators import is_random
 from rushlight.graph.origins import origin_of, running_model_frames
+from rushlight.graph.signature import user_inputs
 from rushlight.graph.torch_internals import (
     FakeTensorMode,
     extending_stack_traces,
@@ -99,7 +101,14 @@ class CallTracer:
             torch.inference_mode(any(each.is_inference() for each in examples.values())),
             torch.no_grad(),
         ):
-            exported = torch_internals.export_in(self.mode, holder, entry.args, entry.kwargs)
+            shapes = shapes_for_export((entry.args, entry.kwargs), entry.axes)
+            exported = torch_internals.export_in(
+                self.mode, holder, entry.args, entry.kwargs, shapes
+            )
+        entry.traced_inputs.extend([] if entry.traced_inputs else user_inputs(exported))
+        for number, axis in entry.axes:
+            nodes = user_inputs(exported)[number], entry.traced_inputs[number]
+            torch_internals.identify(*(node.meta["val"].shape[axis] for node in nodes))
         former = former_names(exported, names, self.snapshot)
         trace = read_trace(exported, names, self.model, self.slots, self._changes)
         if self._is_reseeded and (draw := next(filter(is_random, trace.program.graph.nodes), None)):

@@ -13,6 +13,7 @@ from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.kinds import Window
 from rushlight.ir.program import Value
+from rushlight.ir.sizes import at_bounds
 from rushlight.ir.types import FLOAT32, Shape, resized
 
 Numbers = Sequence[int]
@@ -99,7 +100,7 @@ def _transposed(
         taps, dilation = weight.shape[axis], window.dilation if stride == 1 else 1
         reach = (taps - 1) * dilation
         skipped = min(window.before // stride, reach)
-        after = max((window.before + length - 1) // stride + 1 - x.shape[1 + number], 0)
+        (after,) = at_bounds([(window.before + length - 1) // stride + 1 - x.shape[1 + number]])
         inner.append(Window(taps, 1, dilation, reach - skipped, after))
         starts.append(window.before - skipped * stride)
     weight = b.transpose(weight, (*range(3, weight.rank, 2), 1, 0, *range(4, weight.rank, 2), 2))

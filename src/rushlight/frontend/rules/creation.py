@@ -34,12 +34,12 @@ def _new_full(b: Builder, out: Expected, like: Value, shape: Any, value: Operand
 
 
 @rule("zeros_like", "new_zeros", "zero", "empty", "empty_like", "empty_strided", "empty_permuted")
-@rule("new_empty", "new_empty_strided", "dim_order_ops._empty_dim_order")
+@rule("zeros", "new_empty", "new_empty_strided", "dim_order_ops._empty_dim_order")
 def _zeros(b: Builder, out: Expected, *_: Any) -> Value:
     return _filled(b, out, 0)
 
 
-@rule("ones_like", "new_ones")
+@rule("ones", "ones_like", "new_ones")
 def _ones(b: Builder, out: Expected, *_: Any) -> Value:
     return _filled(b, out, 1)
 
@@ -50,6 +50,9 @@ def _arange(b: Builder, out: Expected, start: Operand, end: Operand, step: Opera
         "multiply", b.cast(b.arange(out.shape[0]), out.dtype), as_value(b, step, out.dtype)
     )
     return b.apply("add", as_value(b, start, out.dtype), steps)
+
+
+rule("arange.default")(lambda b, out, end: _arange(b, out, 0, end))
 
 
 @rule("alias", "clone", "contiguous", "detach", "lift_fresh", "lift_fresh_copy", "positive")
@@ -95,8 +98,8 @@ def _size(b: Builder, out: Expected, x: Value) -> int:
     return x.size
 
 
-rule("sym_stride.int")(lambda b, out, x, axis: int(out.source.stride(axis)))
-rule("sym_storage_offset")(lambda b, out, x: int(out.source.storage_offset()))
+rule("sym_stride.int")(lambda b, out, x, axis: out.sizes.size(out.source.stride(axis)))
+rule("sym_storage_offset")(lambda b, out, x: out.sizes.size(out.source.storage_offset()))
 rule("sym_is_contiguous")(lambda b, out, x, form: out.source.is_contiguous())
 
 

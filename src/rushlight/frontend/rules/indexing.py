@@ -5,8 +5,6 @@ from functools import partial
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from rushlight.frontend.rules.arithmetic import floor_divide, multiply
 from rushlight.frontend.rules.table import (
     Expected,
@@ -17,13 +15,13 @@ from rushlight.frontend.rules.table import (
     ranked,
     rule,
 )
-from rushlight.frontend.sizes import shape_depends_on_data
 from rushlight.frontend.tensors import Unsupported
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.elementwise import identity_of
 from rushlight.ir.kinds import Combiner
 from rushlight.ir.program import Value
+from rushlight.ir.sizes import at_bounds, broadcast_shapes, varies
 from rushlight.ir.types import (
     BOOL,
     FLOAT32,
@@ -158,7 +156,7 @@ def _flat_places(b: Builder, shape: Shape, axis: int, places: Value) -> Value:
     result = b.apply("multiply", places, strides[axis])
     for other, length in enumerate(places.shape):
         if other != axis % len(shape):
-            offsets = b.constant(np.arange(length) * strides[other], INDEX)
+            offsets = b.apply("multiply", b.arange(length), strides[other])
             result = b.apply("add", result, along(b, offsets, other, len(shape)))
     return result
 
@@ -220,8 +218,34 @@ def _is_mask(index: Value | None) -> bool:
     return index is not None and index.dtype in (BOOL, UINT8)
 
 
+def true_places(b: Builder, out: Expected, mask: Value) -> list[Value]:
+    """For each axis, the coordinates of the true elements in order."""
+    if mask.data is not None:
+        return [b.constant(coordinate, INDEX) for coordinate in mask.data.nonzero()]
+    ones = b.cast(flat(b, b.cast(mask, BOOL)), INDEX)
+    (most,) = at_bounds([mask.size])
+    count = out.sizes.declared(b.reduce("add", ones, [0]), 0, most)
+    ranks = b.emit(kinds.Cumulate("add", 0), ones)  # each false element goes to the spare rank 0
+    slots = b.apply("multiply", ranks, ones)
+    found = b.scatter(b.full((most + 1,), 0, INDEX), 0, slots, b.arange(mask.size))
+    places = b.slice(found, 0, 1, count)
+    if mask.rank == 1:
+        return [places]
+    pairs = zip(strides_of(mask.shape), mask.shape, strict=True)
+    return [b.apply("fmod", b.apply("quotient", places, step), length) for step, length in pairs]
+
+
+@rule("nonzero")
+def _nonzero(b: Builder, out: Expected, x: Value) -> Value:
+    columns = [b.reshape(each, (each.size, 1)) for each in true_places(b, out, ranked(b, x))]
+    return b.slice(b.concat(columns, 1), 1, 0, x.rank)
+
+
+rule("nonzero_numpy", "where.default")(lambda b, out, x: true_places(b, out, ranked(b, x)))
+
+
 def _subscript(
-    b: Builder, x: Value, indices: Indices
+    b: Builder, out: Expected, x: Value, indices: Indices
 ) -> tuple[Value, int, Value, Callable[[Value], Value]]:
     """Merges the indexed axes into one.
 
@@ -231,10 +255,10 @@ def _subscript(
     for index in indices:
         if index is None or not _is_mask(index):
             expanded.append(index)
-        elif index.data is None or not index.rank:
-            raise shape_depends_on_data()
+        elif not index.rank:
+            raise Unsupported("takes a single bool as a mask", "Choose with torch.where.")
         else:
-            expanded += [b.constant(coordinate, INT64) for coordinate in index.data.nonzero()]
+            expanded += true_places(b, out, index)
     by_axis = {axis: index for axis, index in enumerate(expanded) if index is not None}
     axes = list(by_axis)
     places = b.constant(0, INDEX)
@@ -253,7 +277,7 @@ def _subscript(
 
 @rule("index.Tensor", "_unsafe_index")
 def _index(b: Builder, out: Expected, x: Value, indices: Indices) -> Value:
-    merged, axis, places, _ = _subscript(b, x, indices)
+    merged, axis, places, _ = _subscript(b, out, x, indices)
     return b.gather(merged, axis, places)
 
 
@@ -262,11 +286,9 @@ def _index_put(
     b: Builder, out: Expected, x: Value, indices: Indices, update: Value, adds: bool
 ) -> Value:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if any(_is_mask(index) and (index.data is None or not index.rank) for _, index in given):
-        if len(given) > 1:
-            raise Unsupported("mixes a mask with other indices", "Choose with torch.where.")
+    if len(given) == 1 and _is_mask(mask := given[0][1]) and (mask.data is None or not mask.rank):
         return _put_under_mask(b, x, *given[0], b.cast(update, x.dtype), adds)
-    merged, axis, places, restore = _subscript(b, x, indices)
+    merged, axis, places, restore = _subscript(b, out, x, indices)
     return restore(scatter_with(b, merged, axis, places, update, "add" if adds else None))
 
 
@@ -292,6 +314,8 @@ def _spread(b: Builder, rows: Value, axis: int, mask: Value) -> Value:
         return b.full(resized(rows.shape, axis, mask.size), 0, rows.dtype)
     counts = b.emit(kinds.Cumulate("add", 0), b.cast(mask, INDEX))
     places = b.apply("maximum", b.apply("subtract", counts, 1), 0)
+    if varies([rows.shape[axis]]):  # there may be none
+        rows = b.pad(rows, axis, 0, 1)
     return b.gather(rows, axis, checked_index(b, places, rows.shape[axis], "a mask's last place"))
 
 
@@ -305,6 +329,6 @@ def _masked_scatter(b: Builder, out: Expected, x: Value, mask: Value, source: Va
 
 @rule("masked_select")
 def _masked_select(b: Builder, out: Expected, x: Value, mask: Value) -> Value:
-    shape = np.broadcast_shapes(x.shape, mask.shape)
+    shape = broadcast_shapes(x.shape, mask.shape)
     x, mask = (flat(b, b.broadcast(value, shape)) for value in (x, mask))
     return _index(b, out, x, [mask])

@@ -10,8 +10,10 @@ import numpy as np
 from rushlight.frontend.rules.arithmetic import remainder
 from rushlight.frontend.rules.indexing import checked_index
 from rushlight.frontend.rules.table import Expected, Operand, as_value, ranked, rule
+from rushlight.graph.operators import name_of
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
+from rushlight.ir.sizes import bounds_of, larger, smaller
 from rushlight.ir.types import INDEX, INT64, Scalar, resized
 
 Offset = Value | int
@@ -131,19 +133,35 @@ def _roll(
 def _span(b: Builder, length: int, start: Offset | None, size: int, step: int) -> Offset:
     """Where a slice starts. For a start known only at run time, all of its checked indices."""
     if not isinstance(start, Value):
-        return slice(start, None).indices(length)[0]
+        at = start or 0
+        return larger(at + length, 0) if at < 0 else at
     wide = b.cast(start, INT64)
     first = b.apply("select", b.apply("less", wide, 0), b.apply("add", wide, length), wide)
     first = checked_index(b, first, length - (size - 1) * step, "the start of a slice")
-    return b.apply("add", first, b.constant(np.arange(size) * step, INDEX))
+    return b.apply("add", first, b.apply("multiply", b.arange(size), step))
+
+
+def _clipped(b: Builder, end: Offset | None, length: int, default: int) -> Value:
+    """One end of a slice, as Python finds it."""
+    at = as_value(b, default if end is None else end, INT64)
+    at = b.apply("select", b.apply("less", at, 0), b.apply("add", at, length), at)
+    return b.cast(b.apply("minimum", b.apply("maximum", at, 0), length), INDEX)
 
 
 @rule("slice")
 def _slice(
     b: Builder, out: Expected, x: Value, axis: int, start: Offset | None, end: Any, step: int = 1
 ) -> Value:
+    length = x.shape[axis]
+    if not out.sizes.is_bounded(out.traced) and name_of(out.node).startswith("aten::slice"):
+        first, stop = _clipped(b, start, length, 0), _clipped(b, end, length, length)
+        reach = b.apply("add", b.apply("maximum", b.apply("subtract", stop, first), 0), step - 1)
+        most = len(range(0, bounds_of(length)[1], step))
+        count = out.sizes.declared(b.apply("quotient", reach, step), 0, most)
+        steps = b.apply("multiply", b.arange(count), step)
+        return b.gather(x, axis, b.apply("add", first, steps))
     size = out.shape[axis]
-    span = _span(b, x.shape[axis], start, size, step)
+    span = _span(b, length, start, size, step)
     return (
         b.gather(x, axis, span) if isinstance(span, Value) else b.slice(x, axis, span, size, step)
     )
@@ -193,9 +211,9 @@ def pad_or_crop(
 ) -> Value:
     """Pads with a number. A negative amount crops."""
     length = x.shape[axis]
-    start, stop = min(max(-before, 0), length), max(length + min(after, 0), 0)
-    kept = b.slice(x, axis, start, max(stop - start, 0))
-    lead = min(max(before, 0), before + length + after)
+    start, stop = smaller(larger(-before, 0), length), larger(length + smaller(after, 0), 0)
+    kept = b.slice(x, axis, start, larger(stop - start, 0))
+    lead = smaller(larger(before, 0), before + length + after)
     return b.pad(kept, axis, lead, before + length + after - lead - kept.shape[axis], fill)
 
 

@@ -1,6 +1,7 @@
 """Pooling over fixed and adaptive windows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from math import prod
 from typing import Any, Literal
@@ -8,11 +9,13 @@ from typing import Any, Literal
 import numpy as np
 
 from rushlight.frontend.rules.indexing import take_along
+from rushlight.frontend.rules.reductions import mean
 from rushlight.frontend.rules.table import Expected, per_axis, rule
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.kinds import Window
 from rushlight.ir.program import Value
+from rushlight.ir.sizes import at_bounds, varies
 from rushlight.ir.types import FLOAT32, INDEX, Array, Shape
 
 Numbers = Sequence[int]
@@ -30,7 +33,7 @@ def _windows(
     axes = len(counts)
     given = (per_axis(numbers, axes) for numbers in (size, stride or size, dilation, padding))
     return [
-        Window(k, s, d, p, max((count - 1) * s + (k - 1) * d + 1 - length - p, 0))
+        Window(k, s, d, p, *at_bounds([(count - 1) * s + (k - 1) * d + 1 - length - p]))
         for length, count, k, s, d, p in zip(x.shape[-axes:], counts, *given, strict=True)
     ]
 
@@ -62,6 +65,8 @@ def _average(
     divisor: int | None = None,
 ) -> Value:
     windows = _windows(x, out.shape[-axes:], size, stride, padding)
+    if varies(x.shape[-axes:]) and not divisor:
+        return _varying_average(b, x, windows, counts_padding)
     counts = []
     for window, length in zip(windows, x.shape[-axes:], strict=True):
         taps, margin = _taps(window, length), window.before if counts_padding else 0
@@ -73,10 +78,26 @@ def _average(
     return b.move_axis(means, -1, 1)
 
 
+def _varying_average(
+    b: Builder, x: Value, windows: Sequence[Window], counts_padding: bool
+) -> Value:
+    """It counts the terms of each window by pooling ones."""
+    ones, counting = b.full((1, 1, *x.shape[-len(windows) :]), 1, x.dtype), []
+    for axis, window in enumerate(windows, start=2):
+        margin = window.before * counts_padding
+        ones = b.pad(ones, axis, margin, min(margin, window.after), 1)
+        counting.append(
+            replace(window, before=window.before - margin, after=max(window.after - margin, 0))
+        )
+    function = "divide" if x.dtype == FLOAT32 else "quotient"
+    means = b.apply(function, _pool(b, "add", x, windows), _pool(b, "add", ones, counting))
+    return b.move_axis(means, -1, 1)
+
+
 def _maximum(axes: int, b: Builder, out: Expected, x: Value, *geometry: Any) -> list[Value]:
     windows = _windows(x, out.shape[-axes:], *geometry[:4])
     largest = b.move_axis(_pool(b, "maximum", x, windows), -1, 1)
-    if not isinstance(out.node.meta["val"], list | tuple):
+    if not isinstance(out.node.meta["val"], list | tuple) or not _indices_are_read(out):
         return [largest]
     tables = []
     for window, length in zip(windows, x.shape[-axes:], strict=True):
@@ -85,6 +106,10 @@ def _maximum(axes: int, b: Builder, out: Expected, x: Value, *geometry: Any) -> 
         first = np.take_along_axis(taps, inside.argmax(1, keepdims=True), 1)
         tables.append(np.where(inside, taps, first.clip(0, length - 1)))
     return [largest, _maximum_with_indices(b, x, tables)[1]]
+
+
+def _indices_are_read(out: Expected) -> bool:
+    return any(user.args[1:] != (0,) for user in out.node.users)
 
 
 def _maximum_with_indices(b: Builder, x: Value, tables: Sequence[Array]) -> list[Value]:
@@ -111,11 +136,13 @@ def _adaptive_spans(length: int, count: int) -> tuple[Array, Array]:
 
 
 def _even_sizes(x: Value, counts: Shape) -> list[int] | None:
-    pairs = list(zip(x.shape[-len(counts) :], counts, strict=True))
+    pairs = list(zip(map(int, x.shape[-len(counts) :]), counts, strict=True))
     return None if any(n % count for n, count in pairs) else [n // count for n, count in pairs]
 
 
 def _adaptive_average(axes: int, b: Builder, out: Expected, x: Value, *_: Any) -> Value:
+    if varies(x.shape[-axes:]) and set(out.shape[-axes:]) == {1}:
+        return mean(b, x, range(-axes, 0))
     if sizes := _even_sizes(x, out.shape[-axes:]):
         return _average(axes, b, out, x, sizes, sizes, [0])
     for axis in range(x.rank - axes, x.rank):
@@ -128,6 +155,9 @@ def _adaptive_average(axes: int, b: Builder, out: Expected, x: Value, *_: Any) -
 
 
 def _adaptive_maximum(axes: int, b: Builder, out: Expected, x: Value, *_: Any) -> list[Value]:
+    if varies(x.shape[-axes:]) and set(out.shape[-axes:]) == {1}:
+        rows = b.reshape(x, (prod(x.shape[:-axes]), prod(x.shape[-axes:])))
+        return [b.reduce("maximum", rows, [1]), b.emit(kinds.ArgReduce("maximum", 1), rows)]
     if sizes := _even_sizes(x, out.shape[-axes:]):
         return _maximum(axes, b, out, x, sizes, sizes, [0])
     pairs = zip(x.shape[-axes:], out.shape[-axes:], strict=True)

@@ -13,6 +13,7 @@ from rushlight.frontend.tensors import Unsupported
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
+from rushlight.ir.sizes import at_bounds, broadcast_shapes
 from rushlight.ir.types import BOOL, FLOAT32, INT8, Array
 
 _LONGEST_INT8_SUM = 2**31 // 128**2
@@ -26,7 +27,7 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
         rows, columns = b.reshape(x, (*x.shape, 1)), b.reshape(y, (*y.shape[:-2], 1, *y.shape[-2:]))
         sums = b.reduce(combiner_for(x.dtype, "add"), multiply(b, rows, columns), [-2])
         return b.reshape(sums, (*sums.shape[:-2], sums.shape[-1]))
-    batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
     if isinstance(y.kind, kinds.Broadcast) and y.operands[0].shape[-2:] == y.shape[-2:]:
         y = y.operands[0]
     if math.prod(y.shape[:-2]) == 1:
@@ -104,7 +105,10 @@ def _attention(
         whole = b.broadcast(x, (*batch, count, rows, columns))
         return b.reshape(whole, (math.prod(batch), count, rows, columns))
 
-    seen = b.constant(_causal_mask(length, slots) if is_causal else True)
+    seen = b.constant(True)
+    if is_causal:
+        triangle = b.constant(_causal_mask(*at_bounds([length, slots])))
+        seen = b.slice(b.slice(triangle, 0, 0, length), 1, 0, slots)
     if mask:
         seen = (
             b.apply("and", mask, seen)

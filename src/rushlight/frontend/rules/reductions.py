@@ -14,6 +14,7 @@ from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.kinds import Combiner
 from rushlight.ir.program import Value
+from rushlight.ir.sizes import bounds_of
 from rushlight.ir.types import BOOL, FLOAT32, INDEX
 
 Axes = int | Sequence[int] | None
@@ -62,8 +63,8 @@ def centre_of(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     It averages the distances from an estimate, so a constant signal gives exactly itself. In a
     short row any element is near enough to the mean to be that estimate.
     """
-    estimate = x
-    if 0 < prod(x.shape[axis] for axis in axes) <= _LONGEST_SHORT_ROW:
+    estimate, (fewest, most) = x, bounds_of(prod(x.shape[axis] for axis in axes))
+    if fewest > 0 and most <= _LONGEST_SHORT_ROW:
         for axis in axes:
             estimate = b.slice(estimate, axis, 0, 1)
     else:

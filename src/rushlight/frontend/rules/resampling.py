@@ -18,6 +18,7 @@ from rushlight.frontend.tensors import Unsupported
 from rushlight.graph.operators import arguments_of, overload_of
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
+from rushlight.ir.sizes import varies
 from rushlight.ir.types import FLOAT32, INDEX, Array
 
 _WIDEST_FILTER = 6
@@ -34,6 +35,12 @@ def _interpolate(b: Builder, out: Expected, x: Value, *args: Any) -> Value:
     if x.dtype != FLOAT32 and "nearest" not in str(operator):
         raise Unsupported("is not supported on integers", "Convert its argument with float().")
     options = dict(zip(list(arguments_of(out.node))[1:], args, strict=True))
+    if "nearest" in str(operator) and varies(x.shape[2:]):
+        for axis, factor in enumerate(options.get("scale_factors") or [0.5], start=2):
+            if factor != int(factor):
+                return NotImplemented  # type: ignore[no-any-return]
+            x = stretch(b, x, axis, int(factor))
+        return x
     for axis in range(2, x.rank):
         kernel = _along_one_axis(operator, options, axis - 2, out.shape[2:])
         x = _resample(b, x, axis, *_measure(kernel, x.shape[axis], out.shape[axis]))

@@ -20,6 +20,7 @@ from rushlight.graph.torch_internals import pytree
 from rushlight.ir.builder import Builder
 from rushlight.ir.kinds import Combiner
 from rushlight.ir.program import Value
+from rushlight.ir.sizes import Size
 from rushlight.ir.types import BOOL, DType, Scalar, Shape
 
 Operand = Value | Scalar
@@ -83,8 +84,8 @@ def pointwise(*names: str) -> Callable[[AnyRule], AnyRule]:
 
 def as_value(b: Builder, x: Operand, dtype: DType) -> Value:
     """A tensor or a Python number in the given type. Integers wrap around, as in PyTorch."""
-    if isinstance(x, Value):
-        return b.cast(x, dtype)
+    if isinstance(x, Value | Size):
+        return b.cast(x, dtype) if isinstance(x, Value) else b.constant(x, dtype)
     with np.errstate(all="ignore"):
         return b.constant(np.asarray(x).astype(dtype))
 

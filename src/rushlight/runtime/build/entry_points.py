@@ -29,7 +29,9 @@ def entry_header(manifest: Manifest) -> bytes:
     with w.block("static inline int rl_call_frame(int method, void *const *frame)"):
         for number, signature in enumerate(manifest.signatures):
             slots = range(3 + len(signature.inputs) + len(signature.outputs))
-            call = f"{manifest.functions[number]}({', '.join(f'frame[{slot}]' for slot in slots)})"
+            sizes = range(3, 3 + len(signature.sizes))
+            given = (f"{'*(const int32_t *)' * (slot in sizes)}frame[{slot}]" for slot in slots)
+            call = f"{manifest.functions[number]}({', '.join(given)})"
             w.line(f"if (method == {number}) return {call};")
         w.line("return -1;")
     return w.text.encode()

@@ -73,7 +73,7 @@ class QemuRunner(Runner):
         for call, results in zip(calls, response.arguments, strict=False):
             for array, data, is_written in zip(call, results, written, strict=True):
                 if is_written:
-                    array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+                    array[...] = np.frombuffer(data, array.dtype, array.size).reshape(array.shape)
         state[...] = response.state
         if response.failure:
             raise response.failure
@@ -118,7 +118,9 @@ class QemuRunner(Runner):
                 "it, compile with the same options for the target host, which gives the same bits."
             )
         command = self._command(flags)
-        sizes = [array.nbytes for array in calls[0]] if calls else []
+        signature = self.bundle.manifest.signatures[method]
+        ports = () if method == _RESET else (*signature.inputs, *signature.outputs)
+        sizes = [port.type.nbytes for port in ports]
         with temporary_folder("the emulator's files") as folder:
             with (folder / "request").open("wb") as request:
                 self._write(request, method, state, sizes, calls)
@@ -137,7 +139,8 @@ class QemuRunner(Runner):
         file.write(np.array([*header, len(manifest.report.kernels), *sizes]).astype("<u4").data)
         file.writelines(chunks_of(weights))
         file.write(state.tobytes().ljust(_size_in_c(state.size), b"\0"))
-        file.writelines(array.tobytes() for call in calls for array in call[:inputs])
+        given = (pair for call in calls for pair in zip(call[:inputs], sizes, strict=False))
+        file.writelines(array.tobytes().ljust(size, b"\0") for array, size in given)
 
     def _read(self, file: BinaryIO, state_bytes: int, sizes: list[int], calls: int) -> _Response:
         arguments: list[list[bytes]] = []

@@ -1,0 +1,173 @@
+"""Which axes of a method's arguments vary, and the example calls that trace it.
+
+Export takes a varying size to be at least 2, and follows Python's branches accordingly. So a method
+is traced once more for each choice of its sizes that are 1. Those traces are its *variants*.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+
+from rushlight.errors import RushlightError
+from rushlight.graph.signature import user_inputs
+from rushlight.graph.torch_internals import linear_form, pytree, range_of, root_of
+
+AXES, VARIANT = "varying_axes", "variant"
+"""Keys of a captured graph module's `meta`. A variant is its method's name and its sizes of 1."""
+_MOST_ONES = 3
+_UNBOUNDED = 2**31
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An axis whose length is `factor * size + offset`, for a named size within bounds."""
+
+    name: str
+    low: int
+    high: int
+    factor: int = 1
+    offset: int = 0
+
+
+Axes = Mapping[tuple[int, int], Axis]
+"""By the number of a leaf of the arguments, and of its axis."""
+
+
+def axes_given(named: Mapping[str, Any], leaves: Sequence[Any], dynamic_shapes: Any) -> Axes:
+    """Reads `dynamic_shapes` as export does. `named` has the arguments by their parameters."""
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):
+        raise RushlightError("dynamic_shapes must be a tuple or a dict. Call its dynamic_shapes().")
+    specs = dynamic_shapes if isinstance(dynamic_shapes, Mapping) else None
+    if specs is None and isinstance(dynamic_shapes, tuple | list):
+        specs = dict(zip(named, dynamic_shapes, strict=False))
+    if specs is None or len(specs) != len(dynamic_shapes) or not specs.keys() <= named.keys():
+        raise RushlightError(
+            f"dynamic_shapes must be a tuple with an entry for each of {', '.join(named)}, or a "
+            "dict by those names, as in ({0: Dim('n', max=256)},)."
+        )
+    axes = {}
+    for name, spec in specs.items():
+        for label, tensor, axis, dim in _dims(name, named[name], spec):
+            number = next(n for n, leaf in enumerate(leaves) if leaf is tensor)
+            axes[number, axis] = found = _axis(label, axis, *root_of(dim))
+            size, rest = divmod(tensor.shape[axis] - found.offset, found.factor)
+            if rest or not found.low <= size <= found.high:
+                raise RushlightError(
+                    f"Axis {axis} of the example for `{label}` is {tensor.shape[axis]} long, which "
+                    f"does not fit its Dim, whose `{found.name}` is {found.low} to {found.high}."
+                )
+    if len({(a.name, a.low, a.high) for a in axes.values()}) > len({a.name for a in axes.values()}):
+        raise RushlightError("Two Dims have one name and different bounds. Rename one of them.")
+    return dict(sorted(axes.items()))
+
+
+def _dims(label: str, value: Any, spec: Any) -> Iterator[tuple[str, torch.Tensor, int, Any]]:
+    if spec is None:
+        return
+    is_nested = isinstance(spec, Mapping | tuple | list)
+    items = (spec.items() if isinstance(spec, Mapping) else enumerate(spec)) if is_nested else ()
+    parts = value.shape if isinstance(value, torch.Tensor) else value
+    keys = (
+        parts.keys()
+        if isinstance(parts, Mapping)
+        else range(-len(parts), len(parts))
+        if isinstance(parts, tuple | list)
+        else ()
+    )
+    for key, each in items if is_nested else [(None, spec)]:
+        if key not in keys:
+            raise RushlightError(
+                f"dynamic_shapes does not fit `{label}`. For a tensor, give a dict from an axis to "
+                "a Dim. To let a number vary, make it a tensor."
+            )
+        if not isinstance(value, torch.Tensor):
+            yield from _dims(f"{label}_{key}", value[key], each)
+        elif not isinstance(each, int | None) and each != Dim.STATIC:
+            yield label, value, int(key or 0) % value.ndim, each
+
+
+def _axis(label: str, axis: int, name: str | None, low: int, high: int | None, *form: int) -> Axis:
+    if high is None or high >= _UNBOUNDED:
+        raise RushlightError(
+            f"Axis {axis} of the input `{label}` varies without a bound, and memory is planned "
+            f"once.\nGive it one, as in Dim({name or 'n'!r}, max=256)."
+        )
+    name = name or re.sub(r"\W+", "_", f"{label}_dim{axis}")
+    return Axis(name, max(low, 1), high, *form)
+
+
+def axes_of(program: ExportedProgram) -> Axes:
+    """As the program was traced."""
+    return program.graph_module.meta.get(AXES) or axes_exported(program)
+
+
+def traced_axes(axes: Axes, ones: Sequence[str] = ()) -> Axes:
+    """Those that still vary where these sizes are 1, and no other is."""
+    kept = {at: each for at, each in axes.items() if each.name not in ones and each.high > 1}
+    return {at: replace(each, low=max(each.low, 2)) for at, each in kept.items()}
+
+
+def axes_exported(program: ExportedProgram) -> Axes:
+    """With the program's own bounds. Export keeps no names, so a size is named after an input."""
+    axes, names = {}, dict[Any, str]()
+    for number, node in enumerate(user_inputs(program)):
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymInt) and linear_form(value):
+            raise RushlightError(f"The integer input `{node.name}` is dynamic. Make it a tensor.")
+        for axis, length in enumerate(getattr(value, "shape", ())):
+            if form := isinstance(length, torch.SymInt) and linear_form(length):
+                symbol, *numbers = form
+                low, high = range_of(program, symbol)
+                axes[number, axis] = found = _axis(
+                    node.name, axis, names.get(symbol), low, high, *numbers
+                )
+                names[symbol] = found.name
+    return axes
+
+
+def choices_of_ones(axes: Axes) -> list[tuple[str, ...]]:
+    """The sizes that are 1 in each variant, with the most first."""
+    names = list(dict.fromkeys(each.name for each in axes.values() if each.low == 1 < each.high))
+    if len(names) > _MOST_ONES:
+        raise RushlightError(
+            f"The sizes {', '.join(names)} may each be 1, and each choice of them needs code of "
+            f"its own.\nWrite min=2 in the Dims of all but {_MOST_ONES}."
+        )
+    return [ones for count in range(len(names), 0, -1) for ones in combinations(names, count)]
+
+
+def example_for(arguments: Any, axes: Axes, ones: Sequence[str] = ()) -> Any:
+    """Arguments in which these sizes are 1, and no other is."""
+    leaves, nesting = pytree.tree_flatten(arguments)
+    for (number, axis), each in axes.items():
+        length = leaves[number].shape[axis]
+        size = (
+            1
+            if each.name in ones
+            else min(max((length - each.offset) // each.factor, 2), each.high)
+        )
+        places = torch.arange(size * each.factor + each.offset) % length
+        leaves[number] = leaves[number].index_select(axis, places)
+    return pytree.tree_unflatten(leaves, nesting)
+
+
+def shapes_for_export(arguments: Any, axes: Axes) -> Any:
+    if not axes:
+        return None
+    leaves, shapes, dims = (
+        pytree.tree_leaves(arguments),
+        torch.export.ShapesCollection(),
+        dict[str, Dim](),
+    )
+    for (number, axis), each in axes.items():
+        dim = dims.setdefault(
+            each.name, Dim(each.name, min=min(each.low, each.high - 1), max=each.high)
+        )
+        dim = dim * each.factor if each.factor != 1 else dim
+        shapes[leaves[number]][axis] = dim + each.offset if each.offset else dim
+    return shapes
