@@ -7,6 +7,7 @@ import numpy as np
 
 from rushlight.errors import Origin
 from rushlight.ir import kinds
+from rushlight.ir.kinds import Fault
 from rushlight.ir.types import Shape, TensorType
 
 TARGET = "tosa"
@@ -45,7 +46,7 @@ class Check:
     """One check in a TOSA file, whose failure the file's status output reports."""
 
     origin: Origin
-    fault: Literal["index", "division", "assertion"]
+    fault: Fault
     message: str
 
 

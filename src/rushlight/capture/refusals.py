@@ -129,6 +129,15 @@ def untraceable_counter(origin: Origin, path: str, reason: str) -> RushlightErro
     return RushlightError(f"{describe(origin, problem)}\n{reason}")
 
 
+def packed_sequence(origin: Origin) -> RushlightError:
+    return refusal(
+        origin,
+        "a packed sequence changes its batch size from step to step.",
+        "Run the layer on each sequence alone: n = lengths[i].item(), then torch._check(n >= 1), "
+        "torch._check(n <= x.shape[1]) and layer(x[i : i + 1, :n]).",
+    )
+
+
 def memoised_state(origin: Origin) -> RushlightError:
     return refusal(
         origin,

@@ -29,6 +29,7 @@ _Generator = FloatMicrokernel | WinogradMicrokernel | Int8Microkernel | GroupedM
 
 def build_gemm(b: KernelBuilder, work: Compute) -> None:
     geometry, tiling = work.gemms[0].geometry, choose_tiling(work.gemms, b.target)
+    tiling = replace(tiling, varies=bool(work.pixel_limits))
     microkernels = [_generator(gemm)(b, gemm, tiling) for gemm in work.gemms]
     needed = needed_tiles(b, work, tiling)
     with (

@@ -10,30 +10,23 @@ from rushlight.c.kernels.tiling import Tile
 from rushlight.c.schedule.steps import Gemm
 from rushlight.c.weights.prepacking import Panels
 
-CACHE_LINE = 64
+_CACHE_LINE = 64
 _FEWEST_BYTES = 64 * 1024
-
-
-def next_block(b: KernelBuilder, gemm: Gemm, tile: Tile) -> tuple[Address, int] | None:
-    """This tile's part of the next block, and how many bytes of it go with one row of weights."""
-    panels, tiling = gemm.weights, tile.tiling
-    if not b.target.is_large_core or not isinstance(panels, Panels) or tiling.cached_tiles == 1:
-        return None
-    data = panels.weight.data
-    if data.nbytes < _FEWEST_BYTES:
-        return None
-    matrix = gemm.matrix_number(tile.batch, tile.group) * panels.chunk_count
-    elements = -(-tiling.columns // min(tiling.cached_tiles, tiling.rows * tiling.tiles))
-    first = Address(Load(data.dtype, panels.weight, panels.start(matrix, tile.column)))
-    return first, elements
+_LIKELY_TILES = 4
+"""Where sizes vary, so many tiles fetch a whole block between them."""
 
 
 def prefetch_weights(b: KernelBuilder, gemm: Gemm, tile: Tile, row: Index, rows: int) -> None:
-    """Goes with the use of so many rows of the present block."""
-    if not (found := next_block(b, gemm, tile)):
+    """Goes with the use of so many rows of the present block. Each tile asks for its own share."""
+    panels, tiling = gemm.weights, tile.tiling
+    tiles = min(tiling.cached_tiles, tiling.rows * tiling.tiles)
+    if not b.target.is_large_core or not isinstance(panels, Panels) or tiles == 1:
         return
-    assert isinstance(gemm.weights, Panels)
-    (first, elements), depth, size = found, gemm.weights.depth, gemm.weights.weight.data.itemsize
-    ahead = ((tile.in_block * depth + row) * elements + tile.columns * depth) * size
-    for line in range(0, rows * elements * size, CACHE_LINE):
-        b.emit(call("prefetch", first, ahead + line))
+    if (data := panels.weight.data).nbytes < _FEWEST_BYTES:
+        return
+    matrix = gemm.matrix_number(tile.batch, tile.group)
+    first = Address(Load(data.dtype, panels.weight, panels.start(matrix, tile.column)))
+    share = -(-tiling.columns // (min(tiles, _LIKELY_TILES) if tiling.varies else tiles))
+    ahead = (tile.in_block * panels.depth + row) * share + tile.columns * panels.depth
+    for line in range(0, rows * share * data.itemsize, _CACHE_LINE):
+        b.emit(call("prefetch", first, ahead * data.itemsize + line))

@@ -61,6 +61,8 @@ class Tiling:
     """The columns of every tile but the last. With several tiles, it is a multiple of a panel."""
     cached_tiles: int
     """How many tiles go through all the columns before the next ones start."""
+    varies: bool = False
+    """Whether a call may need only some of its tiles."""
 
     @property
     def tiles(self) -> int:

@@ -40,8 +40,8 @@ class Needs:
         limits = self._limits.get(value, {}).items()
         return {axis: size for axis, size in limits if self._known_by(size) < made}
 
-    def filled(self, value: Value, fill: Scalar) -> Limits:
-        """The limits beyond which the value holds only this number."""
+    def filled(self, value: Value, fill: Scalar | None) -> Limits:
+        """The limits beyond which the value holds only this number, or is unspecified."""
         if isinstance(kind := value.kind, kinds.Transpose):
             inner = self.filled(value.operands[0], fill)
             return {kind.permutation.index(axis): size for axis, size in inner.items()}
@@ -82,6 +82,7 @@ class Needs:
             return {}
 
     def _need(self, value: Value, limits: Limits) -> None:
+        limits = {**limits, **self.filled(value, None)}
         known = self._limits.get(value, limits)
         both = ((axis, larger(known[axis], limits[axis])) for axis in known.keys() & limits.keys())
         self._limits[value] = {

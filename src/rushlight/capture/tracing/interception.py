@@ -17,7 +17,12 @@ from torch.overrides import TorchFunctionMode
 
 from rushlight.capture.heap.watching import python_tracing
 from rushlight.capture.model_code import running_line
-from rushlight.capture.refusals import gradient_as_state, own_generator, unreachable_tensor
+from rushlight.capture.refusals import (
+    gradient_as_state,
+    own_generator,
+    packed_sequence,
+    unreachable_tensor,
+)
 from rushlight.capture.tracing.dependence import ancestry, constant_value, is_repeatable, storage_of
 from rushlight.capture.tracing.slices import narrowed
 from rushlight.graph import torch_internals
@@ -79,6 +84,8 @@ class Interceptor(TorchFunctionMode):
         with python_tracing(None):  # following torch's own code would only take time
             if kwargs.get("generator") is not None:
                 raise own_generator(running_line())
+            if getattr(function, "__name__", "") == "_pack_padded_sequence":
+                raise packed_sequence(running_line())
             if function == _SET_GRADIENT:
                 raise gradient_as_state(running_line())
             if function in _INDEXING:

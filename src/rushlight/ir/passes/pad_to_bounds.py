@@ -107,8 +107,10 @@ class Padder(Rewriter):
     def fitted(self, x: Value, shape: Shape) -> Value:
         """Cut or padded to the bounds, which need not be the tightest."""
         for axis, length in enumerate(at_bounds(shape)):
-            x = self.b.slice(x, axis, 0, min(length, x.shape[axis]))
-            x = self.b.pad(x, axis, 0, length - x.shape[axis])
+            if length < x.shape[axis]:
+                x = self.b.slice(x, axis, 0, length)
+            elif length > x.shape[axis]:
+                x = self.b.pad(x, axis, 0, length - x.shape[axis])
         return x
 
     def reshaped(self, x: Value, old: Shape, new: Shape) -> Value:

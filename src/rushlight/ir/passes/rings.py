@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from rushlight.ir.builder import Builder
-from rushlight.ir.passes.shifts import Piece, Shift, find_shift
+from rushlight.ir.passes.shifts import Piece, Shift, VaryingShift, find_shift, find_varying_shift
 from rushlight.ir.program import Method, Operation, Program, State, Value
 from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.state_format import Ring, StateFormat
@@ -37,9 +37,10 @@ def make_rings(program: Program) -> Program:
     return Program(tuple(states), tuple(methods))
 
 
-def _shifts(method: Method) -> dict[int, Shift]:
+def _shifts(method: Method) -> dict[int, Shift | VaryingShift]:
     next_values = method.next_values
-    found = (find_shift(state, next_values[state]) for state in method.states)
+    pairs = ((state, next_values[state]) for state in method.states)
+    found = (find_shift(*pair) or find_varying_shift(*pair) for pair in pairs)
     return {number: shift for number, shift in enumerate(found) if shift}
 
 
@@ -47,7 +48,11 @@ class _RingMaker(Rewriter):
     """For one method. Its tables are keyed by the number of the state."""
 
     def __init__(
-        self, b: Builder, method: Method, rings: dict[int, Ring], shifts: dict[int, Shift]
+        self,
+        b: Builder,
+        method: Method,
+        rings: dict[int, Ring],
+        shifts: dict[int, Shift | VaryingShift],
     ) -> None:
         super().__init__(self.as_view, b)
         self.rings = rings
@@ -59,7 +64,9 @@ class _RingMaker(Rewriter):
     def as_view(self, b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
         """Readers of the shifted value get a concatenation, which needs no memory."""
         shift = self.shift_by_writer.get(operation)
-        return b.concat([*map(self.piece, shift.pieces)], shift.axis) if shift else None
+        if not isinstance(shift, Shift):
+            return None
+        return b.concat([*map(self.piece, shift.pieces)], shift.axis)
 
     def unpack(self, stored: Sequence[Value]) -> list[Value]:
         self.stored, self.buffers = stored, list(stored[: -len(self.rings)])
@@ -85,6 +92,8 @@ class _RingMaker(Rewriter):
         b, shift, writer = self.b, self.shifts[number], self.writers[number]
         ring, head = self.stored[number], self.stored[self.rings[number].head]
         b.origin = writer.origin if writer else b.origin
+        if isinstance(shift, VaryingShift):
+            return self.advance_by_count(ring, head, shift)
         length, start = ring.shape[shift.axis], shift.distance
         for piece in shift.pieces:
             size = piece.elements * length // ring.size
@@ -93,6 +102,17 @@ class _RingMaker(Rewriter):
                 ring = b.scatter(ring, shift.axis, written, self.piece(piece), unique=True)
             start += size
         return ring, b.reshape(self.slots(head, shift.distance % length, 1, length), ())
+
+    def advance_by_count(
+        self, ring: Value, head: Value, shift: VaryingShift
+    ) -> tuple[Value, Value]:
+        """A block that is longer than the ring goes round it, and its last elements stay."""
+        b, axis, new, count = self.b, shift.axis, self.value(shift.new), self.value(shift.count)
+        length, most = ring.shape[axis], new.shape[axis]
+        function = "wrap" if most <= length else "fmod"
+        slots = b.apply(function, b.apply("add", head, b.arange(most)), length)
+        ring = b.scatter(ring, axis, b.truncate(slots, 0, count, -1), new, unique=most <= length)
+        return ring, b.apply(function, b.apply("add", head, count), length)
 
     def piece(self, piece: Piece) -> Value:
         return piece.build(self.b, self.value(piece.source))

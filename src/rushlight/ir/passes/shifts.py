@@ -12,11 +12,14 @@ import numpy as np
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
+from rushlight.ir.simplify import progression, uniform
 from rushlight.ir.types import INDEX, resized
 
 SMALLEST_KEPT_BYTES = 128
 """Moving less than this is cheaper than keeping a ring's head."""
 _SEARCH_DEPTH = 16
+_SHORTEST_RING = 4
+"""A ring is written block by block, which pays unless the longest block is so many times longer."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,45 @@ def find_shift(state: Value, following: Value) -> Shift | None:
             if own and pushes and large and 2 * kept.size >= length and _views_cancel(kept):
                 return Shift(axis, pieces, kept, kept.start - position)
     return None
+
+
+@dataclass(frozen=True)
+class VaryingShift:
+    """The next value is the end of the state followed by the first `count` of `new`."""
+
+    axis: int
+    new: Value
+    count: Value
+
+
+def find_varying_shift(state: Value, following: Value) -> VaryingShift | None:
+    """`cat(state, x)[-length:]`, as `pad_to_bounds` leaves it where the size of `x` varies."""
+    if not isinstance(kind := following.kind, kinds.Gather) or following.operands[1].rank != 1:
+        return None
+    (joined, places), axis = following.operands, kind.axis
+    if joined.kind != kinds.Truncate(axis) or places.kind != kinds.Elementwise("add"):
+        return None
+    (whole, total), (steps, count) = joined.operands, places.operands
+    if whole.kind != kinds.Concat(axis) or whole.operands[:-1] != (state,):
+        return None
+    length, count = state.shape[axis], _without_views(count)
+    added = _without_views(total)
+    ends_there = added.kind == kinds.Elementwise("add") and added.operands[0] is count
+    if (
+        not ends_there
+        or uniform(added.operands[1]) != length
+        or progression(steps) != range(length)
+    ):
+        return None
+    new = whole.operands[1]
+    pays = state.type.nbytes >= SMALLEST_KEPT_BYTES and length * _SHORTEST_RING >= new.shape[axis]
+    return VaryingShift(axis, new, count) if pays else None
+
+
+def _without_views(number: Value) -> Value:
+    while isinstance(number.kind, kinds.Broadcast | kinds.Reshape | kinds.Transpose):
+        number = number.operands[0]
+    return number
 
 
 def _views_cancel(piece: Piece) -> bool:
