@@ -12,7 +12,7 @@
 #define GROUP_VECTORS (LANES < 16 ? 2 : 4) /* the most: a call may ask for fewer `vectors` */
 #define GROUP (GROUP_VECTORS * LANES)
 #define GROUP_ROWS 6                 /* of a tile */
-#define GROUP_SLOTS (10 * GROUP_ROWS) /* of a block */
+#define GROUP_SLOTS (11 * GROUP_ROWS) /* of a block */
 #define GROUP_QUERIES 64             /* the most in one call */
 
 #if defined(RL_GNU_C) /* or GCC works each row's address out again on every step */
@@ -86,7 +86,8 @@ RL_VECTOR int group_bias(f32 *to, const query_group *group, idx mask_stride, idx
 }
 
 /* For `count` rows: to[r] = to[r] * kept + the sum over n of scalars[rows[r] + steps[n]] * lanes[n].
- * Null offsets count up from zero. The sum is added last, for a smaller rounding error. Meanwhile
+ * With `rows`, a null `kept` stands for zero and any other for one. Null offsets count up from zero.
+ * The sum is added last, for a smaller rounding error. Meanwhile
  * it asks for one cache line of each row that the next product reads. */
 RL_VECTOR void group_tile(group_row *to, const f32 *kept, int count, const f32 *scalars,
                           const idx *rows, const idx *steps, group_row *lanes, idx length,
@@ -110,8 +111,8 @@ RL_VECTOR void group_tile(group_row *to, const f32 *kept, int count, const f32 *
     RL_UNROLL for (int r = 0; r < count; r++) {
         RL_UNROLL for (int v = 0; v < vectors; v++) {
             f32 *const at = to[r] + v * LANES;
-            const vf old = v_load(at), sum = sums[r][v];
-            v_store(at, rows ? v_add(old, sum) : v_fma(old, v_load(kept + v * LANES), sum));
+            const vf sum = sums[r][v];
+            v_store(at, !rows ? v_fma(v_load(at), v_load(kept + v * LANES), sum) : kept ? v_add(v_load(at), sum) : sum);
         }
     }
 }
@@ -120,7 +121,10 @@ RL_VECTOR void group_tile(group_row *to, const f32 *kept, int count, const f32 *
 RL_VECTOR vf v_exp_of_negative(vf x) {
     x = v_at_least(x, v_splat(-88.0f));
     const vf rounded = v_fma(x, v_splat(1.44269504f), v_splat(RL_ROUNDER));
-    return v_multiply(v_exp_rest(x, v_subtract(rounded, v_splat(RL_ROUNDER))), v_into_exponent(rounded));
+    const vf rest = v_fma(x, v_splat(1.44269504f), v_subtract(v_splat(RL_ROUNDER), rounded));
+    vf power = v_horner(v_horner(v_splat(0.00132647355f), rest, 0.00967151765f), rest, 0.0555073395f); /* 2^rest */
+    power = v_horner(v_horner(v_horner(power, rest, 0.240222424f), rest, 0.693147004f), rest, 1.0f);
+    return v_multiply(power, v_into_exponent(rounded));
 }
 
 /* One block of the running softmax: scores become weights, and earlier sums shrink by `kept`. */
@@ -175,9 +179,10 @@ RL_VECTOR void attend_in_groups(f32 *out, const f32 *query, idx query_stride, id
         for (query_group *group = groups; group < end; group++) {
             const idx last = idx_minimum(block + GROUP_SLOTS, group->mask.stop);
             int count = 0;
+            const int plain = block >= group->plain_first && last <= group->plain_stop;
             for (idx slot = idx_maximum(block, group->mask.first); slot < last; slot++) {
                 key_at[count] = slot * key_stride, value_at[count] = slot * value_stride;
-                count += group_bias(scores[count], group, mask_stride, slot, vectors);
+                count += plain || group_bias(scores[count], group, mask_stride, slot, vectors);
             }
             if (!count) continue;
             for (int i = count; i % GROUP_ROWS; i++) { /* fills the last tile */
@@ -185,7 +190,7 @@ RL_VECTOR void attend_in_groups(f32 *out, const f32 *query, idx query_stride, id
                 key_at[i] = key_at[0];
             }
             for (int i = 0; i < count; i += GROUP_ROWS)
-                group_tile(scores + i, NULL, GROUP_ROWS, keys, key_at + i, NULL, group->asked, depth,
+                group_tile(scores + i, plain ? NULL : kept, GROUP_ROWS, keys, key_at + i, NULL, group->asked, depth,
                            vectors, values, value_at[0] + i * width / GROUP_SLOTS, value_stride);
             group_softmax(group, scores, count, kept, vectors);
             const idx whole = width - width % GROUP_ROWS, next = last * key_stride;
