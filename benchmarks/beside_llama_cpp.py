@@ -8,6 +8,7 @@ import ctypes
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -15,7 +16,6 @@ import llama_cpp
 import numpy as np
 import torch
 
-import rushlight
 from benchmarks import language_models as decoders
 from benchmarks.language_models import CHUNK, CONTEXT, PROMPT_TOKENS
 from examples.language_model import generate as example
@@ -87,18 +87,10 @@ def on_llama_cpp(exact: Path, format_name: str, threads: int) -> Decoder:
 
 
 def on_rushlight(decoder: torch.nn.Module, weight_dtype: str, threads: int) -> Decoder:
-    methods = example.methods(decoder, CONTEXT, CHUNK)
     dtypes = {"weight_dtype": weight_dtype, "activation_dtype": "int8"}
-    model = rushlight.compile(methods, threads=threads, **dtypes)
-
-    def step(token: int) -> np.ndarray:
-        return model.methods["decode"](np.array([[token]]))
-
-    def prefill(tokens: list[int]) -> np.ndarray:
-        example.prefill(model, tokens[:-1], CONTEXT)
-        return step(tokens[-1])
-
-    return Decoder(prefill, step, model.report.weight_bytes)
+    model = example.compile_decoder(decoder, CONTEXT, CHUNK, threads=threads, **dtypes)
+    prefill = partial(example.prefill, model)
+    return Decoder(prefill, lambda token: model(np.array([[token]])), model.report.weight_bytes)
 
 
 def divergence(tool: Decoder, tokens: list[int], exact: torch.Tensor) -> float:

@@ -17,11 +17,10 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import rushlight
 from examples.language_model import generate as example
 
 NAMES = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-CONTEXT, CHUNK, PROMPT_TOKENS, NEW_TOKENS = 256, 48, 96, 32
+CONTEXT, CHUNK, PROMPT_TOKENS, NEW_TOKENS = 256, 128, 96, 32
 TEXT = " ".join(topics["objects"].split())  # English prose from Python's own reference manual
 DTYPES = {  # of the weights, and of the activations
     **{dtype: (dtype, "float32") for dtype in ("float32", "float16", "int8", "int4")},
@@ -105,26 +104,22 @@ def executorch(name: str) -> dict:
 
 def compiled(name: str, weight_dtype: str, activation_dtype: str) -> dict:
     decoder, tokens = load(name)
-    methods = example.methods(decoder, CONTEXT, CHUNK)
+    dtypes = {"weight_dtype": weight_dtype, "activation_dtype": activation_dtype}
     start = time.perf_counter()
-    model = rushlight.compile(methods, weight_dtype=weight_dtype, activation_dtype=activation_dtype)
+    model = example.compile_decoder(decoder, CONTEXT, CHUNK, **dtypes)
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def step(token: int, position: int) -> np.ndarray:
-        return model.methods["decode"](np.array([[token]]))
-
-    def first_logits() -> None:
-        example.prefill(model, tokens[: PROMPT_TOKENS - 1], CONTEXT)
-        step(tokens[PROMPT_TOKENS - 1], PROMPT_TOKENS - 1)
+        return model(np.array([[token]]))
 
     made = example.generate(model, tokens[:PROMPT_TOKENS], CONTEXT)
     greedy = list(itertools.islice(made, NEW_TOKENS))
     model.reset()
     logits = np.stack([step(token, position) for position, token in enumerate(tokens)])
-    example.prefill(model, tokens[:PROMPT_TOKENS], CONTEXT)
+    example.prefill(model, tokens[:PROMPT_TOKENS])
     return {
         "decode ms": decode_time(step, tokens),
-        "prefill ms": fastest(first_logits),
+        "prefill ms": fastest(lambda: example.prefill(model, tokens[:PROMPT_TOKENS])),
         "perplexity": perplexity(torch.from_numpy(logits), tokens),
         "KL": divergence(torch.from_numpy(logits), decoder(torch.tensor([tokens])).logits[0]),
         "weights MB": model.report.weight_bytes / 1e6,

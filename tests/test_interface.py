@@ -13,10 +13,10 @@ from tests.models import notebook
 PYTHON = """
 compile(source, args=(), kwargs=None, *, target='host', name=None, kernels=(), weights=None,
     weight_dtype='float32', delegate=None, vela=None, max_ram=None, max_flash=None, trust=False,
-    seed=None, dump=None, threads=1, activation_dtype='float32')
+    seed=None, dump=None, threads=1, activation_dtype='float32', dynamic_shapes=None)
 load(path)
 verify(model, source, calls, *, rtol=None, atol=None, trust=False)
-quantize(source, calls, *, keep_float=(), int8_io=False)
+quantize(source, calls, *, keep_float=(), int8_io=False, dynamic_shapes=None)
 quantization_error(program, source, calls)
 stream(source, args=(), *, axis=-1, chunk=1)
 to_executorch(program, partitioner=None, *, passes=(), config=None)
@@ -43,7 +43,7 @@ graph.buffer_aliases(program)
 
 COMPILE_OPTIONS = """--help --json --target --name --weights --weight-dtype --stream --int8
     --keep-float --int8-io --delegate --vela --max-ram --max-flash --dump --trust --seed
-    --threads --activation-dtype"""
+    --threads --activation-dtype --dynamic"""
 FLAGS = {
     "compile": f"{COMPILE_OPTIONS} -o --output",
     "verify": f"{COMPILE_OPTIONS} --inputs --rtol --atol",

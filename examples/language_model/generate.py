@@ -4,7 +4,7 @@ python -m examples.language_model.generate HuggingFaceTB/SmolLM2-135M-Instruct "
 """
 
 import argparse
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -13,48 +13,36 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, S
 import rushlight
 
 
-def methods(
-    decoder: PreTrainedModel, context: int, chunk: int
-) -> dict[str, tuple[Callable, tuple]]:
-    """Two methods over one cache: `prefill` takes a chunk of tokens, and `decode` takes one."""
+def compile_decoder(
+    decoder: PreTrainedModel, context: int, chunk: int, **options
+) -> rushlight.Model:
+    """One method, which takes from one token to `chunk`, and gives the logits after the last."""
     cache = StaticCache(config=decoder.eval().config, max_cache_len=context)
 
-    def prefill(tokens: torch.Tensor, padding: torch.Tensor) -> None:
-        """It gives no logits, which spares it the largest layer."""
-        decoder(input_ids=tokens, cache=cache, use_cache=True)
-        count = padding.item()
-        torch._check(count >= 0)
-        cache.crop(-count)
+    def forward(tokens: torch.Tensor) -> torch.Tensor:
+        return decoder(input_ids=tokens, cache=cache, use_cache=True, logits_to_keep=1).logits[0, 0]
 
-    def decode(token: torch.Tensor) -> torch.Tensor:
-        return decoder(input_ids=token, cache=cache, use_cache=True).logits[0, -1]
-
-    tokens = torch.zeros(1, min(chunk, context), dtype=torch.int64)
-    return {"prefill": (prefill, (tokens, torch.tensor(0))), "decode": (decode, (tokens[:, :1],))}
+    length = torch.export.Dim("length", max=min(chunk, context))
+    tokens = torch.zeros(1, 2, dtype=torch.int64)
+    return rushlight.compile(forward, (tokens,), dynamic_shapes=({1: length},), **options)
 
 
-def prefill(model: rushlight.Model, tokens: Sequence[int], context: int) -> None:
-    """Starts the cache afresh with any number of tokens that fits."""
+def prefill(model: rushlight.Model, tokens: Sequence[int]) -> np.ndarray:
+    """Starts the cache afresh with any number of tokens that fits, and gives the next logits."""
     model.reset()
-    chunk = model.methods["prefill"].signature.inputs[0].shape[1]
-    for start in range(0, len(tokens), chunk):
-        part = tokens[start : start + chunk]
-        if start + chunk <= context:
-            padding = chunk - len(part)
-            model.methods["prefill"](np.array([[*part, *[0] * padding]]), np.array(padding))
-        else:  # the padding would pass the end of the cache
-            model.methods["decode"].run([np.array([[token]]) for token in part])
+    chunk = model.default_method.signature.tensor_inputs[0].shape[1]
+    return model.run([np.array([tokens[at : at + chunk]]) for at in range(0, len(tokens), chunk)])[
+        -1
+    ]
 
 
 def generate(model: rushlight.Model, prompt: Sequence[int], context: int) -> Iterator[int]:
     """Greedy tokens, until the cache is full."""
     if not 0 < len(prompt) <= context:
         raise ValueError(f"The prompt has {len(prompt)} tokens, and from 1 to {context} fit.")
-    prefill(model, prompt[:-1], context)
-    token = prompt[-1]
-    for _ in range(len(prompt) - 1, context):
-        token = int(model.methods["decode"](np.array([[token]])).argmax())
-        yield token
+    yield (token := int(prefill(model, prompt).argmax()))
+    for _ in range(len(prompt), context):
+        yield (token := int(model(np.array([[token]])).argmax()))
 
 
 def main() -> None:
@@ -63,7 +51,7 @@ def main() -> None:
     parser.add_argument("prompt")
     parser.add_argument("--tokens", type=int, default=32, help="how many to generate")
     parser.add_argument("--context", type=int, default=256, help="the length of the cache")
-    parser.add_argument("--chunk", type=int, default=48, help="tokens for each call of prefill")
+    parser.add_argument("--chunk", type=int, default=128, help="the most tokens in one call")
     parser.add_argument(
         "--weight-dtype", choices=["float32", "float16", "int8", "int4"], default="float32"
     )
@@ -76,9 +64,8 @@ def main() -> None:
     if not 0 < len(prompt) <= options.context:
         parser.error(f"the prompt has {len(prompt)} tokens, and from 1 to {options.context} fit")
     decoder = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    source = methods(decoder, options.context, options.chunk)
     dtypes = {"weight_dtype": options.weight_dtype, "activation_dtype": options.activation_dtype}
-    model = rushlight.compile(source, name="decoder", **dtypes)
+    model = compile_decoder(decoder, options.context, options.chunk, name="decoder", **dtypes)
     if options.save:
         model.save(options.save)
 

@@ -128,9 +128,9 @@ def test_training_mode_is_fine_where_it_does_not():
     assert operators(capture(module, torch.ones(2, 4)))[:2] == ["linear", "layer_norm"]
 
 
-def test_dynamic_dimension_is_refused():
+def test_a_dimension_without_a_bound_is_refused():
     program = export(nn.ReLU(), (torch.ones(3, 4),), dynamic_shapes=({1: torch.export.Dim.AUTO},))
-    with pytest.raises(RushlightError, match=r"(?s)dimension 1 of input `input`.*methods"):
+    with pytest.raises(RushlightError, match=r"(?s)Axis 1 of the input `input`.*Dim"):
         capture(program)
 
 

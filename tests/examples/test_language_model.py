@@ -22,7 +22,7 @@ def built(request):
     options = {**SIZES, **CONFIGS[request.param], "initializer_range": 0.3}
     config = transformers.AutoConfig.for_model(request.param, **options)
     decoder = transformers.AutoModelForCausalLM.from_config(config)
-    return rushlight.compile(example.methods(decoder, CONTEXT, CHUNK)), decoder
+    return example.compile_decoder(decoder, CONTEXT, CHUNK), decoder
 
 
 @pytest.mark.parametrize("length", [1, 2, 5, 11, CONTEXT - 1, CONTEXT])
@@ -36,16 +36,18 @@ def test_a_prompt_of_any_length_gives_eagers_tokens(built, length):
 
 def test_attention_is_fused_and_caches_are_written_in_place(built):
     report = built[0].report
-    kernels = [kernel.function for kernel in report.kernels if kernel.method == "decode"]
-    assert sum(name.startswith("attention") for name in kernels) == LAYERS
+    kernels = [kernel.function for kernel in report.kernels]
+    assert (
+        sum(name.startswith("attention") for name in kernels) == 2 * LAYERS
+    )  # for one token, and more
     assert max(copy.bytes for copy in report.copies) <= CHUNK * 32 * 4
 
 
 def test_a_position_past_the_cache_is_an_error_with_the_state_intact(built):
     model = built[0].clone()
-    example.prefill(model, [1] * CONTEXT, CONTEXT)
+    example.prefill(model, [1] * CONTEXT)
     before, tokens = model.state_dict(), np.ones((1, CHUNK), np.int64)
-    for name, args in (("decode", [tokens[:, :1]]), ("prefill", [tokens, 0])):
+    for count in (1, CHUNK):
         with pytest.raises(rushlight.RushlightError, match=r"(?s)out of range.*state is as it was"):
-            model.methods[name](*args)
+            model(tokens[:, :count])
     np.testing.assert_equal(model.state_dict(), before)

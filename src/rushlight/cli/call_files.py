@@ -1,7 +1,7 @@
 """Calls and results as NumPy files: an array for each tensor, with the calls along a first axis."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
 from tokenize import TokenError
@@ -22,9 +22,10 @@ MOST_CALLS = 10_000_000
 
 def read_calls(path: Path, signature: Signature) -> list[tuple[Any, ...]]:
     """Reads calls without unpickling. Any numeric type or layout will do if the values fit."""
-    ports = signature.inputs
+    ports = signature.tensor_inputs
     try:
-        arrays = _read_arrays(path, [port.name for port in ports])
+        shapes = [f"{port.name}_shape" for port in ports if port.lengths]
+        arrays = _read_arrays(path, [port.name for port in ports], shapes)
     except OSError as error:
         raise RushlightError(
             f"Cannot read {error.filename or path}: {error.strerror or error}."
@@ -33,7 +34,7 @@ def read_calls(path: Path, signature: Signature) -> list[tuple[Any, ...]]:
         raise
     except Exception:  # zipfile, its decompressors and NumPy each have errors of their own
         raise RushlightError(f"{path} is truncated or damaged.") from None
-    columns = [_converted(path, port, arrays[port.name]) for port in ports]
+    columns = [_by_call(path, port, arrays) for port in ports]
     counts = {port.name: len(column) for port, column in zip(ports, columns, strict=True)}
     if len(set(counts.values())) > 1:
         raise RushlightError(f"{path}: the inputs hold different numbers of calls: {counts}.")
@@ -42,18 +43,41 @@ def read_calls(path: Path, signature: Signature) -> list[tuple[Any, ...]]:
         raise RushlightError(
             f"{path} holds {count:,} calls, and from 1 to {MOST_CALLS:,} are needed."
         )
-    rows = ((column[number, ...] for column in columns) for number in range(count))
+    rows = ((np.asarray(column[number]) for column in columns) for number in range(count))
     return [tuple(assemble(signature.arguments, row).values()) for row in rows]
 
 
-def _read_arrays(path: Path, names: list[str]) -> dict[str, Array]:
+def _by_call(path: Path, port: Port, arrays: Mapping[str, Array]) -> Any:
+    """Each call's tensor, cut to its own shape if the file gives those."""
+    padded = _converted(path, port, arrays[port.name])
+    if not port.lengths or (shapes := arrays.get(f"{port.name}_shape")) is None:
+        return padded
+    fits = shapes.shape == (len(padded), len(port.shape)) and shapes.dtype.kind in "iu"
+    if not fits or (shapes < 0).any() or (shapes > padded.shape[1:]).any():
+        raise RushlightError(
+            f"{path}: {port.name}_shape must hold a row of integers for each call, which give a "
+            f"shape within {list(padded.shape[1:])}."
+        )
+    return [x[tuple(map(slice, shape))] for x, shape in zip(padded, shapes, strict=True)]
+
+
+def stacked(port: Port, tensors: Sequence[Array]) -> dict[str, Array]:
+    """The arrays of a file for one tensor of each call. Those that vary are padded with zeros."""
+    if not port.lengths:
+        return {port.name: np.stack(tensors)}
+    shapes = np.array([tensor.shape for tensor in tensors])
+    missing = (np.stack([0 * shape, shapes.max(0) - shape], 1) for shape in shapes)
+    return {port.name: np.stack([*map(np.pad, tensors, missing)]), f"{port.name}_shape": shapes}
+
+
+def _read_arrays(path: Path, names: list[str], optional: list[str]) -> dict[str, Array]:
     def chosen(found: Mapping[str, Any]) -> dict[str, Any]:
         if len(names) == 1 and list(found) == ["arr_0"]:  # as `numpy.savez(path, x)` names it
             return {names[0]: found["arr_0"]}
         if not found.keys() >= set(names):
             held = ", ".join(list(found)[:20]) or "nothing"
             raise RushlightError(f"{path} holds {held}, and the inputs are: {', '.join(names)}.")
-        return {name: found[name] for name in names}
+        return {name: found[name] for name in (*names, *optional) if name in found}
 
     arrays = {}
     if path.is_dir():
@@ -109,8 +133,8 @@ def _read_array(stream: IO[bytes], label: str, size: int) -> Array:
 
 
 def _converted(path: Path, port: Port, array: Array) -> Array:
-    if array.shape[1:] != port.shape or not array.ndim:
-        wanted = ", ".join(["calls", *map(str, port.shape)])
+    if array.ndim != len(port.shape) + 1 or not (port.lengths or array.shape[1:] == port.shape):
+        wanted = ", ".join(["calls", *map(str, port.lengths or port.shape)])
         raise RushlightError(
             f"{path}: {port.name} must have shape [{wanted}], and has {list(array.shape)}."
         )

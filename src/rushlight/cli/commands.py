@@ -10,12 +10,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 import rushlight
 from rushlight.bundle.folder import saved_files
 from rushlight.bundle.report import table
-from rushlight.cli.call_files import read_calls, write_results
+from rushlight.cli.call_files import read_calls, stacked, write_results
 from rushlight.cli.output import print_result
 from rushlight.cli.page import write_page
 from rushlight.cli.profile import profile
@@ -70,13 +68,12 @@ def _run(options: Namespace) -> Outcome:
     saved = saved_files(options.folder)
     _refuse_overwrite(options.output, {"the inputs": [options.inputs], "the model": saved})
     made = method.run_flat(read_calls(options.inputs, method.signature))
-    signature = method.signature
-    written = [*(port.mutated for port in signature.inputs), *[True] * len(signature.outputs)]
-    arrays = {
-        port.name: np.stack([call.arrays[slot] for call in made])
-        for slot, port in enumerate((*signature.inputs, *signature.outputs))
-        if written[slot]
-    }
+    inputs, outputs = method.signature.tensor_inputs, method.signature.tensor_outputs
+    columns = zip(*([*call.inputs, *call.outputs] for call in made), strict=True)
+    arrays = {}
+    for port, tensors in zip((*inputs, *outputs), columns, strict=True):
+        if port.mutated or port in outputs:
+            arrays |= stacked(port, tensors)
     write_results(options.output, arrays)
     shapes = {name: list(array.shape) for name, array in arrays.items()}
     listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())

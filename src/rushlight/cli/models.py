@@ -39,10 +39,14 @@ class Subject:
     examples: Calls
     """Successive calls. There are none for a .pt2 file that was saved without any."""
     name: str | None = None
+    dynamic_shapes: Any = None
 
     def signature(self) -> Signature:
         """The signature that compiling would give, which is needed to read calls beforehand."""
-        program = lower({"forward": capture(self.source, self.first_call)}, seed=0)
+        program = lower(
+            {"forward": capture(self.source, self.first_call, dynamic_shapes=self.dynamic_shapes)},
+            seed=0,
+        )
         return annotate_ports(program).methods[0].signature
 
     @property
@@ -85,6 +89,8 @@ class Compiled:
 
 def compile_model(options: Namespace) -> Compiled:
     subject, delay, error = open_model(options.model, options.trust), None, None
+    if options.dynamic:
+        subject = replace(subject, dynamic_shapes=_dynamic_shapes(options.dynamic))
     if options.stream:
         subject, delay = _streamed(subject, *options.stream)
     if options.int8:
@@ -104,8 +110,19 @@ def compile_model(options: Namespace) -> Compiled:
         seed=options.seed,
         activation_dtype=options.activation_dtype,
         threads=options.threads,
+        dynamic_shapes=subject.dynamic_shapes,
     )
     return Compiled(model, subject, delay, error)
+
+
+def _dynamic_shapes(axes: list[tuple[str | None, str, int, int, int]]) -> dict[str, Any]:
+    shapes: dict[str, Any] = {}
+    for name, argument, axis, low, high in axes:
+        name = name or f"{argument}_dim{axis}".replace("-", "_")
+        if low >= high or not name.isidentifier():
+            raise RushlightError("--dynamic needs a name like a variable's, and MIN below MAX.")
+        shapes.setdefault(argument, {})[axis] = torch.export.Dim(name, min=low, max=high)
+    return shapes
 
 
 def _streamed(subject: Subject, axis: int, chunk: int) -> tuple[Subject, Any]:
@@ -120,7 +137,11 @@ def _quantized(subject: Subject, options: Namespace) -> tuple[Subject, Quantizat
     with progress() as stage:
         stage("calibrating")
         program = rushlight.quantize(
-            subject.source, calls, keep_float=options.keep_float, int8_io=int8_io
+            subject.source,
+            calls,
+            keep_float=options.keep_float,
+            int8_io=int8_io,
+            dynamic_shapes=subject.dynamic_shapes,
         )
         stage("measuring the error")
         error = rushlight.quantization_error(program, subject.source, calls)
@@ -174,8 +195,8 @@ def _from_function(file: Path, function: str) -> Subject:
 def _random_calls(signature: Signature, examples: Calls) -> Calls:
     """The example call, then copies with random floats and bools. Integers may be indices."""
     rng = torch.Generator().manual_seed(0)
-    types = (getattr(torch, port.torch_dtype or port.dtype) for port in signature.inputs)
-    zeros = (torch.zeros(p.shape, dtype=t) for p, t in zip(signature.inputs, types, strict=True))
+    ports = signature.tensor_inputs
+    zeros = (torch.zeros(p.shape, dtype=getattr(torch, p.torch_dtype or p.dtype)) for p in ports)
     first = examples[0] if examples else tuple(assemble(signature.arguments, zeros).values())
 
     def varied(x: torch.Tensor) -> torch.Tensor:

@@ -15,6 +15,7 @@ either one tuple of example arguments or a list of them, for successive calls.
 
 CALLS is an .npz file with one array for each input, under the input's name, and the calls along
 an extra first axis. It may also be one .npy file, or a folder of .npy files named so.
+Where sizes vary, an array INPUT_shape may give each call's own shape within its padded array.
 
 examples:
   rushlight compile model.py:build -o out --target c
@@ -92,6 +93,13 @@ def _axis_and_chunk(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def _varying_axis(text: str) -> tuple[str | None, str, int, int, int]:
+    """The size's name, the input, the axis and the bounds."""
+    if not (match := re.fullmatch(r"(?:(\w+)=)?(\w+):(-?[0-9]+):(?:([0-9]+)-)?([0-9]+)", text)):
+        raise ArgumentTypeError(f"{text!r} is not an input, an axis and a bound, such as x:1:256")
+    return match[1], match[2], int(match[3]), int(match[4] or 1), int(match[5])
+
+
 def parse(arguments: Sequence[str]) -> Namespace:
     given, parser = list(arguments), make_parser()
     if "--stream" in given[:-1]:  # argparse would take a negative axis for a flag
@@ -100,6 +108,8 @@ def parse(arguments: Sequence[str]) -> Namespace:
     options = parser.parse_args(given)
     if "int8" in options and not options.int8 and (options.keep_float or options.int8_io):
         parser.error("--keep-float and --int8-io need --int8")
+    if "dynamic" in options and options.dynamic and options.stream:
+        parser.error("--dynamic cannot go with --stream, whose CHUNK says how long a call is")
     if options.command == "report" and options.inputs and not options.html:
         parser.error("--inputs needs --html, whose page gives the cost of those calls")
     return options
@@ -135,6 +145,14 @@ def _taking_a_model(parser: ArgumentParser) -> ArgumentParser:
         type=_axis_and_chunk,
         metavar="AXIS:CHUNK",
         help="make a whole-sequence model take CHUNK frames a call, as in -1:4",
+    )
+    add(
+        "--dynamic",
+        action="append",
+        default=[],
+        type=_varying_axis,
+        metavar="[NAME=]INPUT:AXIS:[MIN-]MAX",
+        help="let this axis vary; may be repeated, and axes with one NAME are equal",
     )
     add("--int8", type=Path, metavar="CALLS", help="quantise, calibrating over these calls")
     add(

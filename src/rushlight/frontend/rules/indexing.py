@@ -241,6 +241,20 @@ def _nonzero(b: Builder, out: Expected, x: Value) -> Value:
     return b.slice(b.concat(columns, 1), 1, 0, x.rank)
 
 
+@rule("unique_consecutive")
+def _runs(b: Builder, out: Expected, x: Value, inverse: bool, counts: bool, axis: Any) -> Any:
+    if axis is not None and x.rank > 1:
+        raise Unsupported("is not supported along an axis", "Compare neighbours, and use a mask.")
+    row, length = flat(b, x), x.size
+    earlier = b.gather(row, 0, b.apply("maximum", b.apply("subtract", b.arange(length), 1), 0))
+    differs = b.apply("not", b.apply("equal", row, earlier))
+    is_first = b.apply("or", differs, b.apply("equal", b.arange(length), 0))
+    (starts,) = true_places(b, out, is_first)
+    runs = b.apply("subtract", b.emit(kinds.Cumulate("add", 0), b.cast(is_first, INDEX)), 1)
+    lengths = scatter_with(b, b.full(starts.shape, 0, INDEX), 0, runs, 1, "add")
+    return [b.gather(row, 0, starts), runs if inverse else None, lengths if counts else None]
+
+
 rule("nonzero_numpy", "where.default")(lambda b, out, x: true_places(b, out, ranked(b, x)))
 
 
