@@ -49,6 +49,7 @@ bench-cortex-m: setup tools
 
 fuzz: setup
 	$(BIN)/python -m tests.fuzz.campaign --programs $(PROGRAMS) --seed $(SEED)
+	$(BIN)/python -m tests.fuzz.varying --seed $(SEED)
 
 opinfo: setup
 	$(BIN)/python -m tests.frontend.opinfo

@@ -8,9 +8,12 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from inspect import signature
 
 import numpy as np
 import torch
+from torch.export import Dim
+from transformers import AutoModel
 
 import rushlight
 from benchmarks import workloads
@@ -40,9 +43,9 @@ def in_c(model: rushlight.Model, calls: workloads.Calls) -> Timer:
     return lambda: model.benchmark(calls).microseconds
 
 
-def in_turn(*timers: Timer) -> list[float]:
+def in_turn(*timers: Timer, turns: int = 20) -> list[float]:
     """The best of each. They alternate, so that a busy spell on the machine falls on all alike."""
-    return np.min([[timer() for timer in timers] for _ in range(20)], 0).tolist()
+    return np.min([[timer() for timer in timers] for _ in range(turns)], 0).tolist()
 
 
 def at_position_100(context: int) -> Timer:
@@ -83,6 +86,25 @@ def compare_streamed() -> None:
     compare(title, "KB", *((m.report.state_bytes + m.report.scratch_bytes) / 1e3 for m in models))
 
 
+def compare_varying() -> None:
+    def beside_fixed(title: str, module: torch.nn.Module, axis: int, most: int, *examples) -> None:
+        shapes = {next(iter(signature(module.forward).parameters)): {axis: Dim("n", max=most)}}
+        varying = rushlight.compile(module.eval(), (examples[0],), dynamic_shapes=shapes)
+        for x in examples:
+            timers = (
+                in_c(model, [(x,)] * 4) for model in (rushlight.compile(module, (x,)), varying)
+            )
+            compare(
+                f"{title} at {x.shape[axis]}, fixed and up to {most}",
+                "us",
+                *in_turn(*timers, turns=4),
+            )
+
+    encoder = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    beside_fixed("MiniLM", encoder, 1, 256, *(torch.randint(9000, (1, n)) for n in (32, 100, 256)))
+    beside_fixed("wavenet_amp", workloads.WavenetAmp(), 2, 512, torch.randn(1, 1, 64))
+
+
 def python_overhead(name: str) -> float:
     model, calls, _ = compiled(workloads.ALL[name])
     arrays = [tuple(np.asarray(x) for x in call) for call in calls]
@@ -116,6 +138,7 @@ def main() -> None:
     )
     compare("streaming_tcn, dilations times ten", "us", *in_turn(*map(with_dilations, (1, 10))))
     compare_streamed()
+    compare_varying()
     for name in ("gru_denoiser", "greedy_loop"):
         print(f"{name}: a Python call costs {python_overhead(name):.1f} us more than its C")
 

@@ -50,8 +50,7 @@ totals of a [stream](streaming.md), do not drift. None of this takes double prec
 ## Limits
 
 - Random operators need a [seed](state.md#random-numbers). Without one, dropout is for eval mode.
-- A result whose shape depends on data is refused, unless that data is constant. A write under a
-  mask is accepted, and so is a slice of fixed length at an offset bounded by `torch._check`.
+- A result whose shape depends on data needs a [bound](varying-sizes.md#sizes-that-depend-on-data).
 - An index out of range, an integer division by zero, a failed `torch._check` and the inverse of a
   singular matrix each end the call with an error.
 - Where PyTorch leaves a choice open, such as the order of ties in `topk`, the first index wins.

@@ -102,9 +102,20 @@ def packed(self, x):
         (None, along(0, 9), {"target": "tosa"}, "TOSA has fixed shapes, and the size `n`"),
         (None, along(0, 9), {"delegate": "tosa"}, "TOSA has fixed shapes"),
         (lambda self, x: x[x > 0], None, {"target": "tosa"}, "TOSA has fixed shapes"),
-        (lambda self, x: x * (len(x) > 5), along(0, 9), {}, "every size in dynamic_shapes alike"),
+        (
+            lambda self, x: x * (len(x) > 5),
+            along(0, 9),
+            {},
+            r"(?s)in <lambda>: .*Eq\(n, 4\).*len\(\)",
+        ),
+        (lambda self, x: x * 2 if x.shape[0] < 7 else x, along(0, 9), {}, "min=2, max=6"),
         (lambda self, x: x.squeeze(), along(0, 9), {}, "another form when n is 1.*\n.*min=2"),
-        (lambda self, x: torch.fft.rfft(x, dim=0).abs(), along(0, 9, 2), {}, "a size that varies"),
+        (
+            lambda self, x: x.median(0)[0].logcumsumexp(0) + x.logcumsumexp(0),
+            along(0, 9, 2),
+            {},
+            "a size that varies",
+        ),
         (packed, None, {}, "(?s)in packed: a packed sequence.*each sequence alone"),
     ],
 )

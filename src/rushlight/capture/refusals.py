@@ -70,8 +70,6 @@ def export_failure(error: Exception) -> RushlightError:
     text, origin = str(error), line_of(error)
     if isinstance(error, GuardOnDataDependentSymNode):
         return refusal(origin, *_DATA_DEPENDENT)
-    if type(error).__name__ == "ConstraintViolationError" or "Constraints violated" in text:
-        return _narrower_sizes(origin, text)
     for sign, (problem, fix) in _DYNAMO_FAULTS.items():
         if sign in text:
             return refusal(origin, problem, fix)
@@ -81,19 +79,6 @@ def export_failure(error: Exception) -> RushlightError:
         origin,
         f"torch.export failed: {detail[1][:400] if detail else first_line(error)[:400]}",
         "Check that the module runs on the example arguments, and uses only tensor operations.",
-    )
-
-
-def _narrower_sizes(origin: Origin, text: str) -> RushlightError:
-    """With export's own reasons, and the `Dim`s that it suggests."""
-    reasons = re.findall(r"(?m)^  - (.*)", text)
-    suggested = text.partition("Suggested fixes:")[2].partition("The error above")[0].strip()
-    return refusal(
-        origin,
-        f"the model does not treat every size in dynamic_shapes alike. {' '.join(reasons)[:600]}",
-        f"Narrow the Dims: {'; '.join(map(str.strip, suggested.splitlines()))}"
-        if suggested
-        else "Raise the Dim's min, or keep Python from testing that size.",
     )
 
 

@@ -274,6 +274,8 @@ class Interpreter(LoweringContext):
         if traced is None or isinstance(result, torch.Tensor | int | float):
             return result
         dtype = torch_dtype_of(traced)
+        if self._is_empty(traced) and varies(self.sizes.shape(traced)):
+            return self.b.full(self.sizes.shape(traced), 0, element_type(dtype))
         if self._is_empty(traced):
             return torch.empty(self.sizes.shape(traced), dtype=dtype)
         if result is None or result is _LEFT_OUT:

@@ -77,7 +77,9 @@ class _MethodLowering:
         arguments, names = describe_arguments(self.program, traced)
         for (number, axis), each in axes_of(self.program).items():
             if form := linear_form(traced[number].shape[axis]):
-                self.interpreter.sizes.name(form[0], Named(each.name, max(each.low, 2), each.high))
+                symbol, factor, offset = form
+                length = each.length(Named(each.name, max(each.low, 2), each.high).size)
+                self.interpreter.sizes.name(symbol, (length - offset) // factor)
         for (_, node), example, label in zip(given, traced, names, strict=True):
             if has_port(example):
                 self.inputs[node.name] = self._port("input", label, example, Origin())

@@ -51,9 +51,9 @@ class Sizes:
             elif isinstance(actual, Value) and low is not None and high is not None:
                 self._numbers.setdefault(symbol, (actual, low, high))
 
-    def name(self, symbol: Any, named: Named) -> None:
+    def name(self, symbol: Any, size: int) -> None:
         """For a size of the inputs."""
-        self._learnt[symbol] = named.size
+        self._learnt.setdefault(symbol, size)
 
     def declared(self, count: Value, low: int, high: int) -> int:
         """A size that depends on data. The call fails if it is out of these bounds."""

@@ -33,6 +33,14 @@ class Axis:
     factor: int = 1
     offset: int = 0
 
+    def length(self, size: Any) -> Any:
+        return self.factor * size + self.offset
+
+    @property
+    def text(self) -> str:
+        is_plain = (self.factor, self.offset) == (1, 0)
+        return self.name if is_plain else f"({self.factor}*{self.name}{self.offset:+})"
+
 
 Axes = Mapping[tuple[int, int], Axis]
 """By the number of a leaf of the arguments, and of its axis."""
@@ -151,23 +159,15 @@ def example_for(arguments: Any, axes: Axes, ones: Sequence[str] = ()) -> Any:
             if each.name in ones
             else min(max((length - each.offset) // each.factor, 2), each.high)
         )
-        places = torch.arange(size * each.factor + each.offset) % length
+        places = torch.arange(each.length(size)) % length
         leaves[number] = leaves[number].index_select(axis, places)
     return pytree.tree_unflatten(leaves, nesting)
 
 
 def shapes_for_export(arguments: Any, axes: Axes) -> Any:
-    if not axes:
-        return None
-    leaves, shapes, dims = (
-        pytree.tree_leaves(arguments),
-        torch.export.ShapesCollection(),
-        dict[str, Dim](),
-    )
+    """Each axis gets a symbol of its own."""
+    leaves, shapes = pytree.tree_leaves(arguments), torch.export.ShapesCollection()
     for (number, axis), each in axes.items():
-        dim = dims.setdefault(
-            each.name, Dim(each.name, min=min(each.low, each.high - 1), max=each.high)
-        )
-        dim = dim * each.factor if each.factor != 1 else dim
-        shapes[leaves[number]][axis] = dim + each.offset if each.offset else dim
-    return shapes
+        low, high = each.length(min(each.low, each.high - 1)), each.length(each.high)
+        shapes[leaves[number]][axis] = Dim(f"input{number}_dim{axis}", min=low, max=high)
+    return shapes if axes else None

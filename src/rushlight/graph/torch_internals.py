@@ -17,7 +17,7 @@ from torch._higher_order_ops.effects import has_effects
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorConverter, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, _trace
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
@@ -262,45 +262,76 @@ def export_in(
     kwargs: dict[str, Any],
     dynamic_shapes: Any,
 ) -> ExportedProgram:
+    """With dynamic shapes, the caller must check the guards."""
     symbols: Any = mode.shape_env
-    symbols.guards.clear()
     symbols.tracked_fakes, symbols.frozen = [], False
     symbols.pending_fresh_unbacked_symbols.clear()
     mode.fake_tensor_converter = FakeTensorConverter(export=True)
-    with tracing(TracingContext(mode)), _recurrent_layers_by_shape():
+    with ExitStack() as stack:
+        stack.enter_context(tracing(TracingContext(mode)))
+        stack.enter_context(_shapes_without_guards())
+        stack.enter_context(mock.patch.object(_trace, "produce_guards_and_solve_constraints"))
         return torch.export.export(
             module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
         )
 
 
-def identify(length: Any, other: Any) -> None:
-    """Makes the symbols of two traces one, if these lengths of their inputs have any."""
-    if (own := linear_form(length)) and (first := linear_form(other)) and own[0] != first[0]:
-        length.node.shape_env._set_replacement(own[0], first[0], "one size of two traces")
+@contextmanager
+def noting_guards(mode: FakeTensorMode, note: Callable[[Any], None]) -> Iterator[None]:
+    """Tells `note` each condition on sizes that a trace comes to rely on, as it does."""
+
+    class Guards(list[Any]):
+        def append(self, guard: Any) -> None:
+            note(guard.expr)
+            super().append(guard)
+
+    with mock.patch.object(mode.shape_env, "guards", Guards()):
+        yield
+
+
+def first_symbol(length: Any) -> Any:
+    """The symbol that the length of an input had before a trace learnt anything about it."""
+    return length.node._expr
+
+
+def identify(symbols: FakeTensorMode, own: Any, first: Any) -> None:
+    """Makes the symbols that two traces have for one axis the same."""
+    shapes: Any = symbols.shape_env
+    if own != first and own not in shapes.replacements:
+        shapes._set_replacement(own, first, "one size of two traces")
+
+
+def _recurrent_shapes(x: Any, state: Any, *rest: Any) -> Any:
+    *_, is_bidirectional, batch_first = rest
+    parts = state if isinstance(state, list | tuple) else [state]
+    steps, batch = x.shape[1::-1] if batch_first else x.shape[:2]
+    y = x.new_empty(steps, batch, parts[0].shape[2] * (1 + is_bidirectional))
+    return y.transpose(0, 1) if batch_first else y, *(x.new_empty(each.shape) for each in parts)
+
+
+def _pool_shape(x: Any, *window: Any, **options: Any) -> Any:
+    return torch.ops.aten.max_pool1d_with_indices(x, *window, **options)[0]
 
 
 @contextmanager
-def _recurrent_layers_by_shape() -> Iterator[None]:
-    """Export finds their results' shapes by unrolling them, which would fix a sequence's length."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
+def _shapes_without_guards() -> Iterator[None]:
+    """Export finds these operators' shapes in a way that would fix the length of a sequence."""
+    key, aten = torch._C.DispatchKey.CompositeImplicitAutograd, torch.ops.aten
+    layers = (getattr(aten, name).input for name in ("gru", "lstm", "rnn_relu", "rnn_tanh"))
+    shapes: dict[Any, Any] = dict.fromkeys(layers, _recurrent_shapes)
+    shapes[aten.max_pool1d.default] = _pool_shape
 
-    def by_shape(unrolled: Callable[..., Any], x: Any, state: Any, *rest: Any) -> Any:
-        *_, is_bidirectional, batch_first = rest
-        if not isinstance(x.shape[int(batch_first)], torch.SymInt):
-            return unrolled(x, state, *rest)
-        parts = state if isinstance(state, list | tuple) else [state]
-        steps, batch = x.shape[1::-1] if batch_first else x.shape[:2]
-        y = x.new_empty(steps, batch, parts[0].shape[2] * (1 + is_bidirectional))
-        finals = (x.new_empty(each.shape) for each in parts)
-        return y.transpose(0, 1) if batch_first else y, *finals
+    def choose(operator: Any, own: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        varies = any(isinstance(length, torch.SymInt) for length in x.shape)
+        return (shapes[operator] if varies else own)(x, *args, **kwargs)
 
     with ExitStack() as stack:
-        for name in ("gru", "lstm", "rnn_relu", "rnn_tanh"):
-            layer = getattr(torch.ops.aten, name).input
-            own = partial(by_shape, layer.py_kernels[key])
-            stack.callback(layer._dispatch_cache.clear)
-            stack.enter_context(mock.patch.dict(layer.py_kernels, {key: own}))
-            layer._dispatch_cache.clear()
+        for operator in shapes:
+            own = operator.py_kernels.get(key) or partial(operator._op_dk, key)
+            stack.callback(operator._dispatch_cache.clear)
+            kernel = partial(choose, operator, own)
+            stack.enter_context(mock.patch.dict(operator.py_kernels, {key: kernel}))
+            operator._dispatch_cache.clear()
         yield
 
 

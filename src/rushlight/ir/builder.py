@@ -99,7 +99,8 @@ class Builder:
         types = infer(kind, types_of(operands), regions)
         if not has_trait(kind, Trait.OPAQUE):
             sums = has_trait(kind, Trait.CONTRACTION) or isinstance(kind, kinds.Attention)
-            if not types[0].size or (sums and not operands[1].size):
+            is_empty = not types[0].size and not varies(types[0].shape)
+            if is_empty or (sums and not operands[1].size):
                 return (self.full(types[0].shape, 0, types[0].dtype),)
             known = all(value.is_constant or not value.size for value in operands)
             if known and not varies(

@@ -175,7 +175,7 @@ def _vector(b: KernelBuilder, node: Expression, lanes: Lanes) -> Argument:
         case Apply(_, "less", (Iota(_, index), stop)) if (
             index.stride(lanes.variable) == 1 and lanes.variable not in stop.variables
         ):
-            return call("m_first", as_index(scalar(b, stop)) - resolved(b, index))
+            return call("m_below", as_index(scalar(b, stop)) - resolved(b, index))
         case Apply(_, _, operands) if name := vector_intrinsic(node):
             return call(name, *(vector(b, operand, lanes) for operand in operands))
         case When(_, index) if lanes.variable not in index.variables:

@@ -28,8 +28,8 @@ class Entry:
     """Whether a buffer is the same state as another method's buffer of that name."""
     axes: Axes = field(default_factory=dict)
     """Those of the arguments' axes that vary."""
-    traced_inputs: list[Any] = field(default_factory=list)
-    """As its first trace had them, whose symbols all later ones share."""
+    symbols: dict[tuple[int, int], Any] = field(default_factory=dict)
+    """Of those axes in its first trace. All later ones share them."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self.function, GraphModule):  # whose nodes know their lines already

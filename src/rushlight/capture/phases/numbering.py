@@ -94,7 +94,17 @@ class Numbering:
         if "assert" in name_of(node):  # whose message names a symbol
             named = dict([*named.items()][:1])
         operands = [*named.values()] if named else [node.args, [*node.kwargs.items()]]
-        return _hashable(map_aggregate(operands, lambda item: self.of(terms, item).number))
+        dtype = getattr(node.meta.get("val"), "dtype", None)
+
+        def number(item: Any) -> int:
+            """In integer arithmetic, a known tensor of rank 0 is as good as a Python number."""
+            term = self.of(terms, item)
+            is_single = isinstance(term.value, torch.Tensor) and not term.value.ndim
+            if is_single and term.value.dtype == dtype == torch.int64:
+                return self.known(term.value.item()).number
+            return term.number
+
+        return _hashable(map_aggregate(operands, number))
 
     def _fold(self, node: Node, terms: Mapping[Node, ValueNumber]) -> ValueNumber | None:
         operands = (terms[each] for each in operands_read(node))

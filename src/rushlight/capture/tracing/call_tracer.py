@@ -22,17 +22,20 @@ from rushlight.capture.tracing import counters
 from rushlight.capture.tracing.dependence import storage_of
 from rushlight.capture.tracing.former_names import former_names
 from rushlight.capture.tracing.interception import Interceptor, Undecided
+from rushlight.capture.tracing.size_guards import check_guards
 from rushlight.capture.tracing.traces import HeapChanges, HeapSlot, Trace, read_trace
 from rushlight.errors import Origin
 from rushlight.graph import torch_internals
 from rushlight.graph.dimensions import shapes_for_export
 from rushlight.graph.operators import is_random
 from rushlight.graph.origins import origin_of, running_model_frames
-from rushlight.graph.signature import user_inputs
 from rushlight.graph.torch_internals import (
     FakeTensorMode,
     extending_stack_traces,
+    first_symbol,
     keeping_regions,
+    noting_guards,
+    pytree,
     tracing_buffers_ourselves,
 )
 
@@ -71,6 +74,9 @@ class CallTracer:
         self.changed_argument = ""
         self._changes = HeapChanges(None, {}, [])
         self._is_reseeded = False
+        self._symbols: dict[tuple[int, int], Any] = {}
+        """Of each axis of the arguments that varies."""
+        self._guards: list[tuple[Any, Origin]] = []
 
     def trace(
         self,
@@ -89,6 +95,10 @@ class CallTracer:
                 holder.register_buffer(name, example.detach())
 
         def forward(*args: Any, **kwargs: Any) -> Any:
+            leaves = pytree.tree_leaves((args, kwargs))
+            self._symbols = {
+                (n, axis): first_symbol(leaves[n].shape[axis]) for n, axis in entry.axes
+            }
             stored = {path: getattr(holder, name) for name, path in names.items()}
             call = contextvars.copy_context().run
             return call(self._call, entry, args, kwargs, stored, answers, finder)
@@ -97,6 +107,7 @@ class CallTracer:
         holder.forward = forward
         with (
             keeping_regions(),
+            noting_guards(self.mode, lambda guard: self._guards.append((guard, running_line()))),
             extending_stack_traces(running_model_frames),
             torch.inference_mode(any(each.is_inference() for each in examples.values())),
             torch.no_grad(),
@@ -105,10 +116,9 @@ class CallTracer:
             exported = torch_internals.export_in(
                 self.mode, holder, entry.args, entry.kwargs, shapes
             )
-        entry.traced_inputs.extend([] if entry.traced_inputs else user_inputs(exported))
-        for number, axis in entry.axes:
-            nodes = user_inputs(exported)[number], entry.traced_inputs[number]
-            torch_internals.identify(*(node.meta["val"].shape[axis] for node in nodes))
+        check_guards(self._guards, self._symbols, entry.axes)
+        for axis, symbol in self._symbols.items():
+            torch_internals.identify(self.mode, symbol, entry.symbols.setdefault(axis, symbol))
         former = former_names(exported, names, self.snapshot)
         trace = read_trace(exported, names, self.model, self.slots, self._changes)
         if self._is_reseeded and (draw := next(filter(is_random, trace.program.graph.nodes), None)):

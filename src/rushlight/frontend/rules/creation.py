@@ -9,6 +9,7 @@ import torch
 from rushlight.frontend.rules.arithmetic import clamp
 from rushlight.frontend.rules.table import Expected, Operand, as_value, rule
 from rushlight.frontend.tensors import HALVES, Unsupported
+from rushlight.graph.operators import name_of
 from rushlight.graph.torch_internals import pytree
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
@@ -99,8 +100,17 @@ def _size(b: Builder, out: Expected, x: Value) -> int:
 
 
 rule("sym_stride.int")(lambda b, out, x, axis: out.sizes.size(out.source.stride(axis)))
-rule("sym_storage_offset")(lambda b, out, x: out.sizes.size(out.source.storage_offset()))
 rule("sym_is_contiguous")(lambda b, out, x, form: out.source.is_contiguous())
+
+
+@rule("sym_storage_offset")
+def _offset(b: Builder, out: Expected, x: Value) -> int:
+    """Where it depends on data, export asks for it only to assert that it is not negative."""
+    if (offset := out.sizes.known(out.source.storage_offset())) is not None:
+        return offset
+    if not all("assert" in name_of(user) for test in out.node.users for user in test.users):
+        raise Unsupported("depends on data")
+    return 0
 
 
 @rule("view.dtype")

@@ -30,7 +30,7 @@ RL_VECTOR vf m_to_floats(vm mask) { return v_select(mask, v_splat(1.0f), v_splat
 RL_VECTOR vm m_from_floats(vf x) { return v_less(v_splat(0.0f), x); }
 
 /* True in the first `count` lanes. */
-RL_VECTOR vm m_first(idx count) {
+RL_VECTOR vm m_below(idx count) {
 #if LANES > 8
     static const float lane[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 #else
@@ -39,7 +39,7 @@ RL_VECTOR vm m_first(idx count) {
     return v_less(v_load(lane), v_splat((float)count));
 }
 
-RL_VECTOR vf v_keep(vf x, int count, float fill) { return v_select(m_first(count), x, v_splat(fill)); }
+RL_VECTOR vf v_keep(vf x, int count, float fill) { return v_select(m_below(count), x, v_splat(fill)); }
 
 RL_VECTOR void v_clear(f32 *p, idx count) {
     const vf zeros = v_splat(0.0f);
