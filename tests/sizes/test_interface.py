@@ -38,7 +38,8 @@ int main(void) {
     }
     before = state;
     for (int32_t n = -11; n <= 22; n += 11)
-        if (n != 11 && net_forward(NULL, &state, &scratch, n, NULL, NULL, NULL, NULL) != NET_ERROR_SIZE)
+        if (n != 11 &&
+            net_forward(NULL, &state, &scratch, n, NULL, NULL, NULL, NULL) != NET_ERROR_SIZE)
             return 4;
     return memcmp(&before, &state, sizeof state);
 }

@@ -70,7 +70,7 @@ def _run(options: Namespace) -> Outcome:
     made = method.run_flat(read_calls(options.inputs, method.signature))
     inputs, outputs = method.signature.tensor_inputs, method.signature.tensor_outputs
     columns = zip(*([*call.inputs, *call.outputs] for call in made), strict=True)
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for port, tensors in zip((*inputs, *outputs), columns, strict=True):
         if port.mutated or port in outputs:
             arrays |= stacked(port, tensors)

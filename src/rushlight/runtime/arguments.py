@@ -191,7 +191,8 @@ def _sizes(signature: Signature, given: Sequence[tuple[Port, Any]]) -> dict[str,
                 if not low <= found <= high:
                     raise RushlightError(
                         f"Axis {axis} of `{port.name}` is {length} long, which is out of range: "
-                        f"its shape is {port.shape_text}, and `{size.name}` must be {low} to {high}."
+                        f"its shape is {port.shape_text}, "
+                        f"and `{size.name}` must be {low} to {high}."
                     )
         sizes.setdefault(size.name, low)
     return sizes

@@ -70,7 +70,8 @@ class Emitter:
             w.line(f"if (!context || !context->delegate) return {missing};")
         w.lines(*self.storage.prologue(body.most_weights) if body.most_weights else [])
         ending = f"    return {self.prefix.upper()}_OK;\n" if function.role in fixed else ""
-        return f"{'static ' * function.is_variant}{prototype(self.prefix, function, names)} {{\n{w.text}{body.w.text}{ending}}}\n"
+        head = "static " * function.is_variant + prototype(self.prefix, function, names)
+        return f"{head} {{\n{w.text}{body.w.text}{ending}}}\n"
 
 
 class _Body:

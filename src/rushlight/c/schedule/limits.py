@@ -154,7 +154,7 @@ class Needs:
             case kinds.UpdateSlice(axis, start):
                 yield from (limits, moved(axis, start))
             case kinds.Scatter(axis) if operands[1].rank == 1:
-                taken = {axis: size for size in self.filled(operands[1], -1).values()}
+                taken = {axis + at: size for at, size in self.filled(operands[1], -1).items()}
                 yield from (limits, {}, without(axis) | taken)
             case kinds.Reduce(_, axes):
                 yield without(*axes)

@@ -242,7 +242,7 @@ class _StepBuilder:
         taken = (
             self.needs.filled(operation.operands[1], -1) if isinstance(kind, kinds.Scatter) else {}
         )
-        needed = {**self.needs.of(update), **{axis: size for size in taken.values()}}
+        needed = {**self.needs.of(update), **{axis + at: size for at, size in taken.items()}}
         kernel = self.store(output, update.shape, place, operation.origin, needed, ordered)
         if taken and isinstance(work := kernel.work, Compute):
             kernel = replace(kernel, work=replace(work, exact=work.variables[axis]))
@@ -264,9 +264,8 @@ class _StepBuilder:
         """For these variables by axis, and for those of the reductions that the indexer has met."""
         found = {variables[axis]: size for axis, size in needed.items()}
         for variable, (x, axis, identity) in indexer.reduced.items():
-            found |= {
-                variable: size for at, size in self.needs.filled(x, identity).items() if at == axis
-            }
+            if axis in (filled := self.needs.filled(x, identity)):
+                found[variable] = filled[axis]
         return tuple((variable, self.needs.expression(size)) for variable, size in found.items())
 
     def store(
