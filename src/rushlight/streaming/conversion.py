@@ -1,117 +1,182 @@
-"""`rushlight.stream`: one walk over the graph, which gives each tensor its axis, rate and delay.
+"""`rushlight.stream`: checks its arguments, walks the graph, and makes the result a program.
 
 y = conv1d(pad(x, [2, 0]), w)    ->    seen = cat([b_history, x]);  y = conv1d(seen, w)
 return y                               return seen[..., -2:], y
 """
 
 import operator
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 from torch.fx import Node
 
 from rushlight.capture import Source, capture
+from rushlight.capture.sources import is_python
 from rushlight.errors import RushlightError, refusal
 from rushlight.graph import functionalize, rebuild_signature
 from rushlight.graph.dead_code import remove_dead_code
-from rushlight.graph.operators import name_of, outputs_of
+from rushlight.graph.operators import outputs_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.quiet import quiet
 from rushlight.graph.signature import destinations, inputs_of, set_outputs, user_inputs
 from rushlight.graph.torch_internals import pytree
 from rushlight.graph.values import set_value
-from rushlight.streaming import recurrence, windows
-from rushlight.streaming.frames import Chunks, by_frame, is_filled
-from rushlight.streaming.stream_editor import Chunk, IndivisibleChunk, StreamEditor, aten
+from rushlight.streaming.chunks import Chunk, whole_shape
+from rushlight.streaming.decompositions import drop_templates
+from rushlight.streaming.longer_trace import LongerTrace
+from rushlight.streaming.stream_editor import (
+    IndivisibleChunk,
+    Pace,
+    StreamEditor,
+    Unstreamable,
+    aten,
+)
+from rushlight.streaming.varying_chunks import TRACED_UNITS, ChunkRange, make_symbolic, range_of
+from rushlight.streaming.walk import Walk
 
 Axes = int | Sequence[int | None]
-_RULES = {**windows.RULES, **recurrence.RULES}
 
 
 def stream(
-    source: Source, args: Any = (), *, axis: Axes = -1, chunk: int = 1
+    source: Source, args: Any = (), *, axis: Axes = -1, chunk: int | Dim = 1
 ) -> tuple[ExportedProgram, Any]:
     """A stateful program that takes `chunk` frames a call, and the delay of each of its outputs.
 
     `args` are whole sequences. Feed the program successive chunks and drop the first `delay` frames
     of an output: the rest is the start of what `source` gives for the whole sequence. `axis` is the
     axis of time in each input that is as long there as the first. It may instead give an axis for
-    each input, with None for one that has no time.
+    each input, with None for one that has no time. If `chunk` is a `torch.export.Dim`, or a
+    multiple of one, each call may take any number of frames that it allows.
     """
-    if isinstance(chunk, bool) or not isinstance(chunk, int) or chunk < 1:
-        raise RushlightError(f"`chunk` must be a positive number of frames, and is {chunk!r}.")
-    whole = capture(source, args)
-    for written in destinations(whole).values():
+    sizes = range_of(chunk) if isinstance(chunk, Dim) else None
+    unit = sizes.unit if sizes else chunk
+    if isinstance(unit, bool) or not isinstance(unit, int) or unit < 1:
         raise RushlightError(
-            f"This model writes to `{inputs_of(whole)[written].target or written.name}`, so it "
-            "keeps state already. Compile it as it is."
+            "`chunk` must be a positive number of frames, or a range such as "
+            f'torch.export.Dim("n", max=512), and is {chunk!r}.'
         )
+    whole = capture(source, args)
+    _check_whole(whole)
+    longer = _longer(source, whole, axis, unit)
     with quiet():
         try:
-            return _stream(functionalize(whole), axis, chunk)
+            return _stream(whole, longer, axis, unit, sizes)
         except IndivisibleChunk as error:
             stride = _total_stride(whole, axis)
-            problem = f"a chunk of {chunk} is no multiple of the network's total stride, {stride}."
-            raise refusal(origin_of(error.node), problem, f"Use chunk={stride}.") from None
+            given = "a chunk of any size may be" if sizes else f"a chunk of {unit} is"
+            problem = f"{given} no multiple of the network's total stride, {stride}."
+            fix = f"Use chunk={sizes.with_unit(stride) if sizes else stride}."
+            raise refusal(origin_of(error.node), problem, fix) from None
+
+
+def _check_whole(whole: ExportedProgram) -> None:
+    for written in destinations(whole).values():
+        if written in user_inputs(whole):
+            raise RushlightError(
+                f"This model writes to its input `{written.name}`, whose earlier frames a stream "
+                f"no longer has. Write to a copy: {written.name} = {written.name}.clone()"
+            )
+        raise RushlightError(
+            f"This model writes to `{inputs_of(whole)[written].target}`, so it keeps state "
+            "already. Compile it as it is."
+        )
+    for node in user_inputs(whole):
+        if not all(isinstance(size, int) for size in whole_shape(node)):
+            raise RushlightError(
+                f"The size of `{node.name}` varies. Export the model for one whole sequence, and "
+                "give `chunk` as a Dim."
+            )
+
+
+def _longer(
+    source: Source, whole: ExportedProgram, axis: Axes, more: int
+) -> ExportedProgram | None:
+    """The model on an example with more frames, if it is Python code that accepts one."""
+    axes = _axes_of_time(user_inputs(whole), axis)
+    if not is_python(source):
+        return None
+    args, kwargs = _examples(whole, axes, _length(axes) + more)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            longer = capture(source, args, kwargs)
+    except RushlightError:
+        return None
+    with quiet():
+        return _editable(longer)
+
+
+def _editable(program: ExportedProgram) -> ExportedProgram:
+    copy = drop_templates(functionalize(program))
+    remove_dead_code(copy.graph_module)
+    return copy
 
 
 def _total_stride(whole: ExportedProgram, axis: Axes) -> int:
     stride = 1
     while True:
         try:
-            _stream(functionalize(whole), axis, stride)
-            return stride
+            _stream(whole, None, axis, stride, None)
         except IndivisibleChunk as error:
             stride *= error.factor
+            continue
+        except Unstreamable:
+            pass  # A call with the right chunk will report it.
+        return stride
 
 
-def _stream(program: ExportedProgram, axis: Axes, chunk: int) -> tuple[ExportedProgram, Any]:
-    inputs = user_inputs(program)
-    axes, editor = _axes_of_time(inputs, axis), StreamEditor(program)
-    chunks: dict[Node, Chunk] = {}
+def _stream(
+    whole: ExportedProgram,
+    longer: ExportedProgram | None,
+    axis: Axes,
+    unit: int,
+    sizes: ChunkRange | None,
+) -> tuple[ExportedProgram, Any]:
+    program = _editable(whole)
+    axes = _axes_of_time(user_inputs(program), axis)
+    pace = Pace(_length(axes), unit, varies=sizes is not None)
+    editor = StreamEditor(program, LongerTrace(program, longer), pace)
     calls = [node for node in program.graph.nodes if node.op == "call_function"]
-    # Rules read the whole sequence's shapes from the old nodes, so inputs get stand-ins for now.
-    for node, along in axes.items():
-        editor.node = next(iter(calls), editor.node)
-        shape = [chunk if n == along else size for n, size in enumerate(node.meta["val"].shape)]
-        chunks[node] = Chunk(editor.call(aten.new_empty.default, node, shape), along, chunk)
+    editor.node = editor.anchor = next(iter(calls), editor.anchor)
+    walk = Walk(editor, _input_chunks(editor, axes))
     for node in calls:
-        editor.node = node
-        if name_of(node).startswith("aten::_assert") and node.args[0] in chunks:
-            program.graph.erase_node(node)
-        elif not is_filled(node) and any(each in chunks for each in node.all_input_nodes):
-            chunks[node] = _streamed(editor, node, chunks)
+        editor.anchor = node
+        walk.visit([node])
 
-    editor.node = program.graph.output_node()
-    given = (node for node in editor.node.all_input_nodes if node in chunks)
-    ends = {node: editor.delayed(chunks[node], 0) for node in list(given)}
-    outputs, writes = outputs_of(program.graph), destinations(program)
+    editor.node = editor.anchor = program.graph.output_node()
+    outputs = outputs_of(program.graph)
+    ends = {node: walk.output(node) for node in editor.node.all_input_nodes if node in walk.chunks}
+    writes = destinations(program)
     delays = [ends[n].delay if n in ends else 0 for at, n in enumerate(outputs) if at not in writes]
     set_outputs(program.graph, [ends[each].node if each in ends else each for each in outputs])
-    for old, new in chunks.items():  # `new_zeros` and its like still read a type from them
-        old.replace_all_uses_with(new.node, is_filled)
     editor.finish()
+    for node in reversed(walk.replaced):
+        program.graph.erase_node(node)
     for node in axes:
-        chunks[node].node.replace_all_uses_with(node)
-        set_value(node, chunks[node].node.meta["val"])
+        walk.chunks[node].node.replace_all_uses_with(node)
+        set_value(node, walk.chunks[node].node.meta["val"])
     remove_dead_code(program.graph_module)
-    _give_examples(program, inputs, axes)
+    if program.example_inputs:
+        program.example_inputs = _examples(program, axes, sizes.example if sizes else unit)
+    if sizes:
+        make_symbolic(program, axes, sizes)
     return rebuild_signature(program), pytree.tree_unflatten(delays, program.call_spec.out_spec)
 
 
-def _streamed(editor: StreamEditor, node: Node, chunks: Chunks) -> Chunk:
-    name, first, made = name_of(node), node.all_input_nodes[0], None
-    if node.target is operator.getitem and name_of(first) in recurrence.RECURRENT:
-        return chunks[first]
-    if name == "aten::cat":
-        made = windows.concatenated_padding(editor, node, chunks)
-    elif rule := _RULES.get(name.removesuffix("_copy")):
-        if [each for each in node.all_input_nodes if each in chunks] != [first]:
-            raise editor.refuse("its weights or its first state change with time")
-        made = rule(editor, node, chunks[first])
-    return made or by_frame(editor, node, chunks)
+def _input_chunks(editor: StreamEditor, axes: Mapping[Node, int]) -> dict[Node, Chunk]:
+    """Rules read the whole sequence's shapes from the old nodes, so inputs get stand-ins for now."""
+    chunks, unit = {}, editor.pace.unit
+    frames = unit * TRACED_UNITS if editor.pace.varies else unit
+    for node, axis in axes.items():
+        shape = [frames if n == axis else size for n, size in enumerate(whole_shape(node))]
+        chunks[node] = Chunk(editor.call(aten.new_empty.default, node, shape), axis, unit)
+    if editor.pace.varies:
+        first = next(iter(chunks.values()))
+        size = editor.call(aten.sym_size.int, first.node, first.axis)
+        editor.units = editor.call(operator.floordiv, size, unit) if unit > 1 else size
+    return chunks
 
 
 def _axes_of_time(inputs: list[Node], axis: Axes) -> dict[Node, int]:
@@ -139,13 +204,15 @@ def _axes_of_time(inputs: list[Node], axis: Axes) -> dict[Node, int]:
     return {node: along % len(shapes[node]) for node, along in chosen.items()}
 
 
-def _give_examples(program: ExportedProgram, inputs: list[Node], axes: dict[Node, int]) -> None:
-    if program.example_inputs:
-        leaves, nesting = pytree.tree_flatten(program.example_inputs)
-        for at, node in enumerate(inputs):
-            if node in axes:
-                frames = torch.arange(node.meta["val"].shape[axes[node]])
-                leaves[at] = leaves[at].index_select(
-                    axes[node], frames % leaves[at].shape[axes[node]]
-                )
-        program.example_inputs = pytree.tree_unflatten(leaves, nesting)
+def _length(axes: Mapping[Node, int]) -> int:
+    return next(whole_shape(node)[axis] for node, axis in axes.items())
+
+
+def _examples(program: ExportedProgram, axes: Mapping[Node, int], frames: int) -> Any:
+    """The program's example arguments, cut or repeated to this many frames."""
+    leaves, nesting = pytree.tree_flatten(program.example_inputs)
+    for at, node in enumerate(user_inputs(program)):
+        if node in axes:
+            places = torch.arange(frames) % leaves[at].shape[axes[node]]
+            leaves[at] = leaves[at].index_select(axes[node], places)
+    return pytree.tree_unflatten(leaves, nesting)

@@ -3,33 +3,50 @@
 import operator
 from dataclasses import replace
 from itertools import pairwise
+from math import inf
 
 import torch
 from torch.fx import Node
 
 from rushlight.graph.operators import arguments_of, name_of, nodes_in
 from rushlight.ir.state_format import ROUNDING_ERROR
-from rushlight.streaming.frames import constant_chunk, whole_shape
-from rushlight.streaming.stream_editor import Chunk, StreamEditor, aten
-from rushlight.streaming.windows import StreamRule
+from rushlight.streaming.chunks import Chunk, whole_shape
+from rushlight.streaming.stream_editor import StreamEditor, StreamRule, aten, names
 
-_RUNNING = {"aten::cumsum": (0, aten.add.Tensor), "aten::cumprod": (1, aten.mul.Tensor)}
+_RUNNING = {
+    "aten::cumsum": (0, aten.add.Tensor),
+    "aten::cumprod": (1, aten.mul.Tensor),
+    "aten::cummax": (-inf, aten.maximum.default),
+    "aten::cummin": (inf, aten.minimum.default),
+    "aten::logcumsumexp": (-inf, aten.logaddexp.default),
+}
 
 
 def _running(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
     if arguments_of(node)["dim"] % len(x.shape) != x.axis:
         return None
-    neutral, combine = _RUNNING[name_of(node)]
-    x = editor.padded(editor.delayed(x, 0), neutral)
-    own = editor.again(x.node, x.axis, **node.kwargs)
-    shape = [1 if axis == x.axis else size for axis, size in enumerate(x.shape)]
-    total = editor.state("total", torch.full(shape, neutral, dtype=own.meta["val"].dtype))
+    has_indices = isinstance(node.meta["val"], tuple | list)
+    if has_indices and any(user.args[1] for user in node.users):
+        raise editor.refuse("its indices are read", "Use only its values.")
+    (neutral, combine), x = _RUNNING[name_of(node)], editor.plain(x)
+    if has_indices and not (dtype := x.node.meta["val"].dtype).is_floating_point:
+        least, most = (
+            (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        )
+        neutral = least if neutral < 0 else most
+    own = editor.again(editor.masked(x, neutral).node, x.axis, **node.kwargs)
+    own = editor.call(operator.getitem, own, 0) if has_indices else own
+    start = replace(x, node=own).filled(1, neutral)
+    if x.head is not None:
+        totals = editor.constants.call(node, {node.all_input_nodes[0]: x.head})
+        start = (totals[0] if has_indices else totals).narrow(x.axis, -1, 1)
+    total = editor.state("total", start)
     if combine is aten.add.Tensor and own.meta["val"].is_floating_point():
         made = _compensated_sum(editor, total, own, x)
     else:
         made = editor.call(combine, own, total)
-    editor.write(total, editor.slice(made, x.axis, x.frames - 1, 1))
-    return replace(x, node=made, fill=0.0)
+    editor.write(total, editor.last(made, x.axis, 1))
+    return replace(x, node=made, head=None)
 
 
 def _compensated_sum(editor: StreamEditor, total: Node, sums: Node, x: Chunk) -> Node:
@@ -38,53 +55,71 @@ def _compensated_sum(editor: StreamEditor, total: Node, sums: Node, x: Chunk) ->
     error = editor.state(f"total{ROUNDING_ERROR}", torch.zeros(like.shape, dtype=like.dtype))
     owed = editor.call(aten.add.Tensor, sums, error)
     made = editor.call(aten.add.Tensor, owed, total)
-    last_owed, last = (editor.slice(each, x.axis, x.frames - 1, 1) for each in (owed, made))
+    last_owed, last = (editor.last(each, x.axis, 1) for each in (owed, made))
     lost = editor.call(aten.sub.Tensor, last_owed, editor.call(aten.sub.Tensor, last, total))
     editor.write(error, editor.call(aten.nan_to_num.default, lost, 0.0, 0.0, 0.0))
     return made
 
 
-def _recurrent(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
+def _recurrent(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
     """Streams a recurrent layer's output. Its final state does not exist in a stream."""
-    given, x = arguments_of(node), editor.delayed(x, 0)
-    starts = nodes_in(given["hx"])
-    if any(user.args[1] and user.users for user in node.users):
-        raise editor.refuse("its final state is read, and a stream has no end", "Use its output.")
+    given = arguments_of(node)
+    if x.axis == 1 - given["batch_first"]:  # each frame is a sequence of its own
+        return None
+    x, starts = editor.plain(x), nodes_in(given["hx"])
+    _check_recurrent(editor, node, x)
 
     def run(inputs: Node, hidden: list[Node]) -> list[Node]:
         made = editor.again(inputs, hidden if hidden[1:] else hidden[0], *node.args[2:])
         return [editor.call(operator.getitem, made, n) for n in range(1 + len(hidden))]
 
-    if x.axis == 1 - given["batch_first"]:  # each frame is a sequence of its own
-        return replace(
-            x, node=run(x.node, [constant_chunk(editor, h, 1, x.frames) for h in starts])[0]
-        )
-    if x.axis == 2 or given["bidirectional"]:
-        reason = "time is its axis of features" if x.axis == 2 else "it is bidirectional"
-        raise editor.refuse(f"{reason}, so it needs the whole sequence")
-
-    states = [
-        editor.state(role, torch.zeros(whole_shape(h), dtype=h.meta["val"].dtype))
-        for role, h in zip(("hidden", "cell"), starts, strict=False)
-    ]
+    is_known = x.delay <= 0 and all(start in editor.constants for start in starts)
+    if x.head is not None:
+        initial = editor.constants.call(node, {given["input"]: x.head})[1:]
+    elif is_known:
+        initial = [editor.constants[start] for start in starts]
+    else:
+        initial = [torch.zeros(whole_shape(h), dtype=h.meta["val"].dtype) for h in starts]
+    states = [editor.state(*pair) for pair in zip(("hidden", "cell"), initial, strict=False)]
     # The sequence begins within one call. Up to that place, the state is put back to its start.
-    call, frame = divmod(x.delay, x.frames)
+    call, frame = divmod(max(x.delay, 0), x.frames)
     hidden, outputs = states, []
     for first, stop in pairwise(sorted({0, frame, x.frames})):
-        if first == frame and (x.delay or not all("zeros" in name_of(h) for h in starts)):
+        if first == frame and not is_known:
             early = editor.call(aten.le.Scalar, editor.calls(call + 1), call)
             hidden = [
                 editor.call(aten.where.self, early, *p) for p in zip(starts, hidden, strict=True)
             ]
-        output, *hidden = run(editor.slice(x.node, x.axis, first, stop - first), hidden)
+        output, *hidden = run(editor.crop(x.node, x.axis, first, x.frames - stop), hidden)
         outputs.append(output)
     for state, value in zip(states, hidden, strict=True):
         editor.write(state, value)
-    return replace(x, node=editor.call(aten.cat.default, outputs, x.axis) if frame else outputs[0])
+    made = editor.call(aten.cat.default, outputs, x.axis) if frame else outputs[0]
+    return replace(x, node=made, head=None)
 
 
-RECURRENT = {f"aten::{name}" for name in ("gru", "lstm", "rnn_relu", "rnn_tanh")}
+def _check_recurrent(editor: StreamEditor, node: Node, x: Chunk) -> None:
+    if x.axis == 2:
+        raise editor.refuse(
+            "time is its axis of features, so it needs the whole sequence",
+            "Check that `axis` is the input's axis of time.",
+        )
+    if arguments_of(node)["bidirectional"]:
+        raise editor.refuse(
+            "it is bidirectional, so it needs the whole sequence",
+            "Train it with bidirectional=False. A convolution before it can look a little ahead.",
+        )
+    if any(user.args[1] and user.users for user in node.users):
+        raise editor.refuse("its final state is read, and a stream has no end", "Use its output.")
+    if editor.pace.varies and x.delay > 0:
+        raise editor.refuse(
+            f"it cannot take any number of frames, since the layers before it look {x.delay} "
+            "ahead, and so its first frame may fall anywhere in a call",
+            "Give `chunk` as a fixed number, or pad those layers with zeros on the left only.",
+        )
+
+
 RULES: dict[str, StreamRule] = {
     **dict.fromkeys(_RUNNING, _running),
-    **dict.fromkeys(RECURRENT, _recurrent),
+    **dict.fromkeys(names("gru lstm rnn_relu rnn_tanh"), _recurrent),
 }

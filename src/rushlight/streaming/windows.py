@@ -1,4 +1,4 @@
-"""Operators that pad, crop or slide along time. Each rule returns None if time is another axis."""
+"""Operators that slide a window along time."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,14 +8,12 @@ from typing import Any
 from torch.fx import Node
 
 from rushlight.frontend.rules.table import per_axis
-from rushlight.graph.operators import arguments_of, name_of, nodes_in
+from rushlight.graph.operators import arguments_of, name_of
 from rushlight.graph.torch_internals import schema_of
 from rushlight.ir.kinds import Window
-from rushlight.streaming.frames import Chunks, is_filled, whole_shape
-from rushlight.streaming.stream_editor import Chunk, StreamEditor, aten
-
-StreamRule = Callable[[StreamEditor, Node, Chunk], Chunk | None]
-_ONLY_CONSTANT = "Pad with a constant, on the left or on both sides."
+from rushlight.streaming.chunks import Chunk, whole_shape
+from rushlight.streaming.padding import bounds, cropped, shifted
+from rushlight.streaming.stream_editor import StreamEditor, StreamRule, aten, names
 
 
 def _call_with(editor: StreamEditor, node: Node, x: Node, **changes: Any) -> Node:
@@ -26,48 +24,42 @@ def _call_with(editor: StreamEditor, node: Node, x: Node, **changes: Any) -> Nod
     return editor.call(function, x, *(arguments[name] for name in listed))
 
 
-def _shifted(editor: StreamEditor, x: Chunk, before: int, after: int, fill: float = 0.0) -> Chunk:
-    """Pads in time, or crops if negative. A crop at the end delays the chunk by as much."""
-    x = editor.padded(x, fill) if before > 0 else x
-    x = replace(x, delay=x.delay - before, surplus=x.surplus + before + after)
-    return editor.delayed(x, -x.surplus)
-
-
 def _slide(
-    editor: StreamEditor, x: Chunk, window: Window, fill: float, apply: Callable[[Node], Node]
+    editor: StreamEditor,
+    x: Chunk,
+    window: Window,
+    apply: Callable[[Node], Node],
+    fill: float = 0.0,
+    unread: int = 0,
 ) -> Chunk:
-    """Slides a window over time. `apply` gets the frames that this call covers, and must not
-    pad."""
-    frames, stride = editor.strided(x, window.stride), window.stride
-    x, reach = (
-        _shifted(editor, x, window.before, window.after, fill),
-        (window.size - 1) * window.dilation,
-    )
-    delay = max((x.delay + reach) // stride, 0)
-    history = delay * stride - x.delay
-    seen = editor.with_history(x, max(history, 0), x.fill)
-    covered = editor.slice(seen, x.axis, max(-history, 0), (frames - 1) * stride + reach + 1)
+    """Slides a window over time. `apply` gets the frames that this call covers, and must not pad.
+
+    The window's first `unread` frames have no effect, so it need not wait for a mirror there.
+    """
+    frames, stride = editor.strided(x.frames, window.stride), window.stride
+    x = shifted(editor, x, window.before, window.after, fill)
+    reach = (window.size - 1) * window.dilation
+    needed = max(x.delay + reach, x.arrival(unread)) if x.mirror else x.delay + reach
+    delay = editor.earliest(needed // stride)
+    covered = editor.window(x, delay * stride, reach + 1 - stride)
     return Chunk(apply(covered), x.axis, frames, delay, (x.surplus - reach - 1) // stride + 1)
 
 
-def _spatial(editor: StreamEditor, x: Chunk, count: int, mixes_channels: bool) -> int | None:
-    """The position of time among the last `count` axes, or None if it is not one of them."""
-    place = x.axis - len(x.shape) + count
-    if place == -1 and mixes_channels:
-        raise editor.refuse("time is its axis of channels, so it needs the whole sequence")
-    return place if place >= 0 else None
+def _spatial(x: Chunk, count: int) -> int:
+    """The position of time among the last `count` axes. It is negative for an earlier axis."""
+    return x.axis - len(x.shape) + count
 
 
-def _each_frame(editor: StreamEditor, node: Node, x: Chunk, **changes: Any) -> Chunk:
-    x = editor.delayed(x, 0)
-    return replace(x, node=_call_with(editor, node, x.node, **changes))
-
-
-def _convolution(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
+def _convolution(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
     given = arguments_of(node)
     sizes = whole_shape(given["weight"])[2:]
-    if (at := _spatial(editor, x, len(sizes), mixes_channels=True)) is None:
-        return _each_frame(editor, node, x)
+    if (at := _spatial(x, len(sizes))) == -1:
+        raise editor.refuse(
+            "time is its axis of channels, so it needs the whole sequence",
+            "Check that `axis` is the input's axis of time.",
+        )
+    if at < 0:
+        return None
     strides, dilations = (per_axis(given[key], len(sizes)) for key in ("stride", "dilation"))
     if isinstance(given["padding"], str):
         totals = [
@@ -89,7 +81,7 @@ def _convolution(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
         rest = given["bias"], strides, padding, dilations, given["groups"]
         return editor.call(function, covered, given["weight"], *rest)
 
-    return _slide(editor, x, window, 0.0, apply)
+    return _slide(editor, x, window, apply)
 
 
 def _transposed(
@@ -98,134 +90,124 @@ def _transposed(
     """A transposed convolution. It keeps past inputs as state, and not partial sums."""
     stride, reach = window.stride, (window.size - 1) * window.dilation
     history, extras = reach // stride, per_axis(arguments_of(node)["output_padding"], len(padding))
-    x = editor.delayed(x, 0)
-    seen = editor.with_history(editor.padded(x, 0.0) if history else x, history, 0.0)
+    x = editor.plain(x)
+    seen = editor.window(shifted(editor, x, history, 0), x.delay, history)
     tail, extras[at] = extras[at], max(stride - reach - 1, 0)
     full = _call_with(editor, node, seen, padding=padding, output_padding=extras)
-    made = editor.slice(full, x.axis, history * stride, x.frames * stride)
-    y = Chunk(made, x.axis, x.frames * stride, x.delay * stride, x.surplus * stride)
-    return _shifted(editor, y, -window.before, reach + 1 - stride + tail - window.after)
+    overhang = reach + 1 - stride
+    made = editor.crop(full, x.axis, history * stride, max(overhang, 0))
+    surplus = x.surplus * stride + overhang + tail - window.before - window.after
+    return Chunk(made, x.axis, x.frames * stride, x.delay * stride + window.before, surplus)
 
 
-def _pool(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
+def _pool(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
     given, name = arguments_of(node), name_of(node)
     count = int(name[-2])
-    if (at := _spatial(editor, x, count, mixes_channels=False)) is None:
-        return _each_frame(editor, node, x)
+    if (at := _spatial(x, count)) < 0:
+        return None
     settings = (
         given["kernel_size"],
         given["stride"] or given["kernel_size"],
         given.get("dilation", 1),
     )
-    (size, stride, dilation), pads = (
-        (per_axis(s, count)[at] for s in settings),
-        per_axis(given["padding"], count),
-    )
+    size, stride, dilation = (per_axis(each, count)[at] for each in settings)
+    pads = per_axis(given["padding"], count)
     window, pads[at] = Window(size, stride, dilation, pads[at], pads[at]), 0
     fill = -inf if "max" in name else 0.0
-    y = _slide(
-        editor, x, window, fill, lambda covered: _call_with(editor, node, covered, padding=pads)
-    )
+    y = _slide(editor, x, window, lambda seen: _call_with(editor, node, seen, padding=pads), fill)
     if given.get("count_include_pad", True) or given.get("divisor_override") or not window.before:
         return y
     # The first windows hold padding, which this mean must not count.
-    starts = editor.call(aten.mul.Tensor, editor.positions(y, y.delay + size), stride)
+    starts = editor.call(aten.mul.Tensor, editor.positions(y.frames, y.delay + size), stride)
     inside = editor.call(aten.add.Tensor, starts, size - window.before - y.delay * stride)
     share = editor.call(aten.div.Tensor, editor.call(aten.clamp.default, inside, 1, size), size)
-    return replace(y, node=editor.call(aten.div.Tensor, y.node, share))
+    return replace(y, node=editor.call(aten.div.Tensor, y.node, editor.along(share, y)))
 
 
-def _resize(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
-    """Adaptive pools and interpolation, if they leave time alone or only repeat its frames."""
-    before, shape = whole_shape(node.all_input_nodes[0]), whole_shape(node)
-    factor, rest = divmod(shape[x.axis], before[x.axis])
-    if rest or (factor > 1 and "nearest" not in name_of(node)):
-        raise editor.refuse("where its windows lie depends on the length of the whole sequence")
-    shape[x.axis] = x.frames * factor
-    count = int(name_of(node)[-2])
-    changes = {"output_size": shape[-count:], "scale_factors": None}
-    if factor == 1 and arguments_of(node).get("scale_factors"):
-        changes = {}
-    y = _each_frame(editor, node, x, **changes)
-    return Chunk(y.node, y.axis, y.frames * factor, y.delay * factor, y.surplus * factor)
-
-
-def _pad(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
-    given = arguments_of(node)
-    key = "pad" if "pad" in given else "padding"
-    widths, at = list(given[key]), 2 * (len(x.shape) - 1 - x.axis)
-    before, after = widths[at : at + 2] or (0, 0)
-    widths[at : at + 2] = [0, 0][: len(widths[at:])]
-    if max(before, after) > 0 and (key != "pad" or given.get("mode", "constant") != "constant"):
-        raise editor.refuse("its padding copies frames of the sequence", _ONLY_CONSTANT)
-    fill = given.get("value") or 0.0
-    if any(widths):
-        x = _each_frame(editor, node, x, **{key: widths})
-    return _shifted(editor, x, before, after, fill)
+def _resize(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
+    """Adaptive pools and interpolation, if they leave time alone or scale it by a whole number."""
+    given, name = arguments_of(node), name_of(node)
+    count = int(name[-2])
+    if (at := _spatial(x, count)) < 0:
+        return None
+    before, shape = whole_shape(node.all_input_nodes[0])[x.axis], whole_shape(node)
+    factor, rest = divmod(shape[x.axis], before)
+    scales = given.get("scale_factors") or [
+        value for key, value in given.items() if key.startswith("scales")
+    ]
+    growth = editor.longer.growth(node)
+    is_uneven = rest or (scales and scales[at] not in (None, factor))
+    if is_uneven or growth not in (None, {x.axis: factor * x.frames}):
+        raise editor.refuse(
+            "where its windows lie depends on the length of the whole sequence",
+            "Upsample by a whole `scale_factor`, and pool with a fixed window, as nn.AvgPool1d "
+            "does.",
+        )
+    if factor > 1 and "nearest" not in name:
+        if count == 1 and given.get("align_corners") is False:
+            return None  # It has a decomposition.
+        raise editor.refuse(
+            "it interpolates in a way that is not supported along time",
+            'Use mode="nearest", or mode="linear" on [batch, channels, time] without '
+            "align_corners.",
+        )
+    x = editor.plain(x)
+    sizes: list[Any] = shape[-count:]
+    sizes[at] = editor.size(x.frames * factor)
+    made = _call_with(editor, node, x.node, output_size=given["output_size"] and sizes)
+    return Chunk(made, x.axis, x.frames * factor, x.delay * factor, x.surplus * factor)
 
 
 def _slice(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
-    given, length = arguments_of(node), whole_shape(node.all_input_nodes[0])[x.axis]
-    if given["dim"] % len(x.shape) != x.axis:
+    if arguments_of(node)["dim"] % len(x.shape) != x.axis:
         return None
-    if (given["start"] or 0) < 0:
-        raise editor.refuse("it counts from the end of the sequence, and a stream has none")
-    end = given["start"] + given["length"] if "length" in given else given["end"]
-    start, stop, step = slice(given["start"], end, given.get("step")).indices(length)
-    x = _shifted(editor, x, -start, stop - length)
+    x, step = cropped(editor, node, x), bounds(node)[2]
     if step == 1:
         return x
     every = (x.axis, None, None, step)
-    return _slide(
-        editor, x, Window(1, step), 0.0, lambda c: editor.call(aten.slice.Tensor, c, *every)
-    )
+    return _slide(editor, x, Window(1, step), lambda c: editor.call(aten.slice.Tensor, c, *every))
 
 
-def _unfold(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
+def _unfold(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
     given = arguments_of(node)
     if given["dimension"] % len(x.shape) != x.axis:
-        return _each_frame(editor, node, x)
+        return None
     window = Window(given["size"], given["step"])
-    return _slide(editor, x, window, 0.0, lambda covered: _call_with(editor, node, covered))
+    return _slide(editor, x, window, lambda covered: _call_with(editor, node, covered))
 
 
-def _stft(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
+def _stft(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
     given = arguments_of(node)
     if x.axis != len(x.shape) - 1:
-        return _each_frame(editor, node, x)
+        return None
     if given.get("center"):
-        raise editor.refuse("it pads by itself", "Pass center=False, and pad with a constant.")
-    window = Window(given["n_fft"], given["hop_length"] or given["n_fft"] // 4)
-    y = _slide(editor, x, window, 0.0, lambda covered: _call_with(editor, node, covered))
+        raise editor.refuse("it pads by itself", "Call torch.stft, which pads in a separate step.")
+    size, taper = given["n_fft"], given["window"]
+    width, hop = given["win_length"] or size, given["hop_length"] or size // 4
+    # A short taper lies between zeros, and a Hann window begins with one.
+    margin = (size - width) // 2
+    ignored = size - width - margin
+    is_known = taper is not None and taper in editor.constants
+    unread = margin + (is_known and not editor.constants[taper][0])
+
+    def apply(covered: Node) -> Node:
+        if ignored:
+            covered = editor.call(aten.constant_pad_nd.default, covered, [0, ignored])
+        return _call_with(editor, node, covered)
+
+    y = _slide(editor, x, Window(size - ignored, hop, 1, 0, -ignored), apply, unread=unread)
     return replace(y, axis=y.axis + 1)
 
 
-def concatenated_padding(editor: StreamEditor, node: Node, chunks: Chunks) -> Chunk | None:
-    """Streams a concatenation that only adds zeros in time. Returns None for any other."""
-    parts = nodes_in(node.args[0])
-    at, x = next((n, chunks[part]) for n, part in enumerate(parts) if part in chunks)
-    others = parts[:at] + parts[at + 1 :]
-    if arguments_of(node)["dim"] % len(x.shape) != x.axis or not all(
-        is_filled(part) and "zeros" in name_of(part) for part in others
-    ):
-        return None
-    before, after = (
-        sum(whole_shape(p)[x.axis] for p in side) for side in (parts[:at], others[at:])
-    )
-    return _shifted(editor, x, before, after)
-
-
-def _rules(rule: StreamRule, names: str) -> dict[str, StreamRule]:
-    return {f"aten::{name.format(n)}": rule for name in names.split() for n in (1, 2, 3)}
-
-
-RULES = {
-    **_rules(_convolution, "conv{}d conv_transpose{}d convolution"),
-    **_rules(_pool, "avg_pool{}d max_pool{}d"),
-    **_rules(_resize, "adaptive_avg_pool{}d _adaptive_avg_pool{}d upsample_nearest{}d"),
-    **_rules(_resize, "upsample_linear1d upsample_bilinear2d"),
-    **_rules(_pad, "pad constant_pad_nd reflection_pad{}d replication_pad{}d"),
-    **_rules(_slice, "slice narrow"),
-    **_rules(_unfold, "unfold"),
-    **_rules(_stft, "stft"),
+_RESIZES = names(
+    "adaptive_avg_pool{}d _adaptive_avg_pool{}d upsample_nearest{}d _upsample_nearest_exact{}d "
+    "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d"
+)
+RULES: dict[str, StreamRule] = {
+    **dict.fromkeys(names("conv{}d conv_transpose{}d convolution"), _convolution),
+    **dict.fromkeys(names("avg_pool{}d max_pool{}d"), _pool),
+    **dict.fromkeys(_RESIZES, _resize),
+    **dict.fromkeys(names("slice narrow"), _slice),
+    "aten::unfold": _unfold,
+    "aten::stft": _stft,
 }

@@ -1,0 +1,228 @@
+"""The ways in which speech and audio models are written. Each stream outlasts its example."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import rushlight
+from tests.harness import close
+from tests.streaming.harness import joined, starts_like, streams
+from tests.streaming.networks import Apply
+
+torch.manual_seed(0)
+W, TABLE, START = torch.randn(2, 2, 3), torch.randn(4, 100), torch.randn(2, 4, 3)
+
+
+def conv(size=3, **options):
+    return nn.Conv1d(4, 4, size, **options)
+
+
+def frames_of(x):
+    return torch.arange(x.shape[-1])
+
+
+def gaps(x):
+    return frames_of(x)[:, None] - frames_of(x)
+
+
+def window(x, past=3, ahead=0):
+    return (gaps(x) <= past) & (gaps(x) >= -ahead)
+
+
+def enhance(x, size=8, hop=4, taper=torch.hann_window, **options):
+    options["window"] = taper(options.get("win_length", size))
+    spectrum = torch.stft(x[:, 0], size, hop, return_complex=True, **options)
+    return torch.istft(spectrum * spectrum.abs().sigmoid(), size, hop, **options)
+
+
+def amplifier(x, first, second):
+    padded, length = F.pad(x, (10, 0)), x.shape[-1]
+    y = first(padded).tanh()
+    y = y + padded[..., -y.shape[-1] :]
+    return second(y).tanh() + y[..., -length:]
+
+
+def dual_path(x, across, along):
+    batch, bands, length = x.shape
+    y = x.mT.reshape(batch * length, bands, 1)
+    y = across(y, torch.zeros(2, batch * length, 4).chunk(2, -1)[0].contiguous())[0]
+    y = y.reshape(batch, length, bands, 4).transpose(1, 2).reshape(batch * bands, length, 4)
+    return along(y)[0].reshape(batch, bands, length)
+
+
+def deep_filter(x):
+    z = torch.view_as_complex(x.unflatten(1, (2, 2)).mT.contiguous())
+    taps = torch.stack([z, z.conj(), z * z], 1)
+    filtered = torch.einsum("bftn,bnft->bft", F.pad(z, (1, 1)).unfold(2, 3, 1), taps)
+    result = torch.empty(*z.shape, 2)
+    result[..., 0], result[..., 1] = filtered.real, filtered.imag
+    return result.mT
+
+
+def emphasis(x):
+    y = x.clone()
+    y[..., 1:] -= 0.9 * x[..., :-1]
+    return y
+
+
+def heads(x):
+    q = x.unflatten(1, (2, 2)).mT
+    scores = q @ q.mT / 2 - gaps(x) * torch.tensor([0.5, 0.25])[:, None, None]
+    return (scores.masked_fill(~window(x), -1e9).softmax(-1) @ q.sin()).mT
+
+
+def by_einsum(x):
+    mask = torch.ones(x.shape[-1], x.shape[-1]).tril(1).triu(-2).log()
+    return torch.einsum("bqk,bck->bcq", (torch.einsum("bcq,bck->bqk", x, x) + mask).softmax(2), x)
+
+
+def rotary(x):
+    angles = torch.outer(frames_of(x).type_as(x), 0.5 ** torch.arange(2)).repeat(1, 2)
+    q = x.mT * angles.cos() + x.mT.roll(2, -1) * angles.sin()
+    return F.scaled_dot_product_attention(q, q, x.mT, window(x)).mT
+
+
+def cumulative_norm(x):
+    counts = torch.from_numpy(np.arange(4, 4 * (x.shape[-1] + 1), 4)).type(x.type())
+    return x - x.sum(1, keepdim=True).cumsum(2) / counts
+
+
+def to_a_multiple(x, down, up):
+    return up(down(F.pad(x, (0, -x.shape[-1] % 4))))[..., : x.shape[-1]]
+
+
+def attend(x, layer):
+    return layer(x.mT, x.mT, x.mT, attn_mask=~window(x))[0].mT
+
+
+GRU, LSTM = nn.GRU(4, 4, batch_first=True), nn.LSTM(4, 4, batch_first=True)
+IDIOMS = {
+    # Padding and cropping. Each row gives the chunk, the delay, a function and its layers.
+    "one pad for a stack": (1, 0, amplifier, conv(), conv(dilation=4)),
+    "padding before a recurrence": (
+        *(1, 0),
+        lambda x, rnn, c: c(rnn(F.pad(x, (2, 0), value=0.5).mT)[0].mT.cumsum(2)),
+        *(LSTM, conv()),
+    ),
+    "padding before strides": (
+        *(2, 0),
+        lambda x, a, b: b(a(F.pad(x, (5, 0))).sigmoid()),
+        *(conv(stride=2), conv()),
+    ),
+    "padding before a merge": (
+        *(1, 0),
+        lambda x, c: c(F.pad(x, (2, 0)).mT.reshape(-1, 4).cos().reshape(2, -1, 4).mT),
+        conv(),
+    ),
+    "a learned prefix": (1, 0, lambda x, a, b: b(torch.cat([START, a(x)], 2)), conv(2), conv()),
+    "a crop to the input's length": (
+        *(4, 0, to_a_multiple),
+        *(conv(4, stride=4), nn.ConvTranspose1d(4, 4, 8, 4)),
+    ),
+    "reflection": (1, 4, lambda x, c: c(F.pad(x, (4, 0), mode="reflect")), conv(dilation=2)),
+    "reflection with a stride": (
+        2,
+        1,
+        lambda x, c: c(F.pad(x, (2, 0), "reflect")),
+        conv(4, stride=2),
+    ),
+    "reflection on both sides": (
+        1,
+        2,
+        lambda x, c: c(x),
+        conv(5, padding=2, padding_mode="reflect"),
+    ),
+    "reflection alone": (1, 3, lambda x, c: F.pad(c(x), (2, 0), "reflect"), conv(2)),
+    "replication": (1, 0, lambda x, c: c(F.pad(x, (2, 0), mode="replicate")), conv()),
+    "a write to later frames": (1, 0, emphasis),
+    "differences": (1, 1, lambda x: x.diff()),
+    # Each frame alone
+    "einsum": (1, 0, lambda x: torch.einsum("bgit,gio->bgot", x.unflatten(1, (2, 2)), W)),
+    "an inverse": (
+        1,
+        0,
+        lambda x: (x.mT.unflatten(2, (2, 2)) + 9 * torch.eye(2)).inverse().sum(2).mT,
+    ),
+    "indices": (1, 0, lambda x: x.gather(1, x.argsort(1))[:, [2, 0]] + x.median(1, True).values),
+    "a codebook": (1, 0, lambda x: F.embedding(torch.cdist(x.mT, TABLE.T).argmin(2), TABLE.T).mT),
+    "a norm for each frame": (
+        1,
+        0,
+        lambda x: F.group_norm(x.mT.flatten(0, 1), 2).view(2, -1, 4).mT,
+    ),
+    "two recurrences": (
+        *(1, 0, dual_path),
+        *(nn.GRU(1, 2, batch_first=True, bidirectional=True), nn.GRU(4, 1, batch_first=True)),
+    ),
+    "attention to a table": (
+        1,
+        0,
+        lambda x: F.scaled_dot_product_attention(x.mT, TABLE.T, TABLE.T).mT,
+    ),
+    "complex frames": (1, 1, deep_filter),
+    # Rates
+    "stacked frames": (3, 1, lambda x, c: c(x).mT.reshape(2, -1, 12).mT, conv(4)),
+    "repeated frames": (1, 3, lambda x, c: c(x).repeat_interleave(3, -1), conv(2)),
+    "interleaved channels": (1, 0, lambda x: x.unflatten(1, (2, 2)).mT.flatten(2)),
+    "a pixel shuffle": (2, 0, lambda x: F.pixel_shuffle(F.pixel_unshuffle(x[:, None], 2).sin(), 2)),
+    "linear upsampling": (1, 2, lambda x: F.interpolate(x, scale_factor=4, mode="linear")),
+    "odd upsampling": (1, 1, lambda x: F.interpolate(x, scale_factor=3, mode="linear")),
+    "upsampling to a size": (1, 0, lambda x: F.interpolate(x, 2 * x.shape[-1])),
+    # Positions
+    "sinusoids": (2, 2, lambda x, c: (y := c(x)) + (frames_of(y) * TABLE[:, :1]).sin(), conv()),
+    "a table of positions": (1, 0, lambda x: x + TABLE[:, : x.shape[-1]]),
+    "positions over padding": (
+        1,
+        0,
+        lambda x, c: c((y := F.pad(x, (2, 0))) + frames_of(y)),
+        conv(),
+    ),
+    "a running mean": (1, 0, lambda x: x.cumsum(2) / torch.ones(x.shape[-1]).cumsum(0)),
+    "a cumulative norm": (1, 0, cumulative_norm),
+    "running extremes": (1, 1, lambda x: x.diff().cummax(2).values + x.diff().logcumsumexp(2)),
+    # Attention
+    "rotary attention": (2, 0, rotary),
+    "attention with a bias": (1, 0, heads),
+    "attention by einsum": (1, 1, by_einsum),
+    "a layer of attention": (1, 0, attend, nn.MultiheadAttention(4, 2, batch_first=True)),
+    "a transformer": (
+        *(1, 3),
+        lambda x, c, layer: layer((y := c(x)).mT, ~window(y, 4, 1)).mT,
+        *(conv(), nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)),
+    ),
+    # Overlap-add
+    "istft": (4, 4, enhance),
+    "istft without centring": (
+        2,
+        6,
+        lambda x: enhance(x, 8, 2, torch.hamming_window, center=False),
+    ),
+    "istft with a short window": (2, 5, lambda x: enhance(x, 12, 2, win_length=7, normalized=True)),
+    "fold": (
+        2,
+        0,
+        lambda x: F.fold(x[..., ::2].sin(), (1, x.shape[-1] + 2), (1, 4), stride=(1, 2)),
+    ),
+    "unfold and fold": (
+        *(1, 4),
+        lambda x: F.fold(
+            F.unfold(x[:, None], (2, 3), (1, 2), 1).sin(), x.shape[1:], (2, 3), (1, 2), 1
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_an_idiom_streams_in_calls_of_any_size(name):
+    chunk, delay, *parts = IDIOMS[name]
+    torch.manual_seed(0)
+    assert streams(Apply(*parts).eval(), torch.randn(2, 4, 36), chunk, varies=True) == delay
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_an_idiom_compiles(name):
+    chunk, delay, *parts = IDIOMS[name]
+    torch.manual_seed(0)
+    assert streams(Apply(*parts).eval(), torch.randn(2, 4, 36), chunk, compiled=True) == delay
