@@ -11,7 +11,10 @@ from tests.harness import close
 
 @torch.no_grad()
 def joined(step, x, chunk, axis=-1, output_axis=-1):
-    return torch.cat([step(part.contiguous()) for part in x.split(chunk, axis)], output_axis)
+    return torch.cat(
+        [step(part.clone(memory_format=torch.contiguous_format)) for part in x.split(chunk, axis)],
+        output_axis,
+    )
 
 
 def starts_like(streamed, delay, whole, axis=-1):

@@ -28,7 +28,7 @@ class Builder:
 
     def network(self):
         anywhere = [self.same_length, self.same_length, self.valid, self.strided, self.transposed]
-        anywhere += [self.pool, self.shift, self.branches]
+        anywhere += [self.pool, self.shift, self.branches, self.stack]
         return nn.Sequential(*(self.pick(*anywhere)() for _ in range(self.pick(3, 4, 5)))).eval()
 
     def slowed(self, stride):
@@ -78,6 +78,19 @@ class Builder:
     def shift(self):
         widths = self.pick((2, 0), (1, 1), (-1, 0), (0, -2), (3, -3))
         return Apply(lambda x: F.pad(x.sin() + 1, widths, value=0.25).tanh())
+
+    def stack(self):
+        """Valid convolutions with residuals cropped from the end, after one pad for them all."""
+
+        def run(x, padding, *layers):
+            x = padding(x)
+            for layer in layers:
+                y = layer(x).tanh()
+                x = y + x[..., -y.shape[-1] :]
+            return x
+
+        layers = [self.conv(self.pick(2, 3), dilation=dilation) for dilation in (1, 2)]
+        return Apply(run, nn.ConstantPad1d((self.pick(2, 6, 9), 0), 0.5), *layers)
 
     def plane(self):
         """A 2-D convolution, with time as either of its axes."""

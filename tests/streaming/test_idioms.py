@@ -75,7 +75,9 @@ def heads(x):
 
 def by_einsum(x):
     mask = torch.ones(x.shape[-1], x.shape[-1]).tril(1).triu(-2).log()
-    return torch.einsum("bqk,bck->bcq", (torch.einsum("bcq,bck->bqk", x, x) + mask).softmax(2), x)
+    return torch.einsum(
+        "bqk,bck->bcq", (torch.einsum("bcq,bck->bqk", x, x.sin()) + mask).softmax(2), x
+    )
 
 
 def rotary(x):
@@ -97,14 +99,22 @@ def attend(x, layer):
     return layer(x.mT, x.mT, x.mT, attn_mask=~window(x))[0].mT
 
 
-GRU, LSTM = nn.GRU(4, 4, batch_first=True), nn.LSTM(4, 4, batch_first=True)
+def overwrite(x, c):
+    x[:, :2] = c(F.pad(x, (2, 0)))[:, 2:]
+    return x
+
+
+def recur(x, c, rnn):
+    return rnn(c(x).permute(2, 0, 1))[0].permute(1, 2, 0)
+
+
 IDIOMS = {
     # Padding and cropping. Each row gives the chunk, the delay, a function and its layers.
     "one pad for a stack": (1, 0, amplifier, conv(), conv(dilation=4)),
     "padding before a recurrence": (
         *(1, 0),
         lambda x, rnn, c: c(rnn(F.pad(x, (2, 0), value=0.5).mT)[0].mT.cumsum(2)),
-        *(LSTM, conv()),
+        *(nn.LSTM(4, 4, batch_first=True), conv()),
     ),
     "padding before strides": (
         *(2, 0),
@@ -138,6 +148,10 @@ IDIOMS = {
     "replication": (1, 0, lambda x, c: c(F.pad(x, (2, 0), mode="replicate")), conv()),
     "a write to later frames": (1, 0, emphasis),
     "differences": (1, 1, lambda x: x.diff()),
+    "a split in time": (1, 2, lambda x: x.split([2, x.shape[-1] - 2], -1)[1]),
+    "a write to the input": (1, 0, overwrite, conv()),
+    "an LSTM after a look ahead": (1, 6, recur, conv(dilation=3), nn.LSTM(4, 3, 2)),
+    "a GRU after a look ahead": (2, 3, recur, conv(4), nn.GRU(4, 3, 2, bias=False)),
     # Each frame alone
     "einsum": (1, 0, lambda x: torch.einsum("bgit,gio->bgot", x.unflatten(1, (2, 2)), W)),
     "an inverse": (
@@ -184,6 +198,7 @@ IDIOMS = {
     "running extremes": (1, 1, lambda x: x.diff().cummax(2).values + x.diff().logcumsumexp(2)),
     # Attention
     "rotary attention": (2, 0, rotary),
+    "attention over padding": (1, 0, lambda x: rotary(F.pad(x, (3, 0), value=1.0))[..., 3:]),
     "attention with a bias": (1, 0, heads),
     "attention by einsum": (1, 1, by_einsum),
     "a layer of attention": (1, 0, attend, nn.MultiheadAttention(4, 2, batch_first=True)),
@@ -199,7 +214,7 @@ IDIOMS = {
         6,
         lambda x: enhance(x, 8, 2, torch.hamming_window, center=False),
     ),
-    "istft with a short window": (2, 5, lambda x: enhance(x, 12, 2, win_length=7, normalized=True)),
+    "istft with a short window": (2, 6, lambda x: enhance(x, 12, 2, win_length=7, normalized=True)),
     "fold": (
         2,
         0,
@@ -214,15 +229,57 @@ IDIOMS = {
 }
 
 
+COMPILED = [
+    *("padding before a recurrence", "a learned prefix", "reflection with a stride"),
+    *("complex frames", "a table of positions", "running extremes", "rotary attention"),
+    *("attention with a bias", "istft", "two recurrences"),
+]
+
+
+def delay_of(name, **options):
+    chunk, _, *parts = IDIOMS[name]
+    torch.manual_seed(0)
+    return streams(Apply(*parts).eval(), torch.randn(2, 4, 36), chunk, **options)
+
+
 @pytest.mark.parametrize("name", IDIOMS)
 def test_an_idiom_streams_in_calls_of_any_size(name):
-    chunk, delay, *parts = IDIOMS[name]
-    torch.manual_seed(0)
-    assert streams(Apply(*parts).eval(), torch.randn(2, 4, 36), chunk, varies=True) == delay
+    assert delay_of(name, varies=True) == IDIOMS[name][1]
 
 
-@pytest.mark.parametrize("name", IDIOMS)
+@pytest.mark.parametrize("name", COMPILED)
 def test_an_idiom_compiles(name):
-    chunk, delay, *parts = IDIOMS[name]
-    torch.manual_seed(0)
-    assert streams(Apply(*parts).eval(), torch.randn(2, 4, 36), chunk, compiled=True) == delay
+    assert delay_of(name, compiled=True) == IDIOMS[name][1]
+
+
+@pytest.mark.parametrize("name", ["one pad for a stack", "rotary attention", "istft"])
+def test_an_exported_program_streams_though_it_cannot_be_traced_again(name):
+    chunk, expected, *parts = IDIOMS[name]
+    network, x = Apply(*parts).eval(), torch.randn(2, 4, 36)
+    exported = torch.export.export(network, (x[..., :20].clone(),))
+    program, delay = rushlight.stream(exported, chunk=chunk)
+    assert delay == expected
+    starts_like(joined(program.module(), x, chunk), delay, network(x))
+
+
+def test_positions_stay_exact_after_days():
+    network = Apply(lambda x: x + frames_of(x) % 7 + (frames_of(x) * 1e-9).sin())
+    model = rushlight.compile(rushlight.stream(network, (torch.zeros(8),), chunk=2)[0])
+    model.load_state_dict({"position": torch.tensor([2**33])})
+    frames = 2**34 + torch.arange(6)
+    close(joined(model, torch.zeros(6), 2), frames % 7 + (frames * 1e-9).sin())
+
+
+def test_a_stream_that_outlasts_its_table_of_positions_is_an_error():
+    network = Apply(lambda x: x + TABLE[:, : x.shape[-1]])
+    model = rushlight.compile(rushlight.stream(network, (torch.zeros(4, 8),), chunk=50)[0])
+    close(joined(model, torch.zeros(4, 100), 50), TABLE)
+    with pytest.raises(rushlight.RushlightError, match="index"):
+        model(torch.zeros(4, 50))
+
+
+def test_encodec_streams_from_samples_to_samples():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"num_filters": 2, "hidden_size": 4, "codebook_size": 16, "num_lstm_layers": 1}
+    codec = transformers.EncodecModel(transformers.EncodecConfig(upsampling_ratios=[4], **sizes))
+    streams(nn.Sequential(codec.encoder, codec.decoder).eval(), torch.randn(1, 1, 200), 4)

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
@@ -13,33 +14,26 @@ from rushlight import RushlightError
 from tests.frontend.harness import Function
 from tests.graph.harness import reloaded
 from tests.harness import close
+from tests.streaming.harness import any_size, joined, least_delay, starts_like, streams, uneven
 from tests.streaming.networks import Apply, Builder
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
-def joined(step, x, chunk, axis=-1, output_axis=-1):
-    with torch.no_grad():
-        return torch.cat([step(part.contiguous()) for part in x.split(chunk, axis)], output_axis)
-
-
-def starts_like(streamed, delay, whole, axis=-1):
-    count = streamed.shape[axis] - delay
-    assert 0 < count <= whole.shape[axis]
-    close(streamed.narrow(axis, delay, count), whole.detach().narrow(axis, 0, count), atol=1e-4)
-
-
 @pytest.mark.parametrize("seed", range(40))
-def test_a_random_network_streams_as_it_runs_whole(seed):
+def test_a_random_network_streams_as_it_runs_whole_with_the_least_delay(seed):
     torch.manual_seed(seed)
     builder = Builder(seed)
     network = builder.network()
     chunk = builder.stride * builder.pick(1, 1, 2, 3, 5)
     x = torch.randn(builder.pick(1, 2), 4, chunk * (2 + 60 * builder.stride // chunk))
-    program, delay = rushlight.stream(network, (x[..., : -builder.pick(1, 2, 5)],), chunk=chunk)
-    model, whole = rushlight.compile(program), network(x)
-    for step in (program.module(), model):
-        starts_like(joined(step, x, chunk), delay, whole)
+    example, varies = x[..., : -builder.pick(1, 2, 5)], seed % 4 == 1
+    program, delay = rushlight.stream(
+        network, (example,), chunk=any_size(chunk) if varies else chunk
+    )
+    step = program.module() if seed % 4 else rushlight.compile(program)
+    starts_like(joined(step, x, uneven(x.shape[-1], chunk) if varies else chunk), delay, network(x))
+    assert delay == least_delay(network, x, chunk)
 
 
 def causal(channels=3):
@@ -75,6 +69,10 @@ def test_the_delay_is_the_look_ahead_and_no_more(layer, chunk, expected):
     program, delay = rushlight.stream(layer.eval(), (x,), chunk=chunk)
     assert delay == expected
     starts_like(joined(rushlight.compile(program), x, chunk), delay, layer(x))
+
+
+def attention(x, mask_of):
+    return F.scaled_dot_product_attention(x.mT, x.mT, x.mT, mask_of(torch.arange(x.shape[2]))).mT
 
 
 class TwoStreams(nn.Module):
@@ -142,7 +140,22 @@ def test_a_causal_network_keeps_nothing_but_its_history():
         (nn.InstanceNorm1d(4), "across time"),
         (nn.Linear(16, 16), "across time"),
         (nn.AdaptiveAvgPool1d(1), "whole sequence"),
-        (nn.Conv1d(4, 4, 3, padding=1, padding_mode="reflect"), "copies frames"),
+        (nn.Conv1d(4, 4, 3, padding=1, padding_mode="circular"), "copies the end"),
+        (nn.Upsample(scale_factor=2.01), "length of the whole"),
+        (Apply(lambda x: x / x.shape[2]), "length of the sequence"),
+        (Apply(lambda x: x / torch.tensor(x.shape[2])), "length of the sequence"),
+        (Apply(lambda x: x / torch.ones(x.shape[2]).sum()), "length of the sequence"),
+        (Apply(lambda x: x * torch.linspace(0, 1, x.shape[2])), "length of the sequence"),
+        (Apply(lambda x: x * torch.arange(x.shape[2]).flip(0)), "across time"),
+        (Apply(lambda x: x[..., x.shape[2] - 4 :]), "from the end"),
+        (Apply(lambda x: F.pad(x, (x.shape[2], 0))), "length of the whole"),
+        (Apply(lambda x: torch.cat([x, x.sin()], 2)), "end to end"),
+        (Apply(lambda x: x.roll(1, 2)), "pad at one end"),
+        (Apply(lambda x: x.sort(2).values), "across time"),
+        (Apply(lambda x: x.tril(30)), "across time"),
+        (Apply(lambda x: x + torch.randn_like(x)), "random numbers"),
+        (Apply(lambda x: attention(x, lambda t: t[:, None] >= t)), "attention over time"),
+        (Apply(lambda x: attention(x, lambda t: t[:, None] // 4 == t // 4)), "where a frame is"),
     ],
 )
 def test_what_needs_the_whole_sequence_is_refused_by_layer(layer, reason):
@@ -155,6 +168,10 @@ def test_what_needs_the_whole_sequence_is_refused_by_layer(layer, reason):
     [
         ({"chunk": 4}, "no multiple of the network's total stride, 6"),
         ({"chunk": 0}, "positive number"),
+        ({"chunk": Dim("n", max=64)}, r'Use chunk=6 \* torch.export.Dim\("n", max=10\)'),
+        ({"chunk": Dim("n")}, "needs a bound"),
+        ({"chunk": Dim.AUTO}, "or a range such as"),
+        ({"chunk": Dim("n", max=8) + 1}, "a multiple of one"),
         ({"axis": 3}, "no axis 3"),
         ({"axis": 1}, "axis of channels"),
         ({"axis": (2, 2)}, "each of 1 inputs"),
@@ -181,3 +198,48 @@ def test_a_streamed_running_sum_does_not_drift():
     model.load_state_dict({"total": torch.ones(1)})
     assert model(torch.tensor([1, torch.inf])).tolist() == [2, torch.inf]
     assert model(torch.ones(2)).tolist() == [torch.inf] * 2
+
+
+@pytest.mark.parametrize(
+    "refused, advice, mended",
+    [
+        (lambda x: x.mean(2), "cumsum", lambda x: x.cumsum(2) / torch.arange(1, x.shape[2] + 1)),
+        (lambda x: x.amax(2), "cummax", lambda x: x.cummax(-1).values),
+        (lambda x: x.roll(1, 2), r"F.pad\(x, \(1, -1\)\)", lambda x: F.pad(x, (1, -1))),
+        (lambda x: x.flatten(1), "Put time first", lambda x: x.transpose(1, 2).flatten(1)),
+        (lambda x: x.repeat(1, 1, 2), "repeat_interleave", lambda x: x.repeat_interleave(2, 2)),
+        (
+            lambda x: attention(x, lambda t: None),
+            "gap < size",
+            lambda x: attention(x, lambda t: (t[:, None] - t >= 0) & (t[:, None] - t < 3)),
+        ),
+    ],
+)
+def test_the_advice_of_a_refusal_works(refused, advice, mended):
+    x = torch.randn(1, 4, 16)
+    with pytest.raises(RushlightError, match=rf"(?s)test_stream.py:\d+.*{advice}"):
+        rushlight.stream(Apply(refused), (x,))
+    assert streams(Apply(mended), x) == 0
+
+
+def test_cutting_a_sequence_in_halves_is_not_taken_for_stacking_frames():
+    with pytest.raises(RushlightError, match="depends on the length"):
+        rushlight.stream(Apply(lambda x: x.reshape(4, 2, -1)), (torch.ones(4, 16),), chunk=8)
+
+
+def test_readers_of_one_tensor_share_its_history():
+    def taps(x):
+        return sum(F.pad(x, (3, 0))[..., n : n + x.shape[-1]] * n for n in range(4))
+
+    program, _ = rushlight.stream(Apply(taps), (torch.ones(2, 16),))
+    assert [each.shape for each in program.state_dict.values()] == [(2, 3)]
+
+
+def test_a_chunk_that_varies_is_a_bounded_size_of_the_program():
+    network, x = causal().eval(), torch.randn(1, 3, 40)
+    program, delay = rushlight.stream(network, (x,), chunk=Dim("n", max=16))
+    assert [(each.lower, each.upper) for each in program.range_constraints.values()] == [(1, 16)]
+    for step in (reloaded(program).module(), program.module()):
+        starts_like(joined(step, x, [1, 16, 7, 16]), delay, network(x))
+        with pytest.raises((AssertionError, RuntimeError), match="16"):
+            step(x[..., :17])

@@ -108,7 +108,11 @@ def compile_model(options: Namespace) -> Compiled:
     return Compiled(model, subject, delay, error)
 
 
-def _streamed(subject: Subject, axis: int, chunk: int) -> tuple[Subject, Any]:
+def _streamed(subject: Subject, axis: int, least: int, most: int) -> tuple[Subject, Any]:
+    chunk: Any = least
+    if most > least:
+        units = torch.export.Dim("frames", max=most // least)
+        chunk = units if least == 1 else least * units
     program, delay = rushlight.stream(subject.source, subject.first_call, axis=axis, chunk=chunk)
     return Subject(program, _examples_of(program), subject.model_name), delay
 

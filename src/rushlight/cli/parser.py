@@ -86,10 +86,14 @@ def _tolerance(text: str) -> float:
     raise ArgumentTypeError(f"{text!r} is not a tolerance, such as 0 or 1e-3")
 
 
-def _axis_and_chunk(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(-?[0-9]+):([1-9][0-9]*)", text)):
+def _axis_and_chunk(text: str) -> tuple[int, int, int]:
+    """The axis, and the fewest and the most frames of a call."""
+    if not (match := re.fullmatch(r"(-?[0-9]+):([1-9][0-9]*)(?:\.\.([1-9][0-9]*))?", text)):
         raise ArgumentTypeError(f"{text!r} is not an axis and a number of frames, such as -1:4")
-    return int(match[1]), int(match[2])
+    least, most = int(match[2]), int(match[3] or match[2])
+    if most % least:
+        raise ArgumentTypeError(f"in {text!r}, the most frames must be a multiple of the fewest")
+    return int(match[1]), least, most
 
 
 def parse(arguments: Sequence[str]) -> Namespace:
@@ -134,7 +138,8 @@ def _taking_a_model(parser: ArgumentParser) -> ArgumentParser:
         "--stream",
         type=_axis_and_chunk,
         metavar="AXIS:CHUNK",
-        help="make a whole-sequence model take CHUNK frames a call, as in -1:4",
+        help="make a whole-sequence model take CHUNK frames a call, as in -1:4; "
+        "-1:4..512 takes any multiple of 4 up to 512",
     )
     add("--int8", type=Path, metavar="CALLS", help="quantise, calibrating over these calls")
     add(

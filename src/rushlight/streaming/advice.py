@@ -32,6 +32,7 @@ _FIXES = {
     ),
     "roll slice_scatter": "To shift it, pad at one end and crop at the other: F.pad(x, (1, -1)).",
     "fft_fft fft_rfft fft_ifft fft_irfft": "Transform a window at a time, with torch.stft.",
+    "index_add scatter_add unfold_backward": "Overlap and add frames with F.fold or torch.istft.",
     "as_strided": "Take windows with x.unfold(axis, size, step).",
     "repeat tile": "To repeat each frame, use repeat_interleave.",
 }

@@ -145,7 +145,8 @@ def _band(
     past, ahead = int((rows - columns).max()), int((columns - rows).max())
     if max(past, ahead) == length - 1:
         raise _unbounded(editor)
-    delay, span = max(0, queries.delay, keys.delay + ahead, values.delay + ahead), past + ahead
+    delay = editor.earliest(max(queries.delay, keys.delay + ahead, values.delay + ahead))
+    span = past + ahead
     seen = {
         node: editor.window(shifted(editor, x, past, 0), delay, span)
         for node, x in {operands[1]: keys, operands[2]: values}.items()
@@ -163,7 +164,7 @@ def _band(
     early = across(early, aten.logical_and.default, is_valid)
     outside = editor.call(aten.ne.Tensor, places, distances)
     hidden = editor.call(aten.logical_or.default, early, outside)
-    queries = editor.delayed(queries, delay)
+    queries = replace(editor.delayed(queries, delay), head=None)
     return _Band(queries, seen[operands[1]], seen[operands[2]], past, ahead, distances, hidden)
 
 

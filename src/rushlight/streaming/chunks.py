@@ -56,6 +56,11 @@ class Chunk:
         copied = max(self.mirror.width - frame, 0) if self.mirror.reflects else 0
         return self.delay + self.mirror.width + copied
 
+    @property
+    def least_delay(self) -> int:
+        """The delay at which it can be read frame by frame, with any mirror filled in."""
+        return self.arrival(0) if self.mirror else self.delay
+
     def head_of(self, whole: torch.Tensor) -> torch.Tensor:
         """The frames of the whole tensor that come before the first call's."""
         ordered = _swapped(whole, self.axis, (self.outer, -1))

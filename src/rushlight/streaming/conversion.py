@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim, ExportedProgram, ExportGraphSignature
 from torch.fx import Node
 
 from rushlight.capture import Source, capture
@@ -22,11 +22,11 @@ from rushlight.graph.operators import outputs_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.quiet import quiet
 from rushlight.graph.signature import destinations, inputs_of, set_outputs, user_inputs
-from rushlight.graph.torch_internals import pytree
+from rushlight.graph.torch_internals import pytree, update_program
 from rushlight.graph.values import set_value
 from rushlight.streaming.chunks import Chunk, whole_shape
 from rushlight.streaming.decompositions import drop_templates
-from rushlight.streaming.longer_trace import LongerTrace
+from rushlight.streaming.longer_trace import LongerTrace, Retraced
 from rushlight.streaming.stream_editor import (
     IndivisibleChunk,
     Pace,
@@ -59,7 +59,7 @@ def stream(
             f'torch.export.Dim("n", max=512), and is {chunk!r}.'
         )
     whole = capture(source, args)
-    _check_whole(whole)
+    _check_whole(whole, axis)
     longer = _longer(source, whole, axis, unit)
     with quiet():
         try:
@@ -72,46 +72,46 @@ def stream(
             raise refusal(origin_of(error.node), problem, fix) from None
 
 
-def _check_whole(whole: ExportedProgram) -> None:
-    for written in destinations(whole).values():
-        if written in user_inputs(whole):
-            raise RushlightError(
-                f"This model writes to its input `{written.name}`, whose earlier frames a stream "
-                f"no longer has. Write to a copy: {written.name} = {written.name}.clone()"
-            )
-        raise RushlightError(
-            f"This model writes to `{inputs_of(whole)[written].target}`, so it keeps state "
-            "already. Compile it as it is."
-        )
+def _check_whole(whole: ExportedProgram, axis: Axes) -> None:
     for node in user_inputs(whole):
         if not all(isinstance(size, int) for size in whole_shape(node)):
             raise RushlightError(
                 f"The size of `{node.name}` varies. Export the model for one whole sequence, and "
                 "give `chunk` as a Dim."
             )
+    for written in destinations(whole).values():
+        if written not in user_inputs(whole) or written not in _axes_of_time(whole, axis):
+            raise RushlightError(
+                f"This model writes to `{inputs_of(whole)[written].target or written.name}`, so it "
+                "keeps state already. Compile it as it is."
+            )
 
 
-def _longer(
-    source: Source, whole: ExportedProgram, axis: Axes, more: int
-) -> ExportedProgram | None:
-    """The model on an example with more frames, if it is Python code that accepts one."""
-    axes = _axes_of_time(user_inputs(whole), axis)
+def _longer(source: Source, whole: ExportedProgram, axis: Axes, more: int) -> Retraced:
+    """The model on an example with more frames."""
+    axes = _axes_of_time(whole, axis)
     if not is_python(source):
         return None
     args, kwargs = _examples(whole, axes, _length(axes) + more)
     try:
         with warnings.catch_warnings(action="ignore"):
             longer = capture(source, args, kwargs)
-    except RushlightError:
-        return None
+    except RushlightError as error:
+        return error
     with quiet():
         return _editable(longer)
 
 
-def _editable(program: ExportedProgram) -> ExportedProgram:
-    copy = drop_templates(functionalize(program))
-    remove_dead_code(copy.graph_module)
-    return copy
+def _editable(whole: ExportedProgram) -> ExportedProgram:
+    """A copy that leaves its inputs unchanged, though the model may use them as working memory."""
+    program = drop_templates(functionalize(whole))
+    signature, outputs = program.graph_signature, outputs_of(program.graph)
+    kept = sorted(set(range(len(outputs))) - set(destinations(program)))
+    set_outputs(program.graph, [outputs[at] for at in kept])
+    specs = signature.input_specs, [signature.output_specs[at] for at in kept]
+    update_program(program, graph_signature=ExportGraphSignature(*specs))
+    remove_dead_code(program.graph_module)
+    return program
 
 
 def _total_stride(whole: ExportedProgram, axis: Axes) -> int:
@@ -129,13 +129,13 @@ def _total_stride(whole: ExportedProgram, axis: Axes) -> int:
 
 def _stream(
     whole: ExportedProgram,
-    longer: ExportedProgram | None,
+    longer: Retraced,
     axis: Axes,
     unit: int,
     sizes: ChunkRange | None,
 ) -> tuple[ExportedProgram, Any]:
     program = _editable(whole)
-    axes = _axes_of_time(user_inputs(program), axis)
+    axes = _axes_of_time(program, axis)
     pace = Pace(_length(axes), unit, varies=sizes is not None)
     editor = StreamEditor(program, LongerTrace(program, longer), pace)
     calls = [node for node in program.graph.nodes if node.op == "call_function"]
@@ -146,9 +146,8 @@ def _stream(
         walk.visit([node])
 
     editor.node = editor.anchor = program.graph.output_node()
-    outputs = outputs_of(program.graph)
     ends = {node: walk.output(node) for node in editor.node.all_input_nodes if node in walk.chunks}
-    writes = destinations(program)
+    outputs, writes = outputs_of(program.graph), destinations(program)
     delays = [ends[n].delay if n in ends else 0 for at, n in enumerate(outputs) if at not in writes]
     set_outputs(program.graph, [ends[each].node if each in ends else each for each in outputs])
     editor.finish()
@@ -179,7 +178,8 @@ def _input_chunks(editor: StreamEditor, axes: Mapping[Node, int]) -> dict[Node, 
     return chunks
 
 
-def _axes_of_time(inputs: list[Node], axis: Axes) -> dict[Node, int]:
+def _axes_of_time(program: ExportedProgram, axis: Axes) -> dict[Node, int]:
+    inputs = user_inputs(program)
     shapes = {n: n.meta["val"].shape for n in inputs if isinstance(n.meta["val"], torch.Tensor)}
     if not shapes:
         raise RushlightError("The model takes no tensor, so there is nothing to stream.")

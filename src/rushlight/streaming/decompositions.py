@@ -106,9 +106,9 @@ def _slice_scatter(
 def _linear_upsampling(x: Tensor, sizes: Sequence[int] | None, _: bool, scales: Any) -> Tensor:
     factor = sizes[0] // x.shape[-1] if sizes else int(scales[0])
     pairs = aten.replication_pad1d(x, [1, 1]).unfold(-1, 2, 1)
-    shares = (torch.arange(factor, dtype=x.dtype) + (1 - factor % 2) / 2) / factor
+    shares = (torch.arange(factor, dtype=x.dtype) + (1 + factor % 2) / 2) / factor
     between = pairs[..., :1] * (1 - shares) + pairs[..., 1:] * shares
-    return _padded(between.flatten(-2), -1, -((factor + 1) // 2), -(factor // 2))
+    return _padded(between.flatten(-2), -1, -(factor // 2), -((factor + 1) // 2))
 
 
 _OWN: dict[str, Callable[..., Tensor]] = {

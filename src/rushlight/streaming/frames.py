@@ -68,17 +68,21 @@ def call_on_frames(
     editor: StreamEditor, node: Node, axes: FrameAxes, operands: Chunks
 ) -> dict[Node, Chunk]:
     """Repeats the call on chunks, after delaying the operands to the largest of their delays."""
-    delay = editor.earliest(max(x.delay for x in operands.values()))
-    new = {each: editor.delayed(x, delay).node for each, x in operands.items()}
+    x, *others = sorted(operands.values(), key=lambda x: x.surplus)
+    keeps_rate = all(factor == 1 for _, factor in axes.results.values())
+    if x.mirror and keeps_rate and not others:  # Copying frames can wait until after the call.
+        delay, mirror, new = x.delay, x.mirror, dict.fromkeys(operands, x.node)
+    else:
+        delay, mirror = editor.earliest(max(x.least_delay for x in operands.values())), None
+        new = {each: editor.delayed(x, delay).node for each, x in operands.items()}
     if name_of(node) == "aten::view_as_complex":  # History may have changed the layout.
         new = {each: editor.call(aten.contiguous.default, x) for each, x in new.items()}
     args, kwargs = map_arg((node.args, node.kwargs), lambda each: new.get(each, each))
-    made, x = editor.again(*args, **kwargs), min(operands.values(), key=lambda x: x.surplus)
-    results = {}
+    made, results = editor.again(*args, **kwargs), {}
     for result, (axis, factor) in axes.results.items():
         part = made if result is node else editor.call(result.target, made, result.args[1])  # type: ignore[arg-type]
         scaled = Chunk(part, axis, x.frames * factor, delay * factor, x.surplus * factor)
-        results[result] = replace(scaled, outer=x.outer, merged_by=x.merged_by)
+        results[result] = replace(scaled, mirror=mirror, outer=x.outer, merged_by=x.merged_by)
     return results
 
 

@@ -12,22 +12,27 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from rushlight.errors import RushlightError
 from rushlight.graph.operators import arguments_of, name_of, nodes_in
 from rushlight.streaming.chunks import whole_shape
 from rushlight.streaming.constants import Constants
 
+Retraced = ExportedProgram | RushlightError | None
+"""The longer trace, or why the model rejected it. None if there is no Python code to trace."""
 _LENGTHS = {"end", "length", "size", "shape", "sizes", "repeats", "output_size", "pad", "padding"}
 """Arguments that give the shape of a result, which may follow the length."""
-_OWN_CHECKS = {f"aten::{name}" for name in ("eye", "narrow", "slice", "slice_copy")}
+_OWN_CHECKS = {f"aten::{name}" for name in ("eye", "narrow", "slice", "split", "split_with_sizes")}
 """Any argument of these may follow the length. The rule for a slice looks at where it starts."""
 
 
 class LongerTrace:
     """Pairs nodes with those of the longer trace. A node with no twin is taken at its word."""
 
-    def __init__(self, program: ExportedProgram, longer: ExportedProgram | None) -> None:
+    def __init__(self, program: ExportedProgram, longer: Retraced) -> None:
         self.twins: dict[Node, Node] = {}
-        if longer is not None:
+        self.failed = isinstance(longer, RushlightError)
+        """Whether the model rejects another length."""
+        if isinstance(longer, ExportedProgram):
             self.constants = Constants(longer)
             self.pair([(program.graph.output_node(), longer.graph.output_node())])
 
@@ -59,7 +64,8 @@ class LongerTrace:
         """Whether the call computes with a number that follows the length, as a mean does."""
         if node not in self.twins:
             return False
-        if name_of(node) not in _OWN_CHECKS and _numbers(node) != _numbers(self.twins[node]):
+        has_own_check = name_of(node).removesuffix("_copy") in _OWN_CHECKS
+        if not has_own_check and _numbers(node) != _numbers(self.twins[node]):
             return True
         # The length may also arrive in a small tensor, as in `torch.tensor(length)`.
         suspects = [each for each in node.all_input_nodes if each.op == "placeholder"]

@@ -69,7 +69,7 @@ def _is_uniform(node: Node, axis: int) -> bool:
 
 def _progression(editor: StreamEditor, node: Node, axis: int) -> tuple[Any, Any] | None:
     """The start and step of an `arange`. One from NumPy is a constant that grows in whole steps."""
-    if name_of(node) == "aten::arange":
+    if name_of(node) == "aten::arange" and not editor.longer.failed:
         given = arguments_of(node)
         pair = given.get("start", 0), given.get("step", 1)
     elif node.op == "placeholder" and node in editor.constants and editor.longer.growth(node):

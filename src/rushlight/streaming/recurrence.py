@@ -11,6 +11,7 @@ from torch.fx import Node
 from rushlight.graph.operators import arguments_of, name_of, nodes_in
 from rushlight.ir.state_format import ROUNDING_ERROR
 from rushlight.streaming.chunks import Chunk, whole_shape
+from rushlight.streaming.late_start import run_from_any_frame
 from rushlight.streaming.stream_editor import StreamEditor, StreamRule, aten, names
 
 _RUNNING = {
@@ -69,10 +70,6 @@ def _recurrent(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
     x, starts = editor.plain(x), nodes_in(given["hx"])
     _check_recurrent(editor, node, x)
 
-    def run(inputs: Node, hidden: list[Node]) -> list[Node]:
-        made = editor.again(inputs, hidden if hidden[1:] else hidden[0], *node.args[2:])
-        return [editor.call(operator.getitem, made, n) for n in range(1 + len(hidden))]
-
     is_known = x.delay <= 0 and all(start in editor.constants for start in starts)
     if x.head is not None:
         initial = editor.constants.call(node, {given["input"]: x.head})[1:]
@@ -81,21 +78,32 @@ def _recurrent(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
     else:
         initial = [torch.zeros(whole_shape(h), dtype=h.meta["val"].dtype) for h in starts]
     states = [editor.state(*pair) for pair in zip(("hidden", "cell"), initial, strict=False)]
-    # The sequence begins within one call. Up to that place, the state is put back to its start.
+    if editor.pace.varies and x.delay > 0:
+        made, following = run_from_any_frame(editor, node, x, starts, states)
+    else:
+        made, following = _run(editor, node, x, [] if is_known else starts, states)
+    for state, value in zip(states, following, strict=True):
+        editor.write(state, value)
+    return replace(x, node=made, head=None)
+
+
+def _run(
+    editor: StreamEditor, node: Node, x: Chunk, starts: list[Node], hidden: list[Node]
+) -> tuple[Node, list[Node]]:
+    """The output and the next states. Until the sequence begins, states go back to `starts`."""
     call, frame = divmod(max(x.delay, 0), x.frames)
-    hidden, outputs = states, []
+    outputs = []
     for first, stop in pairwise(sorted({0, frame, x.frames})):
-        if first == frame and not is_known:
+        if first == frame and starts:
             early = editor.call(aten.le.Scalar, editor.calls(call + 1), call)
             hidden = [
                 editor.call(aten.where.self, early, *p) for p in zip(starts, hidden, strict=True)
             ]
-        output, *hidden = run(editor.crop(x.node, x.axis, first, x.frames - stop), hidden)
+        inputs = editor.crop(x.node, x.axis, first, x.frames - stop)
+        made = editor.again(inputs, hidden if hidden[1:] else hidden[0], *node.args[2:])
+        output, *hidden = (editor.call(operator.getitem, made, n) for n in range(1 + len(hidden)))
         outputs.append(output)
-    for state, value in zip(states, hidden, strict=True):
-        editor.write(state, value)
-    made = editor.call(aten.cat.default, outputs, x.axis) if frame else outputs[0]
-    return replace(x, node=made, head=None)
+    return editor.call(aten.cat.default, outputs, x.axis) if frame else outputs[0], hidden
 
 
 def _check_recurrent(editor: StreamEditor, node: Node, x: Chunk) -> None:
@@ -111,12 +119,6 @@ def _check_recurrent(editor: StreamEditor, node: Node, x: Chunk) -> None:
         )
     if any(user.args[1] and user.users for user in node.users):
         raise editor.refuse("its final state is read, and a stream has no end", "Use its output.")
-    if editor.pace.varies and x.delay > 0:
-        raise editor.refuse(
-            f"it cannot take any number of frames, since the layers before it look {x.delay} "
-            "ahead, and so its first frame may fall anywhere in a call",
-            "Give `chunk` as a fixed number, or pad those layers with zeros on the left only.",
-        )
 
 
 RULES: dict[str, StreamRule] = {

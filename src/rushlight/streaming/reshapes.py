@@ -22,15 +22,16 @@ def _reshape(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
         return frames // x.outer * width // new_width * outer
 
     editor.strided(x.frames // x.outer * width, new_width)
-    x, group = editor.plain(x), x.outer * new_width // gcd(width, new_width)
-    x = editor.delayed(x, -(-x.delay // group) * group)
+    if (outer, new_width) != (1, width):
+        x, group = editor.plain(x), x.outer * new_width // gcd(width, new_width)
+        x = editor.delayed(x, -(-x.delay // group) * group)
     made = x.node
     if x.outer > 1:
         made = _swap(editor, made, [*before[: x.axis], -1, x.outer, width])
     if outer > 1:
         made = _swap(editor, made, [*shape[:axis], outer, -1, new_width])
     made = editor.call(aten.reshape.default, made, [*shape[:axis], -1, *shape[axis + 1 :]])
-    y = Chunk(made, axis, scaled(x.frames), scaled(x.delay), scaled(x.surplus))
+    y = Chunk(made, axis, scaled(x.frames), scaled(x.delay), scaled(x.surplus), mirror=x.mirror)
     return replace(y, outer=outer, merged_by=x.merged_by or node) if outer > 1 else y
 
 

@@ -1,6 +1,7 @@
 """What the streaming rules share: new calls, state, the history of a chunk, and counters."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count
@@ -59,6 +60,7 @@ class StreamEditor:
         self._mode = fake_mode_of(program.graph)
         self._writes: dict[Node, Node] = {}
         self._buffers: dict[Node, Node] = {}
+        self._histories: dict[Node, list[tuple[torch.Tensor, Node]]] = defaultdict(list)
         self._calls: Node | None = None
         self._calls_counted = 0
         self._clock: Node | None = None
@@ -158,14 +160,23 @@ class StreamEditor:
         if not length:
             return x.node
         before = torch.cat([x.filled(length, 0), *([] if x.head is None else [x.head])], x.axis)
-        history = self.state("history", before.narrow(x.axis, -length, length))
+        known = min(before.shape[x.axis] - length, length)
+        # Another reader's history serves, if it is long enough and starts with the same frames.
+        for initial, joined in self._histories[x.node]:
+            spare = initial.shape[x.axis] - length
+            ends = (each.narrow(x.axis, -known, known) for each in (initial, before))
+            if spare >= 0 and torch.equal(*ends):
+                return self.crop(joined, x.axis, spare, 0)
+        initial = before.narrow(x.axis, -length, length)
+        history = self.state("history", initial)
         joined = self.call(aten.cat.default, [history, x.node], x.axis)
         self.write(history, self.last(joined, x.axis, length))
+        self._histories[x.node].append((initial, joined))
         return joined
 
     def delayed(self, x: Chunk, delay: int) -> Chunk:
         """The chunk with any mirror filled in, and delayed if its delay is less than this."""
-        delay = max(delay, x.arrival(0) if x.mirror else x.delay)
+        delay = max(delay, x.least_delay)
         head = x.head.narrow(x.axis, 0, -delay) if x.head is not None and delay < 0 else None
         return replace(x, node=self.window(x, delay), delay=delay, head=head, mirror=None)
 

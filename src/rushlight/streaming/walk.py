@@ -89,9 +89,10 @@ class Walk:
 
     def _by_frame(self, node: Node, axes: FrameAxes) -> dict[Node, Chunk]:
         editor = self.editor
-        operands = {n: editor.plain(self.chunks[n]) for n in axes.operands if n in self.chunks}
-        latest = max(operands, key=lambda each: operands[each].delay)
-        like, length = operands[latest], whole_shape(latest)[operands[latest].axis]
+        operands = {n: self.chunks[n] for n in axes.operands if n in self.chunks}
+        latest = max(operands, key=lambda each: operands[each].least_delay)
+        like = replace(operands[latest], delay=editor.earliest(operands[latest].least_delay))
+        length = whole_shape(latest)[like.axis]
         for each, axis in axes.operands.items():
             if each not in operands:
                 x = self._beside(each, like, length)
@@ -100,10 +101,10 @@ class Walk:
                     raise editor.refuse(
                         f"`{each.name}` differs from frame to frame, and so fits only one length "
                         "of sequence",
-                        "Compute it from torch.arange(length), or pass it as an input that has "
-                        "the axis of time.",
+                        "Compute it from torch.arange(x.shape[axis]), or pass it as an input that "
+                        "has the axis of time.",
                     )
-                operands[each] = replace(editor.plain(x), surplus=like.surplus)
+                operands[each] = replace(x, surplus=like.surplus)
         return call_on_frames(editor, node, axes, operands)
 
     def _beside(self, node: Node, like: Chunk, length: int) -> Chunk | None:
