@@ -51,15 +51,18 @@ def streams(network, x, chunk=1, varies=False, compiled=False):
 def least_delay(network, x, chunk):
     """The most frames that are still unknown after a call, found by changing what follows it.
 
-    A frame is unknown if later inputs can change it, or if it is absent when the sequence ends.
+    A frame is unknown if later inputs can change it, or if ending the sequence there would.
     """
-    whole, length = network(x), x.shape[-1]
+    whole, count = network(x), x.shape[-1] // chunk
     rate = whole.shape[-1] - network(x[..., :-chunk]).shape[-1]
-    longest = length // chunk * rate - whole.shape[-1]
-    for calls in range(1, length // chunk // 2):
-        for change in (torch.nan, 1e3):
-            other = x.clone()
-            other[..., calls * chunk :] = change
-            differs = (network(other) != whole).flatten(0, -2).any(0).nonzero()
-            longest = max(longest, calls * rate - int(differs[0]) if len(differs) else 0)
-    return max(longest, 0)
+
+    def unknown(calls, other):
+        same = torch.isclose(other, whole[..., : other.shape[-1]], atol=1e-5).flatten(0, -2).all(0)
+        return calls * rate - int(same.cumprod(0).sum())
+
+    found = [0, count * rate - whole.shape[-1], unknown(count - 1, network(x[..., :-chunk]))]
+    for calls, change in itertools.product({1, 2, 3, count // 2}, (torch.nan, 1e3)):
+        other = x.clone()
+        other[..., calls * chunk :] = change
+        found.append(unknown(calls, network(other)))
+    return max(found)

@@ -146,6 +146,13 @@ IDIOMS = {
     ),
     "reflection alone": (1, 3, lambda x, c: F.pad(c(x), (2, 0), "reflect"), conv(2)),
     "replication": (1, 0, lambda x, c: c(F.pad(x, (2, 0), mode="replicate")), conv()),
+    "zeros like the first frames": (
+        1,
+        0,
+        lambda x: torch.cat([torch.zeros_like(x[..., :2]), x], 2),
+    ),
+    "replication by hand": (1, 0, lambda x: x - torch.cat([x[..., :1], x[..., :-1]], 2)),
+    "reflection by hand": (1, 2, lambda x, c: c(torch.cat([x[..., 1:3].flip(2), x], 2)), conv()),
     "a write to later frames": (1, 0, emphasis),
     "differences": (1, 1, lambda x: x.diff()),
     "a split in time": (1, 2, lambda x: x.split([2, x.shape[-1] - 2], -1)[1]),
@@ -193,6 +200,8 @@ IDIOMS = {
         lambda x, c: c((y := F.pad(x, (2, 0))) + frames_of(y)),
         conv(),
     ),
+    "a triangle beyond the example": (1, 0, lambda x: x.tril(24)),
+    "positions alone": (2, 0, lambda x: frames_of(x).cos()),
     "a running mean": (1, 0, lambda x: x.cumsum(2) / torch.ones(x.shape[-1]).cumsum(0)),
     "a cumulative norm": (1, 0, cumulative_norm),
     "running extremes": (1, 1, lambda x: x.diff().cummax(2).values + x.diff().logcumsumexp(2)),
@@ -200,6 +209,10 @@ IDIOMS = {
     "rotary attention": (2, 0, rotary),
     "attention over padding": (1, 0, lambda x: rotary(F.pad(x, (3, 0), value=1.0))[..., 3:]),
     "attention with a bias": (1, 0, heads),
+    "attention with channels first": (
+        *(1, 0),
+        lambda x: x @ torch.where(window(x), x.mT @ x, -1e4).softmax(2).transpose(1, 2),
+    ),
     "attention by einsum": (1, 1, by_einsum),
     "a layer of attention": (1, 0, attend, nn.MultiheadAttention(4, 2, batch_first=True)),
     "a transformer": (

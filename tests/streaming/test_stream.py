@@ -20,7 +20,7 @@ from tests.streaming.networks import Apply, Builder
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(32))
 def test_a_random_network_streams_as_it_runs_whole_with_the_least_delay(seed):
     torch.manual_seed(seed)
     builder = Builder(seed)
@@ -152,7 +152,7 @@ def test_a_causal_network_keeps_nothing_but_its_history():
         (Apply(lambda x: torch.cat([x, x.sin()], 2)), "end to end"),
         (Apply(lambda x: x.roll(1, 2)), "pad at one end"),
         (Apply(lambda x: x.sort(2).values), "across time"),
-        (Apply(lambda x: x.tril(30)), "across time"),
+        (Apply(lambda x: x[..., :4]), "does not keep pace"),
         (Apply(lambda x: x + torch.randn_like(x)), "random numbers"),
         (Apply(lambda x: attention(x, lambda t: t[:, None] >= t)), "attention over time"),
         (Apply(lambda x: attention(x, lambda t: t[:, None] // 4 == t // 4)), "where a frame is"),

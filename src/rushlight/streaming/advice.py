@@ -22,7 +22,11 @@ _FIXES = {
     "softmax _softmax log_softmax _log_softmax": (
         "Take it over another axis, or over a window of frames from unfold."
     ),
-    "select unbind index index_select gather select_scatter index_put": (
+    "index index_select gather": (
+        "Take windows with unfold, repeat frames with repeat_interleave, or skip them with a "
+        "slice such as x[..., ::2]."
+    ),
+    "select unbind select_scatter index_put": (
         "Work on all frames at once, with slices such as x[..., 1:]. For the last frame, return "
         "them all: each call then gives the latest."
     ),
@@ -46,6 +50,15 @@ def merged_time(editor: StreamEditor, x: Chunk) -> Unstreamable:
         "earlier ones",
         "Put time first, as in x.transpose(1, 2).flatten(1), or split the axes again afterwards.",
         x.merged_by,
+    )
+
+
+def one_length(editor: StreamEditor, node: Node, operand: Node) -> Unstreamable:
+    return editor.refuse(
+        f"`{operand.name}` differs from frame to frame, and so fits only one length of sequence",
+        "Compute it from torch.arange(x.shape[axis]), or pass it as an input that has the axis of "
+        "time.",
+        node,
     )
 
 

@@ -78,7 +78,9 @@ def written_out(node: Node, chunks: Chunks) -> list[Node] | None:
         softmaxes = sum(name_of(each) in _SOFTMAXES for each in steps)
         if name_of(step) in _PRODUCTS:
             return [*steps, step] if softmaxes == 1 else None
-        if name_of(step) in _SOFTMAXES:
+        if _transposes(step):
+            fits = all(name_of(user) in _PRODUCTS for user in step.users)
+        elif name_of(step) in _SOFTMAXES:
             fits = arguments_of(step)["dim"] in (-1, len(whole_shape(step)) - 1)
         else:
             fits = is_elementwise(step) or name_of(step) in RESHAPES
@@ -91,14 +93,14 @@ def written_out(node: Node, chunks: Chunks) -> list[Node] | None:
 def written_attention(editor: StreamEditor, steps: list[Node], chunks: Chunks) -> Chunk:
     """Repeats the calls that `written_out` found, on this call's band of scores."""
     first, *middle, last = steps
-    order, values, axis = _scores(first, chunks), _factors(last)[-1], _weighing(last, chunks)
+    order, weighing = _scores(first, chunks), _weighing(last, middle[-1], chunks)
     assert order
-    if axis is None or _factors(last)[0] is not middle[-1]:
+    if weighing is None:
         raise editor.refuse(
             "it does not weigh the frames of a sequence by the scores of attention",
             "Write it as weights @ values, or call F.scaled_dot_product_attention.",
         )
-    factors, length = _factors(first), whole_shape(first)[-1]
+    (values, axis), factors, length = weighing, _factors(first), whole_shape(first)[-1]
     others = [n for n in first.all_input_nodes if n not in factors]
     others += [n for step in middle for n in step.all_input_nodes if n not in steps]
     for each in others:
@@ -124,7 +126,8 @@ def written_attention(editor: StreamEditor, steps: list[Node], chunks: Chunks) -
             made = editor.call(aten.reshape.default, made, [*whole_shape(step)[:-2], rows, -1])
         else:
             made = _repeated(editor, step, step.args, new | {before: made})
-    return replace(band.queries, node=_product(editor, last, [made, band.values], {}), axis=axis)
+    made = _repeated(editor, last, last.args, {middle[-1]: made, values: band.values})
+    return replace(band.queries, node=made, axis=axis)
 
 
 def _band(
@@ -222,16 +225,30 @@ def _scores(node: Node, chunks: Chunks) -> tuple[int, int] | None:
     return {rows + columns: (0, 1), columns + rows: (1, 0)}.get(terms[2][-2:])
 
 
-def _weighing(node: Node, chunks: Chunks) -> int | None:
-    """The result's axis of time, if the product sums the frames of its second factor."""
-    terms, values = _labels(node), _factors(node)[-1]
-    if not terms or values not in chunks or len(nodes_in(node.args)) > 2 or len(terms[0]) < 2:
+def _weighing(node: Node, weights: Node, chunks: Chunks) -> tuple[Node, int] | None:
+    """The values and the result's axis of time, if the product sums their frames by the weights."""
+    terms, factors = _labels(node), _factors(node)
+    if not terms or len(nodes_in(node.args)) > 2:
         return None
-    rows, columns = terms[0][-2:]
-    sums = _label_of_time(terms[1], chunks[values]) == columns and columns not in terms[2]
-    if not sums or rows not in terms[2] or rows in terms[1]:
+    at = factors.index(weights)
+    own, other, values = terms[at], terms[1 - at], factors[1 - at]
+    if values not in chunks or len(own) < 2:
         return None
-    return len(whole_shape(node)) - len(terms[2]) + terms[2].index(rows)
+    rows, columns = (own[-1], own[-2]) if _transposes(weights) else (own[-2], own[-1])
+    sums = _label_of_time(other, chunks[values]) == columns and columns not in terms[2]
+    if not sums or rows not in terms[2] or rows in other:
+        return None
+    return values, len(whole_shape(node)) - len(terms[2]) + terms[2].index(rows)
+
+
+def _transposes(node: Node) -> bool:
+    """Whether the call swaps the last two axes, and no others."""
+    if name_of(node) not in names("mT permute t transpose swapaxes"):
+        return False
+    function: Any = node.target
+    sizes = list(range(2, 2 + len(whole_shape(node))))
+    moved = function(torch.empty(sizes, device="meta"), *node.args[1:])
+    return list(moved.shape) == [*sizes[:-2], sizes[-1], sizes[-2]]
 
 
 def _product(editor: StreamEditor, node: Node, factors: list[Node], new: dict[Node, Node]) -> Node:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -89,5 +90,10 @@ def results_of(node: Node) -> list[Node]:
     return list(node.users) if isinstance(node.meta.get("val"), tuple | list) else [node]
 
 
+def part_of(value: Any, node: Node, result: Node) -> Any:
+    """One of the node's `results_of`, given the node's value."""
+    return value if result is node else value[result.args[1]]
+
+
 def _swapped(x: torch.Tensor, axis: int, sizes: tuple[int, int]) -> torch.Tensor:
-    return x.unflatten(axis, sizes).transpose(axis, axis + 1).flatten(axis, axis + 1)
+    return torch.unflatten(x, axis, sizes).transpose(axis, axis + 1).flatten(axis, axis + 1)

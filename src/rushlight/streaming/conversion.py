@@ -146,7 +146,7 @@ def _stream(
         walk.visit([node])
 
     editor.node = editor.anchor = program.graph.output_node()
-    ends = {node: walk.output(node) for node in editor.node.all_input_nodes if node in walk.chunks}
+    ends = {node: x for node in editor.node.all_input_nodes if (x := walk.output(node))}
     outputs, writes = outputs_of(program.graph), destinations(program)
     delays = [ends[n].delay if n in ends else 0 for at, n in enumerate(outputs) if at not in writes]
     set_outputs(program.graph, [ends[each].node if each in ends else each for each in outputs])
@@ -165,7 +165,7 @@ def _stream(
 
 
 def _input_chunks(editor: StreamEditor, axes: Mapping[Node, int]) -> dict[Node, Chunk]:
-    """Rules read the whole sequence's shapes from the old nodes, so inputs get stand-ins for now."""
+    """Rules read the whole sequence's shapes from the old nodes, so inputs get stand-ins."""
     chunks, unit = {}, editor.pace.unit
     frames = unit * TRACED_UNITS if editor.pace.varies else unit
     for node, axis in axes.items():

@@ -22,9 +22,10 @@ from rushlight.graph.operators import (
     overload_of,
     written_operands,
 )
-from rushlight.graph.torch_internals import pytree, trace_on_shapes
-from rushlight.streaming.chunks import results_of, whole_shape
-from rushlight.streaming.stream_editor import StreamEditor, aten
+from rushlight.graph.torch_internals import trace_on_shapes
+from rushlight.streaming.chunks import part_of, results_of, whole_shape
+from rushlight.streaming.padding import CONCATENATIONS
+from rushlight.streaming.stream_editor import StreamEditor, aten, names
 
 Tensor = torch.Tensor
 
@@ -111,11 +112,16 @@ def _linear_upsampling(x: Tensor, sizes: Sequence[int] | None, _: bool, scales: 
     return _padded(between.flatten(-2), -1, -(factor // 2), -((factor + 1) // 2))
 
 
-_OWN: dict[str, Callable[..., Tensor]] = {
+def _split(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+    return [x.narrow(axis, sum(sizes[:n]), size) for n, size in enumerate(sizes)]
+
+
+_OWN: dict[str, Callable[..., Any]] = {
     "aten::col2im": _fold,
     "aten::im2col": _unfold,
     "aten::istft": _istft,
     "aten::slice_scatter": _slice_scatter,
+    "aten::split_with_sizes": _split,
     "aten::upsample_linear1d": _linear_upsampling,
 }
 
@@ -125,16 +131,18 @@ def _traced(node: Node) -> GraphModule | None:
     overload, operands = overload_of(node), node.all_input_nodes
     if overload is None or not all(isinstance(each.meta["val"], Tensor) for each in operands):
         return None
+    given: Any
     if name_of(node) in _OWN:
         function, given = _OWN[name_of(node)], (tuple(arguments_of(node).values()), {})
     elif found := decomposition_of(overload):
-        function, given = found, (node.args, node.kwargs)  # type: ignore[assignment]
+        function, given = found, (node.args, node.kwargs)
     else:
         return None
 
     def call(*tensors: Tensor) -> Any:
         args, kwargs = map_arg(given, dict(zip(operands, tensors, strict=True)).__getitem__)
-        return pytree.tree_leaves(function(*args, **kwargs))
+        made = function(*args, **kwargs)
+        return [part_of(made, node, result) for result in results_of(node)]
 
     types = [(each.meta["val"].dtype, whole_shape(each)) for each in operands]
     try:
@@ -168,9 +176,17 @@ def decompose(editor: StreamEditor, node: Node) -> tuple[list[Node], dict[Node, 
         twins = [each for each in longer.graph.nodes if each.op == "call_function"]
         if [each.target for each in twins] == [each.target for each in calls]:
             editor.longer.twins |= {copies[a]: b for a, b in zip(calls, twins, strict=True)}
-    outputs = outputs_of(traced.graph)
-    results = {n: copies[outputs[0 if n is node else n.args[1]]] for n in results_of(node)}  # type: ignore[index]
-    return [copies[each] for each in calls], results
+    results = zip(results_of(node), outputs_of(traced.graph), strict=True)
+    return [copies[each] for each in calls], {old: copies[new] for old, new in results}
+
+
+_LIKE = {f"aten::{fill}_like": f"aten::new_{fill}" for fill in ("zeros", "ones", "full")}
+
+
+def _is_padding(node: Node) -> bool:
+    """Whether it is written as in `cat([zeros_like(x[:2]), x])`."""
+    is_cut = name_of(node.all_input_nodes[0]) in names("slice narrow")
+    return is_cut and all(name_of(user) in CONCATENATIONS for user in node.users)
 
 
 def drop_templates(program: ExportedProgram) -> ExportedProgram:
@@ -181,6 +197,8 @@ def drop_templates(program: ExportedProgram) -> ExportedProgram:
     fills = {"aten::new_zeros": 0, "aten::new_empty": 0, "aten::new_ones": 1}
     for node in program.graph.nodes:
         name, shape = name_of(node), whole_shape(node)
+        if name in _LIKE and _is_padding(node):
+            name = _LIKE[name]
         if name in fills or name == "aten::new_full":
             fill = fills.get(name, arguments_of(node).get("fill_value"))
             node.target, node.args = aten.full.default, (shape, fill)

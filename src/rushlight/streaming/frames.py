@@ -4,6 +4,7 @@ The operator runs on a few random frames together, and then on pieces of them. I
 results join up to the first, along some axis, then that axis is time in the result.
 """
 
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice, product
@@ -14,7 +15,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from rushlight.graph.operators import arguments_of, is_pure, name_of, overload_of
-from rushlight.streaming.chunks import Chunk, Chunks, results_of, whole_shape
+from rushlight.streaming.chunks import Chunk, Chunks, part_of, results_of, whole_shape
 from rushlight.streaming.stream_editor import StreamEditor, aten, names
 
 _ELEMENTWISE = names(
@@ -55,7 +56,7 @@ def frame_axes(editor: StreamEditor, node: Node, chunks: Chunks) -> FrameAxes | 
     if is_elementwise(node):
         return _broadcast_axes(editor, node, timed)
     if not (overload_of(node) and is_pure(node)) or name_of(node) in _BY_POSITION:
-        return _above_the_matrix(node, timed)
+        return None
     length, _, outer = paces.pop()
     for operands in islice(_choices(editor, node, timed, length), _MOST_EXPERIMENTS):
         results = _experiment(editor, node, operands, length)
@@ -80,7 +81,7 @@ def call_on_frames(
     args, kwargs = map_arg((node.args, node.kwargs), lambda each: new.get(each, each))
     made, results = editor.again(*args, **kwargs), {}
     for result, (axis, factor) in axes.results.items():
-        part = made if result is node else editor.call(result.target, made, result.args[1])  # type: ignore[arg-type]
+        part = made if result is node else editor.call(operator.getitem, made, result.args[1])
         scaled = Chunk(part, axis, x.frames * factor, delay * factor, x.surplus * factor)
         results[result] = replace(scaled, mirror=mirror, outer=x.outer, merged_by=x.merged_by)
     return results
@@ -103,18 +104,11 @@ def _broadcast_axes(editor: StreamEditor, node: Node, timed: dict[Node, int]) ->
     return FrameAxes(operands, dict.fromkeys(results_of(node), (axis, 1)))
 
 
-def _above_the_matrix(node: Node, timed: dict[Node, int]) -> FrameAxes | None:
-    """A triangle of a matrix is the same in each frame, if time is an axis of its batch."""
-    axis = next(iter(timed.values()))
-    fits = name_of(node) in _BY_POSITION and axis < len(whole_shape(node)) - 2
-    return FrameAxes(timed, {node: (axis, 1)}) if fits else None
-
-
 def _choices(
     editor: StreamEditor, node: Node, timed: dict[Node, int], length: int
 ) -> Iterator[dict[Node, int]]:
     """Each way to give the other operands an axis of time, or none."""
-    options = [
+    options: list[list[dict[Node, int]]] = [
         [{}] * (not editor.longer.growth(each))
         + [{each: axis} for axis in editor.longer.axes_like_time(each, length)]
         for each in reversed(node.all_input_nodes)
@@ -143,7 +137,7 @@ def _experiment(
         return None
     results = {}
     for result in results_of(node):
-        together, *apart = (run if result is node else run[result.args[1]] for run in runs)
+        together, *apart = (part_of(run, node, result) for run in runs)
         found = _joining_axis(together, apart) if isinstance(together, torch.Tensor) else None
         if found is None:
             return None

@@ -54,7 +54,7 @@ def run_from_any_frame(
 
 
 def _last_cell(editor: StreamEditor, cell: Node, gates: Node, is_valid: Node) -> Node:
-    """An LSTM does not output its cells. The last is each frame's addition, less what is forgotten."""
+    """An LSTM does not output its cells. The last sums what is left of each frame's addition."""
     call, size = editor.call, cell.meta["val"].shape[-1]
     admit, keep, new = (call(aten.narrow.default, gates, 2, n * size, size) for n in range(3))
     added = call(aten.mul.Tensor, call(aten.sigmoid.default, admit), call(aten.tanh.default, new))

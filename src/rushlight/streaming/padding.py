@@ -67,8 +67,12 @@ def _pad(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
         x = replace(x, node=editor.again(x.node, *rest, **node.kwargs), head=head)
     if before <= 0 or mode.startswith("constant"):
         return shifted(editor, x, before, after, given.get("value") or 0.0)
-    x, mirror = editor.delayed(x, 0), Mirror(before, mode.startswith("reflect"))
-    return replace(x, delay=x.delay - before, surplus=x.surplus + before + after, mirror=mirror)
+    return shifted(editor, _mirrored(editor, x, Mirror(before, "reflect" in mode)), 0, after)
+
+
+def _mirrored(editor: StreamEditor, x: Chunk, mirror: Mirror) -> Chunk:
+    x = editor.delayed(x, 0)
+    return replace(x, delay=x.delay - mirror.width, surplus=x.surplus + mirror.width, mirror=mirror)
 
 
 def _padded_by_length(editor: StreamEditor) -> Exception:
@@ -115,8 +119,15 @@ def cropped(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
         )
     (start, stop, _), length = bounds(node), whole_shape(node.all_input_nodes[0])[x.axis]
     after, end = stop - length, arguments_of(node).get("end") or 0
+    twin = editor.longer.twins.get(node)
     if after and end >= 0 and stop * editor.pace.unit == editor.pace.length * x.frames:
         after = -x.surplus  # It crops to the input's length, whatever padding strides needed.
+    elif twin and bounds(twin)[1] != stop + x.frames:
+        raise editor.refuse(
+            "where it stops does not keep pace with the end of the sequence",
+            "Drop a fixed number of frames, as x[..., :-2] does, or pad with F.pad. If it crops "
+            "to a multiple of some number, make `chunk` a multiple of that.",
+        )
     return shifted(editor, x, -start, after)
 
 
@@ -149,6 +160,48 @@ def concatenated(editor: StreamEditor, node: Node, chunks: Chunks) -> Chunk | No
     return shifted(editor, x, 0, added)
 
 
+def written_out(node: Node, chunks: Chunks) -> list[Node] | None:
+    """The calls of `cat([x[:1], x])` or `cat([x[1:3].flip(0), x])`, if this is their slice."""
+    if name_of(node) not in _CUTS or (source := node.all_input_nodes[0]) not in chunks:
+        return None
+    steps, axis, rank = [node], chunks[source].axis, len(whole_shape(node))
+    if len(node.users) == 1 and name_of(*node.users) in names("expand flip repeat"):
+        steps += node.users
+    if len(steps[-1].users) != 1 or name_of(*steps[-1].users) not in CONCATENATIONS:
+        return None
+    copies, (joined,) = steps[-1], steps[-1].users
+    first, *rest = nodes_in(joined.args[0])
+    if first is not copies or len(rest) != 1 or not _starts_with(rest[0], source, axis):
+        return None
+    width, is_flipped = whole_shape(copies)[axis], name_of(copies) == "aten::flip"
+    axes = [arguments_of(each)["dim"] for each in (node, joined)]
+    axes += arguments_of(copies)["dims"] if is_flipped else []
+    fits = bounds(node) == ((1, width + 1, 1) if is_flipped else (0, 1, 1))
+    is_along = {each % rank for each in axes} == {axis} and chunks[source].outer == 1
+    return [*steps, joined] if fits and is_along else None
+
+
+def _starts_with(node: Node, source: Node, axis: int) -> bool:
+    """Whether the node is `source`, perhaps without its last frames."""
+    if name_of(node) not in _CUTS or node.args[0] is not source:
+        return node is source
+    return arguments_of(node)["dim"] % len(whole_shape(node)) == axis and bounds(node)[::2] == (
+        0,
+        1,
+    )
+
+
+def written_padding(editor: StreamEditor, steps: list[Node], chunks: Chunks) -> Chunk:
+    """Streams the calls that `written_out` found."""
+    copies, rest = nodes_in(steps[-1].args[0])
+    if editor.longer.growth(copies):
+        raise _padded_by_length(editor)
+    x = chunks[steps[0].all_input_nodes[0]]
+    mirror = Mirror(whole_shape(copies)[x.axis], name_of(copies) == "aten::flip")
+    return shifted(editor, _mirrored(editor, x, mirror), 0, chunks[rest].surplus - x.surplus)
+
+
+_CUTS = names("slice narrow")
 CONCATENATIONS = names("cat concat concatenate")
 RULES: dict[str, StreamRule] = dict.fromkeys(
     names("pad constant_pad_nd reflection_pad{}d replication_pad{}d"), _pad

@@ -1,14 +1,14 @@
 """The walk over the graph, which gives each tensor that has time its axis, rate and delay."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from torch.fx import Node
 
 from rushlight.graph.operators import is_pure, name_of
 from rushlight.streaming import attention, padding, recurrence, reshapes, windows
-from rushlight.streaming.advice import merged_time, refusal_of
-from rushlight.streaming.chunks import Chunk, results_of, whole_shape
+from rushlight.streaming.advice import merged_time, one_length, refusal_of
+from rushlight.streaming.chunks import Chunk, Chunks, part_of, results_of, whole_shape
 from rushlight.streaming.constants import ancestors
 from rushlight.streaming.decompositions import decompose
 from rushlight.streaming.frames import FrameAxes, call_on_frames, frame_axes
@@ -16,6 +16,12 @@ from rushlight.streaming.positions import source_chunk
 from rushlight.streaming.stream_editor import StreamEditor, Unstreamable, aten
 
 _RULES = {**padding.RULES, **windows.RULES, **recurrence.RULES, **reshapes.RULES}
+_GroupRule = Callable[[StreamEditor, list[Node], Chunks], Chunk]
+_GROUPS: list[tuple[Callable[[Node, Chunks], list[Node] | None], _GroupRule]] = [
+    (attention.written_out, attention.written_attention),
+    (padding.written_out, padding.written_padding),
+]
+"""How to find calls that spell out one operator, from the first of them, and how to stream them."""
 
 
 class Walk:
@@ -25,27 +31,34 @@ class Walk:
         self.editor, self.chunks = editor, chunks
         self.replaced: list[Node] = []
         """The calls on the whole sequence that now have a streamed form."""
-        self._attentions: dict[Node, list[Node]] = {}
-        """For each call within an attention that is written out, all of its calls."""
+        self._groups: dict[Node, tuple[list[Node], _GroupRule]] = {}
+        """For each call that streams only together with others, all of them and their rule."""
 
     def visit(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
             reads_time = any(each in self.chunks for each in node.all_input_nodes)
-            if reads_time or node in self.chunks or node in self._attentions:
+            if reads_time or node in self.chunks or node in self._groups:
                 self.replaced.append(node)
             if node in self.chunks or name_of(node).startswith("aten::_assert"):
                 continue
-            if reads_time or node in self._attentions:
+            if reads_time or node in self._groups:
                 self._turn_to(node)
                 results = self._streamed(node)
                 self._turn_to(node)
                 self.chunks |= {each: self._settled(node, each, x) for each, x in results.items()}
             self._refuse_use_of_length(node)
 
-    def output(self, node: Node) -> Chunk:
-        if self.chunks[node].outer > 1:
-            raise merged_time(self.editor, self.chunks[node])
-        return self.editor.delayed(self.chunks[node], 0)
+    def output(self, node: Node) -> Chunk | None:
+        """What a call returns for this output of the model, if it has time."""
+        editor, x = self.editor, self.chunks.get(node)
+        if x is None and editor.longer.growth(node):
+            x = self._beside(node, next(iter(self.chunks.values())), editor.pace.length)
+            if x is None:
+                raise one_length(editor, node, node)
+        if x and x.outer > 1:
+            raise merged_time(editor, x)
+        editor.node = editor.anchor
+        return x and editor.delayed(x, 0)
 
     def _turn_to(self, node: Node) -> None:
         editor = self.editor
@@ -62,10 +75,12 @@ class Walk:
 
     def _streamed(self, node: Node) -> dict[Node, Chunk]:
         editor, chunks = self.editor, self.chunks
-        if steps := self._attentions.get(node) or attention.written_out(node, chunks):
-            self._attentions |= dict.fromkeys(steps, steps)
-            is_last = node is steps[-1]
-            return {node: attention.written_attention(editor, steps, chunks)} if is_last else {}
+        for find, rule in _GROUPS:
+            if node not in self._groups and (steps := find(node, chunks)):
+                self._groups |= dict.fromkeys(steps, (steps, rule))
+        if node in self._groups:
+            steps, rule = self._groups[node]
+            return {node: rule(editor, steps, chunks)} if node is steps[-1] else {}
         if made := self._by_rule(node):
             return dict.fromkeys(results_of(node), made)
         if axes := frame_axes(editor, node, chunks):
@@ -98,12 +113,7 @@ class Walk:
                 x = self._beside(each, like, length)
                 self._turn_to(node)
                 if not x or (x.axis, x.frames, x.outer) != (axis, like.frames, like.outer):
-                    raise editor.refuse(
-                        f"`{each.name}` differs from frame to frame, and so fits only one length "
-                        "of sequence",
-                        "Compute it from torch.arange(x.shape[axis]), or pass it as an input that "
-                        "has the axis of time.",
-                    )
+                    raise one_length(editor, node, each)
                 operands[each] = replace(x, surplus=like.surplus)
         return call_on_frames(editor, node, axes, operands)
 
@@ -143,5 +153,5 @@ class Walk:
                 if (known := self.chunks.get(each))
             }
             whole = self.editor.constants.call(node, operands)
-            x = replace(x, head=x.head_of(whole if result is node else whole[result.args[1]]))
+            x = replace(x, head=x.head_of(part_of(whole, node, result)))
         return self.editor.delayed(x, -x.surplus) if x.delay < -x.surplus else x
