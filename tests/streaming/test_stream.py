@@ -235,6 +235,13 @@ def test_readers_of_one_tensor_share_its_history():
     assert [each.shape for each in program.state_dict.values()] == [(2, 3)]
 
 
+def test_a_multiple_of_a_dim_may_be_one_unit():
+    network = nn.Conv1d(1, 1, 4, stride=4).eval()
+    program, _ = rushlight.stream(network, (torch.ones(1, 1, 16),), chunk=4 * Dim("n", max=8))
+    ranges = {(each.lower, each.upper) for each in program.range_constraints.values()}
+    assert ranges == {(1, 8), (4, 32)}
+
+
 def test_a_chunk_that_varies_is_a_bounded_size_of_the_program():
     network, x = causal().eval(), torch.randn(1, 3, 40)
     program, delay = rushlight.stream(network, (x,), chunk=Dim("n", max=16))

@@ -85,7 +85,12 @@ def make_symbolic(program: ExportedProgram, axes: Mapping[Node, int], sizes: Chu
             for node in (each for each in module.graph.nodes if "val" in each.meta):
                 small = node.meta["val"]
                 set_value(node, pytree.tree_map(symbolic, small, larger.get(node, small)))
-    update_program(program, range_constraints=dict(donor.range_constraints))
+    # Export starts the symbol behind a multiple at 2, whatever its `Dim` says.
+    ranges = {
+        expression: type(bounds)(sizes.least, sizes.most) if expression.is_Symbol else bounds
+        for expression, bounds in donor.range_constraints.items()
+    }
+    update_program(program, range_constraints=ranges)
 
 
 def _values_with(
