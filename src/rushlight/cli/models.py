@@ -125,7 +125,11 @@ def _dynamic_shapes(axes: list[tuple[str | None, str, int, int, int]]) -> dict[s
     return shapes
 
 
-def _streamed(subject: Subject, axis: int, chunk: int) -> tuple[Subject, Any]:
+def _streamed(subject: Subject, axis: int, least: int, most: int) -> tuple[Subject, Any]:
+    chunk: Any = least
+    if most > least:
+        units = torch.export.Dim("frames", max=most // least)
+        chunk = units if least == 1 else least * units
     program, delay = rushlight.stream(subject.source, subject.first_call, axis=axis, chunk=chunk)
     return Subject(program, _examples_of(program), subject.model_name), delay
 
