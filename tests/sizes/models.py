@@ -160,3 +160,38 @@ def each_sequence_alone():
     calls = [(torch.randn(2, 5, 4), torch.tensor(n)) for n in ([5, 3], [1, 4])]
     lstm = nn.LSTM(4, 6, batch_first=True, bidirectional=True)
     return module_of(forward, lstm=lstm), calls, None
+
+
+@case
+def buffers_used_to_their_full_length():
+    def forward(self, x):
+        n = x.shape[1]
+        self.cache[:, :n] = x
+        return (x @ x.mT).masked_fill(self.mask[:, :n, :n] == 0, -1), self.cache.sum(1)
+
+    module = module_of(forward, cache=torch.zeros(2, 9, 4), mask=torch.ones(1, 9, 9).tril())
+    return module, of_lengths((2, None, 4), 9, 5, 1, 9, 8), along(1, 9)
+
+
+@case
+def lengths_of_one_inside():
+    def forward(self, x):
+        return self.conv(x), F.pad(x, (0, -x.shape[2] % 4)).reshape(3, -1, 4).sum(-1)
+
+    module = module_of(forward, conv=nn.Conv1d(3, 2, 3, 2, 1))
+    return module, of_lengths((1, 3, None), 7, 1, 2, 3, 4, 5, 12), along(2, 12)
+
+
+@case
+def branch_on_a_derived_length_of_one():
+    module, n = (
+        module_of(lambda self, x, y: y * 2 if y.shape[0] == 1 else y),
+        Dim("n", min=2, max=6),
+    )
+    return module, [(torch.randn(k), torch.randn(k - 1)) for k in (4, 2, 6)], ({0: n}, {0: n - 1})
+
+
+@case
+def diagonal():
+    shapes = (dict.fromkeys((0, 1), Dim("n", min=2, max=7)),)
+    return module_of(lambda self, x: x.diagonal()), of_lengths((None, None), 4, 7, 2), shapes

@@ -109,7 +109,11 @@ def packed(self, x):
             {},
             r"(?s)in <lambda>: .*Eq\(n, 4\).*len\(\)",
         ),
-        (lambda self, x: x * 2 if x.shape[0] < 7 else x, along(0, 9), {}, "min=2, max=6"),
+        (lambda self, x: x * 2 if x.shape[0] < 7 else x, along(0, 99), {}, "min=2, max=6"),
+        (lambda self, x: x * 2 if x.shape[0] & 3 else x, along(0, 9), {}, "is traced for"),
+        (lambda self, x: x[x > 0].squeeze(0), None, {}, "only when its length.* is 1"),
+        (lambda self, x: x.nonzero().squeeze(), None, {}, r"squeeze\(1\)"),
+        (lambda self, x: x.T.flatten()[:: x.shape[0]], along(0, 9), {}, "a size that varies"),
         (lambda self, x: x.squeeze(), along(0, 9), {}, "another form when n is 1.*\n.*min=2"),
         (
             lambda self, x: x.median(0)[0].logcumsumexp(0) + x.logcumsumexp(0),

@@ -3,7 +3,7 @@
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any
 
@@ -20,17 +20,20 @@ from rushlight.capture.suitability import (
     refuse_merged_inputs,
     refuse_running_statistics,
 )
+from rushlight.capture.tracing.size_guards import HoldsWithin
 from rushlight.errors import RushlightError
 from rushlight.graph import eliminate_common_subexpressions, fold_noops, functionalize
 from rushlight.graph.dimensions import (
     AXES,
     VARIANT,
     Axes,
+    Fixed,
+    Ranges,
     axes_exported,
     axes_given,
-    choices_of_ones,
     example_for,
-    traced_axes,
+    general_axes,
+    variants_of,
 )
 from rushlight.graph.quiet import quiet
 from rushlight.graph.signature import user_inputs
@@ -75,31 +78,57 @@ def capture_methods(
 
     With `variants`, those of each method whose sizes vary follow the methods.
     """
+    holds: dict[str, range] = {}
+    narrowed: HoldsWithin | None = None
+    while True:
+        try:
+            options = trust, allows_dropout, dynamic_shapes or {}, holds if variants else None
+            return _capture_methods(methods, args, kwargs, *options)
+        except HoldsWithin as error:
+            if not variants or holds | error.ranges == holds:
+                raise
+            holds, narrowed = holds | error.ranges, error
+        except RushlightError as error:
+            if narrowed:  # The variants did not help, so the bounds themselves must change.
+                raise narrowed from error
+            raise
+
+
+def _capture_methods(
+    methods: Methods,
+    args: Any,
+    kwargs: Keywords,
+    trust: bool,
+    allows_dropout: bool,
+    dynamic_shapes: Mapping[str, Any],
+    holds: Ranges | None,
+) -> dict[str, ExportedProgram]:
+    """Without `holds`, it makes no variants."""
     programs, entries, examples, notes = {}, {}, {}, list[str]()
     facts: dict[str, dict[str, Any]] = {name: {} for name in methods}
     with quiet():
         for name, method in methods.items():
             source, own_args, own_kwargs = split_method(name, method, args, kwargs)
-            shapes = (dynamic_shapes or {}).get(name)
+            shapes = dynamic_shapes.get(name)
             if is_python(source):
                 examples[name] = example_inputs(source, own_args, own_kwargs)
                 call = pytree.tree_map_only(torch.Tensor, _copy, examples[name])
                 axes = _axes(source, call, shapes)
-                entries[name] = _entry(source, call, method is source, axes)
+                general = general_axes(axes, holds or {})
+                entries[name] = _entry(source, call, method is source, general)
             else:
                 exported = _exported(source, trust, shapes)
                 examples[name], axes = exported.example_inputs or ((), {}), axes_exported(exported)
-                programs[name] = functionalize(exported)
-            facts[name] = {AXES: axes}
-            for ones in choices_of_ones(axes) if variants else ():
-                own = f"{name}_with_{'_'.join(ones)}_1"
+                programs[name], general = functionalize(exported), general_axes(axes, {})
+            facts[name] = {AXES: general}
+            for fixed in variants_of(axes, general) if holds is not None else ():
+                own = "_".join([name, "with", *(f"{size}_{n}" for size, n in fixed)])
                 if name in entries:
-                    entries[own] = _entry(source, call, method is source, axes, ones)
+                    entries[own] = _entry(source, call, method is source, general, fixed)
                 else:
-                    entries[own] = _entry(
-                        programs[name].module(), _zeros(exported), True, axes, ones
-                    )
-                examples[own], facts[own] = examples[name], {AXES: axes, VARIANT: (name, ones)}
+                    module = programs[name].module()
+                    entries[own] = _entry(module, _zeros(exported), True, general, fixed)
+                examples[own], facts[own] = examples[name], {AXES: general, VARIANT: (name, fixed)}
         if entries:
             signatures = (program.graph_signature for program in programs.values())
             written = {name for each in signatures for name in each.buffers_to_mutate.values()}
@@ -112,7 +141,7 @@ def capture_methods(
             eliminate_common_subexpressions(fold_noops(program))
             program.graph_module.meta |= facts[name] if facts[name][AXES] else {}
     for note in notes:
-        warnings.warn(note, stacklevel=3)
+        warnings.warn(note, stacklevel=4)
     return {name: programs[name] for name in facts}
 
 
@@ -123,9 +152,10 @@ def _axes(function: Callable[..., Any], call: tuple[Any, Any], dynamic_shapes: A
     return axes_given(named, pytree.tree_leaves(call), dynamic_shapes)
 
 
-def _entry(function: Any, call: Any, by_name: bool, axes: Axes, ones: Sequence[str] = ()) -> Entry:
-    args, kwargs = example_for(call, axes, ones)
-    return Entry(function, args, dict(kwargs or {}), by_name, traced_axes(axes, ones))
+def _entry(function: Any, call: Any, by_name: bool, axes: Axes, fixed: Fixed = ()) -> Entry:
+    args, kwargs = example_for(call, axes, fixed)
+    varying = {at: a for at, a in axes.items() if a.name not in dict(fixed) and a.high > 1}
+    return Entry(function, args, dict(kwargs or {}), by_name, varying)
 
 
 def _zeros(program: ExportedProgram) -> Any:

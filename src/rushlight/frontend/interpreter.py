@@ -191,7 +191,8 @@ class Interpreter(LoweringContext):
         if rule := find_rule(target, on_complex=on_complex):
             args, kwargs = self.tensors(bind(target, node, items, self.sizes))
             # A rule that needs to know a size gives way to the decomposition, which may not.
-            with suppress(Undecided, *[InvalidProgram] * has_sizes):
+            # Such a rule fails as it asks, or as the IR finds shapes that it cannot match.
+            with suppress(Undecided, InvalidProgram) if has_sizes else suppress(Undecided):
                 result = rule(self.b, Expected(node, self.sizes), *args, **kwargs)
                 if result is not NotImplemented:
                     return result

@@ -11,7 +11,7 @@ from rushlight.graph.torch_internals import expression_of, known_range
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
-from rushlight.ir.sizes import Named, larger, smaller
+from rushlight.ir.sizes import Named, Undecided, larger, smaller
 from rushlight.ir.types import INDEX, Shape
 
 _LARGEST_BOUND = 2**31 - 1
@@ -97,7 +97,10 @@ class Sizes:
         if (function := _FUNCTIONS.get(type(expression).__name__)) is None:
             return None
         operands = [self._size(each, declares) for each in expression.args]
-        return None if None in operands else function(*operands)
+        try:
+            return None if None in operands else function(*operands)
+        except Undecided:
+            raise needs_fixed_sizes() from None
 
     def is_bounded(self, traced: Any) -> bool:
         return all(self.size(length) is not None for length in getattr(traced, "shape", ()))
@@ -128,5 +131,5 @@ def shape_depends_on_data() -> Unsupported:
 def needs_fixed_sizes() -> Unsupported:
     return Unsupported(
         "is not supported on a size that varies",
-        "Pad its operand to the bound first, or compile one method for each size.",
+        "Compile one method for each size, or pad to the bound if that leaves the result the same.",
     )

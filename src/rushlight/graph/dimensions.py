@@ -1,13 +1,15 @@
 """Which axes of a method's arguments vary, and the example calls that trace it.
 
-Export takes a varying size to be at least 2, and follows Python's branches accordingly. So a method
-is traced once more for each choice of its sizes that are 1. Those traces are its *variants*.
+One trace seldom holds at the very ends of a size's range. Export takes every length to be at least
+2, and a slice that reaches its tensor's end to have another layout. So a method is traced once more
+for each choice of such sizes, which it then takes as fixed. Those traces are its *variants*.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import product
+from math import prod
 from typing import Any
 
 import torch
@@ -18,8 +20,8 @@ from rushlight.graph.signature import user_inputs
 from rushlight.graph.torch_internals import linear_form, pytree, range_of, root_of
 
 AXES, VARIANT = "varying_axes", "variant"
-"""Keys of a captured graph module's `meta`. A variant is its method's name and its sizes of 1."""
-_MOST_ONES = 3
+"""Keys of a captured graph module's `meta`. A variant is its method's name and its `Fixed`."""
+_MOST_VARIANTS = 7
 _UNBOUNDED = 2**31
 
 
@@ -44,6 +46,9 @@ class Axis:
 
 Axes = Mapping[tuple[int, int], Axis]
 """By the number of a leaf of the arguments, and of its axis."""
+Fixed = tuple[tuple[str, int], ...]
+"""Sizes by name, with their values."""
+Ranges = Mapping[str, range]
 
 
 def axes_given(named: Mapping[str, Any], leaves: Sequence[Any], dynamic_shapes: Any) -> Axes:
@@ -114,10 +119,17 @@ def axes_of(program: ExportedProgram) -> Axes:
     return program.graph_module.meta.get(AXES) or axes_exported(program)
 
 
-def traced_axes(axes: Axes, ones: Sequence[str] = ()) -> Axes:
-    """Those that still vary where these sizes are 1, and no other is."""
-    kept = {at: each for at, each in axes.items() if each.name not in ones and each.high > 1}
-    return {at: replace(each, low=max(each.low, 2)) for at, each in kept.items()}
+def general_axes(axes: Axes, holds: Ranges) -> Axes:
+    """With the bounds of the method's own trace. `holds` is where that was found to be right."""
+    lows = {each.name: 2 for each in axes.values()}
+    for each in axes.values():
+        lows[each.name] = max(lows[each.name], each.low, -((each.offset - 2) // each.factor))
+    general = {}
+    for at, each in axes.items():
+        allowed = holds.get(each.name, range(_UNBOUNDED))
+        high = max(min(each.high, allowed[-1]), each.low)
+        general[at] = replace(each, low=min(max(lows[each.name], allowed[0]), high), high=high)
+    return general
 
 
 def axes_exported(program: ExportedProgram) -> Axes:
@@ -138,28 +150,30 @@ def axes_exported(program: ExportedProgram) -> Axes:
     return axes
 
 
-def choices_of_ones(axes: Axes) -> list[tuple[str, ...]]:
-    """The sizes that are 1 in each variant, with the most first."""
-    names = list(dict.fromkeys(each.name for each in axes.values() if each.low == 1 < each.high))
-    if len(names) > _MOST_ONES:
+def variants_of(axes: Axes, general: Axes) -> list[Fixed]:
+    """For the sizes outside the general bounds. Those that fix the most come first."""
+    ends = {
+        own.name: [*range(own.low, inner.low), *range(inner.high + 1, own.high + 1)]
+        for own, inner in zip(axes.values(), general.values(), strict=True)
+    }
+    if prod(len(sizes) + 1 for sizes in ends.values()) - 1 > _MOST_VARIANTS:
+        dims = {f"Dim({a.name!r}, min={a.low}, max={a.high})": a for a in general.values()}
         raise RushlightError(
-            f"The sizes {', '.join(names)} may each be 1, and each choice of them needs code of "
-            f"its own.\nWrite min=2 in the Dims of all but {_MOST_ONES}."
+            "Too many choices of the smallest or largest sizes need code of their own.\nWrite "
+            f"{' or '.join(dim for dim, each in dims.items() if ends[each.name])}."
         )
-    return [ones for count in range(len(names), 0, -1) for ones in combinations(names, count)]
+    choices = product(*([(name, n) for n in (None, *sizes)] for name, sizes in ends.items()))
+    fixed = (tuple((name, n) for name, n in each if n is not None) for each in choices)
+    return sorted(filter(None, fixed), key=len, reverse=True)
 
 
-def example_for(arguments: Any, axes: Axes, ones: Sequence[str] = ()) -> Any:
-    """Arguments in which these sizes are 1, and no other is."""
+def example_for(arguments: Any, axes: Axes, fixed: Fixed = ()) -> Any:
+    """Arguments with these sizes, and with the others moved within their bounds."""
     leaves, nesting = pytree.tree_flatten(arguments)
     for (number, axis), each in axes.items():
         length = leaves[number].shape[axis]
-        size = (
-            1
-            if each.name in ones
-            else min(max((length - each.offset) // each.factor, 2), each.high)
-        )
-        places = torch.arange(each.length(size)) % length
+        nearest = min(max((length - each.offset) // each.factor, each.low), each.high)
+        places = torch.arange(each.length(dict(fixed).get(each.name, nearest))) % length
         leaves[number] = leaves[number].index_select(axis, places)
     return pytree.tree_unflatten(leaves, nesting)
 

@@ -25,6 +25,12 @@ def _pad(arguments: dict[str, Any]) -> Any:
     return None if any(arguments["pad"]) else arguments["self"]
 
 
+def _squeeze(arguments: dict[str, Any]) -> Any:
+    """A length that varies may turn out to be 1."""
+    is_fixed = all(isinstance(length, int) for length in arguments["self"].meta["val"].shape)
+    return arguments["self"] if is_fixed else None
+
+
 def _transpose(arguments: dict[str, Any]) -> Any:
     rank = max(arguments["self"].meta["val"].dim(), 1)
     return arguments["self"] if (arguments["dim0"] - arguments["dim1"]) % rank == 0 else None
@@ -40,7 +46,7 @@ _SOURCES: dict[str, _Rule] = {
     **dict.fromkeys(
         (
             *("clone", "contiguous", "alias", "detach", "lift_fresh", "_to", "to", "dropout"),
-            *("view", "_unsafe_view", "reshape", "flatten", "expand", "repeat", "squeeze", "slice"),
+            *("view", "_unsafe_view", "reshape", "flatten", "expand", "repeat", "slice"),
             *("_clone_dim_order", "_to_dim_order"),
         ),
         _first,
@@ -48,6 +54,7 @@ _SOURCES: dict[str, _Rule] = {
     "copy": lambda arguments: arguments["src"],
     "slice_scatter": lambda arguments: arguments["src"],
     "cat": lambda arguments: arguments["tensors"][0],
+    "squeeze": _squeeze,
     "pad": _pad,
     "constant_pad_nd": _pad,
     "permute": _permute,

@@ -197,7 +197,7 @@ class Builder:
         return self.emit(kinds.Broadcast(tuple(shape)), ranked)
 
     def slice(self, x: Value, axis: int, start: int, size: int, step: int = 1) -> Value:
-        if isinstance(start, Size):
+        if varies([start, step]):
             return self.gather(x, axis, self._places(start, size, step))
         return self.emit(kinds.Slice(axis % x.rank, start, size, 1 if size in (0, 1) else step), x)
 

@@ -166,13 +166,13 @@ class State:
 
 @dataclass(frozen=True)
 class Variant:
-    """Marks code that runs in place of a method when these of its sizes are 1."""
+    """Marks code that runs in place of a method when these of its sizes have these values."""
 
     method: str
-    ones: tuple[str, ...]
+    fixed: tuple[tuple[str, int], ...]
 
     def __str__(self) -> str:
-        return f"{self.method}_with_{'_'.join(self.ones)}_1"
+        return "_".join([self.method, "with", *(f"{name}_{size}" for name, size in self.fixed)])
 
 
 @dataclass(frozen=True, eq=False)

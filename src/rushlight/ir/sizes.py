@@ -121,7 +121,7 @@ class Size(_Integer):  # type: ignore[misc, valid-type]
         """A tensor that is only sometimes empty takes the path of those that are not."""
         return True
 
-    def _undecided(self, *_: Any) -> NoReturn:
+    def _undecided(self, *_: Any, **__: Any) -> NoReturn:
         raise Undecided(f"the value of {self}")
 
     def __repr__(self) -> str:

@@ -56,11 +56,11 @@ class Emitter:
         w.line(
             " ".join(f"(void){name};" for name in [*fixed.get(function.role, ["state"]), *names])
         )
-        for ones, variant in function.variants:
+        for sizes, variant in function.variants:
             test = " && ".join(
-                f"{a.place.area} == 1"
+                f"{a.place.area} == {sizes[a.port.name]}"
                 for a in function.arguments
-                if a.port.name in ones and a.is_size
+                if a.port.name in sizes and a.is_size
             )
             w.line(
                 f"if ({test}) return {self.prefix}_{variant}({', '.join(fixed['method'] + names)});"

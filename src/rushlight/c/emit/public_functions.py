@@ -42,8 +42,8 @@ class PublicFunction:
     """One for each result of the body."""
     provided: Mapping[Value, Place]
     """The buffers whose memory the caller provides: arguments and state."""
-    variants: Sequence[tuple[tuple[str, ...], str]] = ()
-    """The functions that run in its place, each after the sizes that must then be 1."""
+    variants: Sequence[tuple[Mapping[str, int], str]] = ()
+    """The functions that run in its place, each after the values that some sizes must then have."""
     is_variant: bool = False
 
 
@@ -63,7 +63,9 @@ def public_functions(
     functions = []
     for name, method in sorted(named, key=lambda pair: not pair[1].variant):
         own = [
-            (m.variant.ones, n) for n, m in named if m.variant and m.variant.method == method.name
+            (dict(m.variant.fixed), n)
+            for n, m in named
+            if m.variant and m.variant.method == method.name
         ]
         function = _method(program, places, name, method)
         functions.append(replace(function, variants=own, is_variant=bool(method.variant)))

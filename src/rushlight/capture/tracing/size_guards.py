@@ -4,14 +4,15 @@ Export's own check has to prove each assumption, and so rejects many that always
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from rushlight.errors import Origin, RushlightError, refusal
-from rushlight.graph.dimensions import Axes, Axis
+from rushlight.errors import Origin, RushlightError, describe
+from rushlight.graph.dimensions import Axes, Axis, Ranges
 
 _MOST_TRIED = 1 << 25
 _UFUNCS = {
@@ -36,10 +37,20 @@ _UFUNCS = {
     "ceil": "CeilToInt ceiling",
     "floor": "FloorToInt floor",
     "trunc": "TruncToInt TruncToFloat",
+    "rint": "RoundToInt",
+    "sqrt": "OpaqueUnaryFn_sqrt",
     "positive": "ToFloat Identity",
 }
 _BY_CLASS = {name: getattr(np, ufunc) for ufunc, names in _UFUNCS.items() for name in names.split()}
 """By the name of their class in SymPy or in torch."""
+
+
+class HoldsWithin(RushlightError):
+    """A trace is right only for these ranges of sizes. Variants may take the others."""
+
+    def __init__(self, message: str, ranges: Ranges | None = None) -> None:
+        super().__init__(message)
+        self.ranges = dict(ranges or {})
 
 
 def check_guards(
@@ -47,16 +58,35 @@ def check_guards(
 ) -> None:
     """`traced` has the symbol that export gave each axis."""
     symbols = {traced[at]: each for at, each in axes.items()}
+    ranges = {each.name: range(each.low, each.high + 1) for each in axes.values()}
+    narrowest = None
     for condition, origin in guards if axes else ():
-        used = {symbols[s].name: symbols[s] for s in condition.free_symbols if s in symbols}
-        ranges = [np.arange(each.low, each.high + 1) for each in used.values()]
-        holds = np.array(False)
-        if condition.free_symbols <= symbols.keys() and prod(map(len, ranges)) <= _MOST_TRIED:
-            grid = dict(zip(used, np.ix_(*ranges), strict=True))
-            holds = _value(condition, lambda s, grid=grid: symbols[s].length(grid[symbols[s].name]))  # type: ignore[misc]
-        if not np.all(holds):
-            names = {symbol: type(symbol)(each.text) for symbol, each in symbols.items()}
-            raise _assumed(str(condition.xreplace(names)), origin, list(used.values()), holds)
+        used = list({symbols[s].name: None for s in condition.free_symbols if s in symbols})
+        holds = _holds(condition, symbols, {name: ranges[name] for name in used})
+        if np.all(holds):
+            continue
+        names = {symbol: type(symbol)(each.text) for symbol, each in symbols.items()}
+        text = condition.xreplace(names)
+        problem = (
+            f"this is traced for {text}, which does not hold for every size in dynamic_shapes."
+        )
+        sizes = np.asarray(ranges[used[0]])[holds] if holds.ndim == 1 else np.arange(0)
+        if list(np.unique(np.diff(sizes))) != [1]:
+            raise RushlightError(describe(origin, problem, _fix(sizes, used)))
+        ranges[used[0]] = range(sizes[0], sizes[-1] + 1)
+        fix = f"Write Dim({used[0]!r}, min={sizes[0]}, max={sizes[-1]}), within which it holds."
+        narrowest = describe(origin, problem, fix)
+    if narrowest:
+        raise HoldsWithin(narrowest, ranges)
+
+
+def _holds(condition: Any, symbols: Mapping[Any, Axis], ranges: Ranges) -> Any:
+    """With an axis for each size. A condition that cannot be tried does not hold."""
+    if condition.free_symbols <= symbols.keys() and prod(map(len, ranges.values())) <= _MOST_TRIED:
+        grid = dict(zip(ranges, np.ix_(*map(np.asarray, ranges.values())), strict=True))
+        with suppress(KeyError):
+            return np.asarray(_value(condition, lambda s: symbols[s].length(grid[symbols[s].name])))
+    return np.array(False)
 
 
 def _value(expression: Any, symbol: Callable[[Any], Any]) -> Any:
@@ -65,23 +95,16 @@ def _value(expression: Any, symbol: Callable[[Any], Any]) -> Any:
     if not expression.args:
         return float(expression) if expression.is_Number else bool(expression)
     operands = [_value(each, symbol) for each in expression.args]
-    function = _BY_CLASS.get(type(expression).__name__, lambda *_: np.nan)
+    function = _BY_CLASS[type(expression).__name__]
     return function(*operands) if len(operands) == 1 else reduce(function, operands)
 
 
-def _assumed(condition: str, origin: Origin, axes: Sequence[Axis], holds: Any) -> RushlightError:
-    fix = "Narrow the Dims until it holds, or keep Python from testing that size."
-    if len(axes) == 1 and holds.ndim:
-        axis, (sizes,) = axes[0], holds.nonzero()
-        steps = np.unique(np.diff(sizes))
-        if len(sizes) > 1 and list(steps) == [1]:
-            low, high = sizes[[0, -1]] + axis.low
-            fix = f"Write Dim({axis.name!r}, min={low}, max={high}), within which it holds."
-        elif len(sizes) > 1 and len(steps) == 1:
-            fix = f"It holds for one size in {steps[0]}. Write the axis as {steps[0]} * a Dim."
-        elif len(sizes) == 1:
-            fix = "This fixes the size. If it calls int(), len() or range(), use x.shape as it is."
-    problem = (
-        f"this is traced for {condition}, which does not hold for every size in dynamic_shapes."
-    )
-    return refusal(origin, problem, fix)
+def _fix(sizes: Any, names: Sequence[str]) -> str:
+    """`sizes` are those for which a condition on one name holds."""
+    if len(steps := np.unique(np.diff(sizes))) == 1:
+        return f"It holds for one size in {steps[0]}. Write the axis as {steps[0]} * a Dim."
+    if len(sizes) == 1:
+        return "This fixes the size. If it calls int(), len() or range(), use x.shape as it is."
+    if len(names) > 1:
+        return "Give axes that are always equal one Dim. Or narrow the Dims until it holds."
+    return "Narrow the Dims until it holds, or keep Python from testing that size."

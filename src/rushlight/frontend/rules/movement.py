@@ -10,6 +10,7 @@ import numpy as np
 from rushlight.frontend.rules.arithmetic import remainder
 from rushlight.frontend.rules.indexing import checked_index
 from rushlight.frontend.rules.table import Expected, Operand, as_value, ranked, rule
+from rushlight.frontend.tensors import Unsupported
 from rushlight.graph.operators import name_of
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
@@ -20,8 +21,21 @@ Offset = Value | int
 
 
 @rule("view", "_unsafe_view", "reshape", "_reshape_alias", "view_as", "reshape_as", "flatten")
-@rule("unflatten", "squeeze", "unsqueeze", "ravel", "prims.split_dim", "prims.collapse_view")
+@rule("unflatten", "unsqueeze", "ravel", "prims.split_dim", "prims.collapse_view")
 def _reshape(b: Builder, out: Expected, x: Value, *_: Any) -> Value:
+    return b.reshape(x, out.shape)
+
+
+@rule("squeeze")
+def _squeeze(b: Builder, out: Expected, x: Value, axes: int | Sequence[int] | None = None) -> Value:
+    """Export keeps an axis whose length depends on data, where PyTorch drops it if that is 1."""
+    for axis in np.atleast_1d(range(x.rank) if axes is None else axes) if x.rank else ():
+        low, high = bounds_of(x.shape[axis])
+        if low <= 1 <= high and low < high:
+            raise Unsupported(
+                "would drop an axis only when its length, which varies, is 1",
+                "Name the axis that is always 1, as in nonzero().squeeze(1).",
+            )
     return b.reshape(x, out.shape)
 
 

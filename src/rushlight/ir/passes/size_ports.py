@@ -7,7 +7,7 @@
 A caller's tensors are packed at their actual size. A method's variants take the same arguments.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from rushlight.errors import Origin, RushlightError
@@ -27,8 +27,8 @@ def with_static_shapes(program: Program) -> Program:
     for method in program.methods:
         family = method.variant.method if method.variant else method.name
         variants = (m.variant for m in program.methods if m.variant and m.variant.method == family)
-        ones = {name for variant in variants for name in variant.ones}
-        methods.append(_Interface(public[family].signature, ones).method(padder, method))
+        ends = [each for variant in variants for each in variant.fixed]
+        methods.append(_Interface(public[family].signature, ends).method(padder, method))
     return replace(program, methods=tuple(methods))
 
 
@@ -37,13 +37,22 @@ def _has_sizes(method: Method) -> bool:
     return any(varies(value.shape) for value in method.inputs) or any(declares)
 
 
-class _Interface:
-    """`ones` names the sizes that may be 1, in which case a variant runs."""
+def _widened(named: Named, ends: Sequence[tuple[str, int]]) -> Named:
+    sizes = [named.low, named.high, *(size for name, size in ends if name == named.name)]
+    return replace(named, low=min(sizes), high=max(sizes))
 
-    def __init__(self, traced: Signature, ones: set[str]) -> None:
+
+def _with(size: int, value: Callable[[Named], int]) -> int:
+    return fold(size, value, lambda function, x, y: ARITHMETIC[function](x, y), lambda n: n)
+
+
+class _Interface:
+    """`ends` has the values of sizes at which a variant runs, beyond the traced bounds."""
+
+    def __init__(self, traced: Signature, ends: Sequence[tuple[str, int]]) -> None:
         self.traced = traced
         names = dict.fromkeys(names_in(size for port in traced.inputs for size in port.shape))
-        self.given = {each: replace(each, low=1) if each.name in ones else each for each in names}
+        self.given = {each: _widened(each, ends) for each in names}
         lengths = (size for port in traced.outputs for size in port.shape)
         found = dict.fromkeys(size for size in lengths if set(names_in([size])) - names.keys())
         taken = {port.name for port in (*traced.inputs, *traced.outputs)} | {n.name for n in names}
@@ -65,7 +74,10 @@ class _Interface:
         if not varies(port.shape):
             return port
         lengths = tuple(map(self.formula, port.shape))
-        return replace(port, shape=at_bounds(port.shape), lengths=lengths)
+        return replace(port, shape=self.bounds(port), lengths=lengths)
+
+    def bounds(self, port: Port) -> tuple[int, ...]:
+        return at_bounds(_with(size, lambda n: self.given.get(n, n).size) for size in port.shape)
 
     def formula(self, size: int) -> Formula:
         if size in self.found:
@@ -95,7 +107,7 @@ class _Interface:
                     results[number] = carried[number - len(traced.outputs)]
                 elif varies(port.shape):
                     lengths = map(padder.count, method.body.results[number].shape)
-                    pack = kinds.Pack(at_bounds(port.shape), port.name)
+                    pack = kinds.Pack(self.bounds(port), port.name)
                     results[number] = b.emit(pack, results[number], *lengths)
             found = (padder.count(places[size]) for size in self.found)
             split = len(traced.outputs)
@@ -106,15 +118,15 @@ class _Interface:
 
     def places_of_found(self, method: Method) -> Mapping[int, int]:
         """What each found length is in this method. A variant must fit the same interface."""
-        ones, places = method.variant.ones if method.variant else (), dict[int, int]()
+        fixed, places = dict(method.variant.fixed if method.variant else ()), dict[int, int]()
         own = {each.name: each for each in names_in(n for v in method.inputs for n in v.shape)}
 
         def value(named: Named) -> int:
-            return 1 if named.name in ones else own.get(named.name, named).size
+            return fixed.get(named.name, own.get(named.name, named).size)
 
         def fits(size: int, length: int) -> bool:
             if size not in self.found:
-                return fold(size, value, lambda f, x, y: ARITHMETIC[f](x, y), lambda n: n) == length
+                return _with(size, value) == length
             assert isinstance(size, Size)
             return places.setdefault(size, length) == length and at_bounds([length]) <= (
                 size.bounds[1],
@@ -127,10 +139,13 @@ class _Interface:
         pairs = zip(self.traced.outputs, method.signature.outputs, strict=False)
         alike = next(forms) == next(forms) and self.traced.results == method.signature.results
         if not alike or not all(all(map(fits, p.shape, q.shape)) for p, q in pairs):
+            where = " and ".join(f"{name} is {size}" for name, size in fixed.items())
+            inner = [each for each in self.given if each.name in fixed]
+            bounds = " and ".join(f"min={n.low}, max={n.high} for `{n.name}`" for n in inner)
             raise RushlightError(
-                f"The results of `{self.traced.name}` have another form when {' and '.join(ones)} "
-                "is 1, and a method has one signature.\nWrite min=2 in the Dim, or keep the axis, "
-                "as squeeze(dim) of another axis does and squeeze() does not."
+                f"The results of `{self.traced.name}` have another form when {where}, and a method "
+                f"has one signature.\nWrite {bounds}. If an axis is lost, keep it, as squeeze(dim) "
+                "of another axis does and squeeze() does not."
             )
         return places
 
