@@ -1,10 +1,10 @@
-"""Seeded random int8 layers, as the IR holds them. Each gives its input types and its body."""
+"""Seeded random integer layers, as the IR holds them. Each gives its input types and its body."""
 
 import numpy as np
 
 from rushlight.ir import kinds
 from rushlight.ir.kinds import Window
-from rushlight.ir.types import FLOAT32, INT8, INT32, TensorType
+from rushlight.ir.types import FLOAT32, INT8, INT16, INT32, TensorType
 
 
 def pick(rng, *choices):
@@ -202,8 +202,31 @@ def conversions(rng):
     return [TensorType(FLOAT32, (pick(rng, 1, 3), pick(rng, 2, 16, 45)))], body
 
 
+def int16(rng):
+    """A dense, depthwise or plain product of int16 by int8. Its sums stay within int32."""
+    form, (lengths, windows) = pick(rng, "linear", "dense", "depthwise"), space(rng)
+    groups, depth, columns = pick(rng, 1, 1, 2), pick(rng, 1, 5, 16, 48), pick(rng, 2, 16, 19, 70)
+    if form == "depthwise":
+        groups, depth, columns = pick(rng, 3, 16, 37, 64, 75), 1, 1
+    kind, taps = kinds.Convolution(windows, groups), [window.size for window in windows]
+    if form == "linear":
+        kind, taps, groups, depth = kinds.MatMul(), [], 1, pick(rng, 7, 64, 333)
+        lengths = [pick(rng, 1, 1, 5, 13)]
+    matrix = weights(rng, *taps, depth, groups * columns)
+    matrix >>= (matrix[..., 0].size // 256).bit_length()
+
+    def body(b, x):
+        sums = b.emit(kind, x, b.constant(matrix))
+        factors = (b.full(sums.shape, n, INT32) for n in (1_500_000_000, pick(rng, 31, 38, 41)))
+        codes = b.emit(kinds.Requantize(0, pick(rng, -32768, 0), 32767, INT16), sums, *factors)
+        table = kinds.Interpolate(rng.integers(-16000, 16000, 513, np.int16).tobytes())
+        return codes, b.apply("shift_round", b.emit(table, codes), pick(rng, 0, 1, 7))
+
+    return [TensorType(INT16, (1, *lengths, groups * depth))], body
+
+
 LAYERS = (linear, matmul, convolution, depthwise, add, multiply, residual, pool, conversions)
-LAYERS += (separable, table)
+LAYERS += (separable, table, int16)
 
 
 def inputs(rng, type_, extreme):
@@ -211,6 +234,7 @@ def inputs(rng, type_, extreme):
         x = np.round(rng.normal(0, 30, type_.shape) * 4) / 4  # so that some are ties
         odd = rng.choice([np.nan, np.inf, -np.inf, 3e38, -1e10, 0.0], type_.shape)
         return np.where(extreme & (rng.random(type_.shape) < 0.5), odd, x).astype(np.float32)
+    low, high = np.iinfo(type_.dtype).min, np.iinfo(type_.dtype).max
     if extreme:
-        return np.full(type_.shape, pick(rng, -128, 127), np.int8)
-    return rng.integers(-128, 128, type_.shape).astype(np.int8)
+        return np.full(type_.shape, pick(rng, low, high), type_.dtype)
+    return rng.integers(low, high + 1, type_.shape).astype(type_.dtype)

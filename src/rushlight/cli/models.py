@@ -137,15 +137,17 @@ def _streamed(subject: Subject, axis: int, least: int, most: int) -> tuple[Subje
 def _quantized(subject: Subject, options: Namespace) -> tuple[Subject, QuantizationError]:
     """Quantises. The calibration's calls become the examples, since others may leave its range."""
     calls = read_calls(options.int8, subject.signature())
-    int8_io = options.int8_io or (options.target == "tosa" and bool(options.vela))
+    on_npu = options.target == "tosa" and bool(options.vela)
     with progress() as stage:
         stage("calibrating")
         program = rushlight.quantize(
             subject.source,
             calls,
             keep_float=options.keep_float,
-            int8_io=int8_io,
+            int8_io=options.int8_io or on_npu,
             dynamic_shapes=subject.dynamic_shapes,
+            max_error=options.max_error,
+            integer_only=options.integer_only or (on_npu and not options.keep_float),
         )
         stage("measuring the error")
         error = rushlight.quantization_error(program, subject.source, calls)

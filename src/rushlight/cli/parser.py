@@ -110,8 +110,11 @@ def parse(arguments: Sequence[str]) -> Namespace:
         at = given.index("--stream")
         given[at : at + 2] = [f"--stream={given[at + 1]}"]
     options = parser.parse_args(given)
-    if "int8" in options and not options.int8 and (options.keep_float or options.int8_io):
-        parser.error("--keep-float and --int8-io need --int8")
+    if "int8" in options and not options.int8:
+        if options.keep_float or options.int8_io:
+            parser.error("--keep-float and --int8-io need --int8")
+        if options.integer_only or options.max_error is not None:
+            parser.error("--max-error and --integer-only need --int8")
     if "dynamic" in options and options.dynamic and options.stream:
         parser.error("--dynamic cannot go with --stream, whose CHUNK says how long a call is")
     if options.command == "report" and options.inputs and not options.html:
@@ -168,6 +171,13 @@ def _taking_a_model(parser: ArgumentParser) -> ArgumentParser:
         help="with --int8, leave this layer in float; may be repeated",
     )
     add("--int8-io", action="store_true", help="with --int8, take and give int8 codes")
+    add(
+        "--max-error",
+        type=float,
+        metavar="SHARE",
+        help="with --int8, use int16 and float where it takes them to stay under this, as in 0.02",
+    )
+    add("--integer-only", action="store_true", help="with --int8, leave no float anywhere")
     add("--threads", type=int, default=1, metavar="N", help="the most that one call may use")
     add("--seed", type=int, metavar="N", help="compile random operators, to draw from this seed")
     add("--delegate", choices=["tosa"], help="move what TOSA supports out of the C")

@@ -6,7 +6,7 @@ from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 from rushlight.ir.quantization import Quantization
-from rushlight.ir.types import BOOL, INT8
+from rushlight.ir.types import BOOL
 
 
 def softmax(b: Builder, x: Value, axis: int) -> Value:
@@ -20,9 +20,9 @@ def log_softmax(b: Builder, x: Value, axis: int) -> Value:
 
 
 def saturate(b: Builder, steps: Value, kind: kinds.Requantize | Quantization) -> Value:
-    """The end of quantising or requantising: adds the zero point, clamps, and casts to int8."""
+    """The end of quantising or requantising: adds the zero point, clamps, and narrows."""
     codes = b.apply("maximum", b.apply("add", steps, kind.zero_point), kind.low)
-    return b.cast(b.apply("minimum", codes, kind.high), INT8)
+    return b.cast(b.apply("minimum", codes, kind.high), kind.dtype)
 
 
 def attention(

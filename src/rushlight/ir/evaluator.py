@@ -74,6 +74,10 @@ def _pointwise(kind: Kind, operands: list[Array]) -> Any:
     match kind:
         case kinds.Table(entries, dtype):
             return np.frombuffer(entries, dtype)[operands[0].astype(np.intp) + 128]
+        case kinds.Interpolate(entries):
+            table = np.frombuffer(entries, np.int16).astype(np.int32)
+            place, along = np.divmod(operands[0].astype(np.int32) + 2**15, kind.SPACING)
+            return table[place] * kind.SPACING + (table[place + 1] - table[place]) * along
         case kinds.Elementwise(function):
             return FUNCTIONS[function].evaluate(*operands)
         case kinds.Requantize(zero_point, low, high):

@@ -15,6 +15,7 @@ from rushlight.ir.types import (
     FLOAT32,
     INDEX,
     INT8,
+    INT16,
     INT32,
     SHORT_NAMES,
     Shape,
@@ -27,6 +28,7 @@ _PRODUCT_TYPES = {
     (FLOAT32, FLOAT32, FLOAT32): FLOAT32,
     (FLOAT32, FLOAT32): FLOAT32,
     (INT8, INT8): INT32,
+    (INT16, INT8): INT32,
     (INT8, FLOAT32, FLOAT32): FLOAT32,
 }
 
@@ -112,14 +114,17 @@ def _tensor(kind: Kind, x: TensorType, *others: TensorType) -> TensorType:
         case kinds.Table():
             require(dtype == INT8 and len(kind.entries) == 256 * kind.dtype.itemsize, "it is whole")
             dtype = kind.dtype
+        case kinds.Interpolate():
+            require(dtype == INT16 and len(kind.entries) == 513 * 2, "it is whole")
+            dtype = INT32
         case kinds.Requantize():
             require(dtype == INT32 and others == (x, x), "the operands are int32, of one shape")
-            dtype = INT8
+            dtype = kind.dtype
         case kinds.Quantize():
             require(dtype == FLOAT32, "the operand is float")
-            dtype = INT8
+            dtype = kind.quantization.dtype
         case kinds.Dequantize():
-            require(dtype == INT8, "the operand is int8")
+            require(dtype == kind.quantization.dtype, "the operand is codes")
             dtype = FLOAT32
         case kinds.Resize():
             require(len(kind.shape) == len(shape), "the rank stays the same")
@@ -183,7 +188,7 @@ def _product(kind: Kind, operands: Sequence[TensorType]) -> TensorType:
     if isinstance(kind, kinds.Attention):
         dtypes = (dtypes[0], *(FLOAT32 if each == INT8 else each for each in dtypes[1:]))
         require(dtypes == (FLOAT32,) * 3, "the query is float, and the slots float or int8")
-    require(dtypes in _PRODUCT_TYPES, "the operands are float or int8")
+    require(dtypes in _PRODUCT_TYPES, "the operands are float or codes")
     dtype = _PRODUCT_TYPES[dtypes]
     x, w = operands[0].shape, operands[1].shape
     if isinstance(kind, kinds.Convolution):

@@ -41,7 +41,7 @@ class Port:
     torch_dtype: str | None = None
     """The module's own type where that differs, such as `bfloat16` for a float32 port."""
     quantization: Quantization | None = None
-    """The scale and zero point of an int8 port."""
+    """The scale and zero point of a port that holds codes."""
     lengths: tuple[Formula, ...] | None = None
     """The actual shape, if it varies. `shape` then has the bounds."""
     bounds: tuple[int, int] | None = None

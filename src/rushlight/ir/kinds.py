@@ -7,13 +7,13 @@ nothing broadcasts implicitly.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from rushlight.ir.quantization import Quantization
 from rushlight.ir.sizes import Named
-from rushlight.ir.types import Array, DType, Scalar, Shape, TensorType
+from rushlight.ir.types import INT8, Array, DType, Scalar, Shape, TensorType
 
 Combiner = Literal["add", "multiply", "maximum", "minimum"]
 Fault = Literal["index", "division", "assertion", "size"]
@@ -101,8 +101,19 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Interpolate:
+    """From int16 to int32, as TOSA's TABLE: along straight lines between 513 entries of int16.
+
+    The entries are `SPACING` codes apart, from -32768 on. The result is in units of 1 / `SPACING`.
+    """
+
+    SPACING: ClassVar[int] = 128
+    entries: bytes
+
+
+@dataclass(frozen=True)
 class Requantize:
-    """`(x, multiplier, shift)`, all int32, gives int8.
+    """`(x, multiplier, shift)`, all int32, gives int8 or int16.
 
     It is the function `rescale` of these, plus the zero point, and clamped to `low`, then `high`.
     """
@@ -110,6 +121,7 @@ class Requantize:
     zero_point: int
     low: int = -128
     high: int = 127
+    dtype: DType = INT8
 
 
 # ---- Markers, which the pass `lower_quantized` removes before any back end runs ----
@@ -117,14 +129,14 @@ class Requantize:
 
 @dataclass(frozen=True)
 class Quantize:
-    """From float to int8. Never folded, so that even a constant output keeps its scale."""
+    """From float to codes. Never folded, so that even a constant output keeps its scale."""
 
     quantization: Quantization
 
 
 @dataclass(frozen=True)
 class Dequantize:
-    """From int8 to float. Never folded, so that weights stay int8."""
+    """From codes to float. Never folded, so that weights stay int8."""
 
     quantization: Quantization
 
@@ -318,7 +330,8 @@ class MatMul:
     """`[..., M, K]` by `[K, N]`, or by `[..., K, N]` with the same leading axes.
 
     Float by float gives float. int8 by int8 gives int32, with each operand's zero point
-    subtracted first; whoever makes it must prove that the sums fit.
+    subtracted first; whoever makes it must prove that the sums fit. So does int16 by constant
+    int8, with no zero points.
 
     int8 by encoded weights gives float, and takes two more operands: the scale and the sum of each
     of the equal blocks into which the last axis of the first operand is cut.
@@ -415,6 +428,7 @@ Kind = (
     | Cast
     | Bitcast
     | Table
+    | Interpolate
     | Requantize
     | Quantize
     | Dequantize

@@ -33,7 +33,7 @@ class StateFormat:
     ring: Ring | None = None
     torch_dtype: str | None = None
     quantization: Quantization | None = None
-    """Set if a float buffer is stored as int8."""
+    """Set if a float buffer is stored as codes."""
     former_names: tuple[str, ...] = ()
     """What earlier releases called it. State dicts and C accessors still take these."""
 

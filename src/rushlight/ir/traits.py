@@ -40,6 +40,7 @@ TRAITS: dict[type, Trait] = {
     kinds.Cast: Trait.POINTWISE,
     kinds.Bitcast: Trait.POINTWISE,
     kinds.Table: Trait.POINTWISE,
+    kinds.Interpolate: Trait.POINTWISE,
     kinds.Requantize: Trait.POINTWISE,
     kinds.Quantize: Trait.OPAQUE,
     kinds.Dequantize: Trait.OPAQUE,

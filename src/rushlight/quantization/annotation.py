@@ -1,25 +1,26 @@
-"""Decides which tensors are int8, which operators read them as int8, and which share a scale.
+"""Works out from a plan which tensors are codes, which operators read them so, and their scales.
 
-Products are the anchors: their operands are always int8. Any other operator joins them only if its
-operands are int8 and its result is wanted as int8. So arithmetic beside a float layer, or on an
-angle, stays float.
+Products are the anchors: their operands are always codes. Any other operator joins them only if
+its operands are codes and its result is wanted as codes. So arithmetic beside a float layer, or on
+an angle, stays float. With `integer_only`, every operator that can joins.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import isfinite
 
 from torch.fx import Node
 
 from rushlight.ir.integer.roles import Role
-from rushlight.quantization.dataflow import Dataflow, reachable
-from rushlight.quantization.feedback import needing_precision
-from rushlight.quantization.node_roles import holds_floats, operands_of, role_of
+from rushlight.ir.quantization import Quantization
+from rushlight.quantization.dataflow import reachable
+from rushlight.quantization.node_roles import holds_floats, weights_of
+from rushlight.quantization.plan import Plan
+from rushlight.quantization.scales import RoundedWeight, activation_scale, round_weight
+from rushlight.quantization.subject import Subject
 
-Ranges = Mapping[Node, tuple[float, float]]
-
-_ANCHORS = (Role.PRODUCT, Role.RECURRENT, Role.EMBEDDING, Role.ATTENTION)
+_ANCHORS = (Role.PRODUCT, Role.EMBEDDING, Role.ATTENTION)
 _GIVING_CODES = (Role.PRODUCT, Role.EMBEDDING)
 _FUSED_INTO = {
     Role.PRODUCT: (Role.CLAMP, Role.SCALE),
@@ -31,32 +32,88 @@ _FUSED_INTO = {
 }
 """For each role, the readers that take its int32 result with no requantising between."""
 _WIDEST_SCORES = 128
-"""A wider range into a softmax comes from a mask, and would leave no steps for the scores."""
+"""A wider range into a softmax comes from a mask, and would leave int8 no steps for the scores."""
+
+Operands = Mapping[Node, list[Node]]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tensors that share a scale."""
+
+    nodes: frozenset[Node]
+    quantization: Quantization
+    ports: Quantization | None
+    """Of the inputs and outputs among them, which may be narrower. None if those are float."""
 
 
 @dataclass(frozen=True)
 class Annotation:
-    roles: dict[Node, Role]
-    weighted: list[Node]
-    """The operators whose weights are int8."""
+    anchors: list[Node]
+    followers: set[Node]
+    """The other operators that compute in integers."""
     readers: dict[Node, list[Node]]
-    """Each tensor that is rounded to int8, with the operators that read it so."""
+    """Each tensor that is rounded, with the operators that read it so."""
     computed: set[Node]
-    """The tensors that exist only as int8, so that every reader gets the rounded value."""
-    groups: list[list[Node]]
-    """The tensors that share a scale."""
+    """The tensors that exist only as codes, so that every reader gets the rounded value."""
+    groups: dict[Node, Group]
+    """Of each tensor that is rounded."""
+
+    def weights(self, subject: Subject, anchor: Node) -> dict[Node, RoundedWeight]:
+        role, rounded = subject.roles[anchor], {}
+        inputs = next((self.groups.get(each) for each in subject.operands[anchor]), None)
+        for weight, axis in weights_of(anchor, role, subject.flow).items():
+            if role is Role.EMBEDDING and anchor in self.computed:
+                axis = None  # so that a row is already an activation
+            given = inputs.quantization if inputs else None
+            rounded[weight] = round_weight(subject.flow, anchor, weight, axis, given)
+        return rounded
 
 
-def annotate(flow: Dataflow, ranges: Ranges, kept: Collection[Node], int8_io: bool) -> Annotation:
-    """`ranges` has the nodes that calibration reached, and `kept` those that must stay float."""
-    roles = {node: role_of(node, flow) for node in flow.nodes}
-    operands = {node: operands_of(node, role, flow) for node, role in roles.items()}
-    precise = needing_precision(flow, roles) | set(flow.mutated_inputs)
-    without_scale = _without_scale(flow, roles, ranges)
+def annotate(subject: Subject, plan: Plan) -> Annotation:
+    flow, roles = subject.flow, subject.roles
+    ports = [n for n in (*flow.inputs, *flow.outputs) if plan.has_ports and holds_floats(n)]
+    ports = [node for node in ports if node not in flow.mutated_inputs]
+    anchors, followers, computed, operands = _integer_operators(subject, plan, ports)
+
+    def is_fused(node: Node) -> bool:
+        readers, into = flow.readers[node], _FUSED_INTO.get(roles[node], ())
+        into += (Role.ADD,) * (node in subject.precise and roles[node] is Role.PRODUCT)
+        private = len(node.users) == len(readers) == 1 and readers[0] in followers
+        return private and node in computed and roles[readers[0]] in into
+
+    readers: dict[Node, list[Node]] = {node: [] for node in (*ports, *computed)}
+    for node in (*anchors, *followers):
+        for operand in operands[node]:
+            readers.setdefault(operand, []).append(node)
+    readers = {node: readers[node] for node in flow.nodes if node in readers and not is_fused(node)}
+    moves = {node: operands[node] for node in followers if roles[node] is Role.MOVE}
+    always_wide = _needing_int16(subject) if plan.integer_only else set()
+
+    def group_of(nodes: frozenset[Node]) -> Group:
+        ranges = [subject.calibration.ranges[node] for node in nodes]
+        is_chosen, has_port = not plan.wide.isdisjoint(nodes), not nodes.isdisjoint(ports)
+        inside = activation_scale(ranges, 16 if is_chosen or always_wide & nodes else 8)
+        outside = activation_scale(ranges, 16 if is_chosen and not plan.int8_io else 8)
+        return Group(nodes, inside, outside if has_port else None)
+
+    found = map(group_of, _sharing_a_scale(list(readers), moves))
+    groups = {node: group for group in found for node in group.nodes}
+    return Annotation(anchors, followers, readers, computed, groups)
+
+
+def _integer_operators(
+    subject: Subject, plan: Plan, ports: list[Node]
+) -> tuple[list[Node], set[Node], set[Node], Operands]:
+    """The anchors, the followers, the tensors that they compute, and what each reads as codes."""
+    flow, roles, operands = subject.flow, subject.roles, dict(subject.operands)
+    precise = {*flow.mutated_inputs, *(() if plan.integer_only else subject.precise)}
+    without_scale = _without_scale(subject, plan)
+    unable = (Role.FLOAT,) if plan.integer_only else (Role.FLOAT, Role.STEEP)
 
     def runs(node: Node) -> bool:
-        seen = node in ranges and node not in kept and without_scale.isdisjoint(operands[node])
-        return seen and roles[node] is not Role.FLOAT
+        seen = node in subject.calibration.ranges and without_scale.isdisjoint(operands[node])
+        return seen and node not in plan.kept and roles[node] not in unable
 
     def follows(node: Node) -> bool:
         free = node not in precise and node not in without_scale
@@ -73,8 +130,9 @@ def annotate(flow: Dataflow, ranges: Ranges, kept: Collection[Node], int8_io: bo
             caches = set(flow.states) - precise
             operands[node] = [each for each in operands[node] if behind_moves([each]) & caches]
     producers = {n for n in anchors if roles[n] in _GIVING_CODES} - precise - without_scale
-    ports = [n for n in (*flow.inputs, *flow.outputs) if int8_io and holds_floats(n)]
-    ports = [node for node in ports if node not in flow.mutated_inputs]
+    if plan.integer_only:
+        followers = set(filter(follows, flow.nodes))
+        return anchors, followers, set(filter(holds_floats, followers | producers)), operands
     needed = behind_moves([*ports, *(each for node in anchors for each in operands[node])])
 
     # A node with a float operand has a float result, and so on through its readers.
@@ -91,35 +149,32 @@ def annotate(flow: Dataflow, ranges: Ranges, kept: Collection[Node], int8_io: bo
     ends = [*needed, *flow.outputs, *flow.states]
     ends += [node for node in flow.nodes if roles[node] is Role.DECISION]
     wanted = reachable(ends, lambda node: operands[node] if is_integer(node) else ())
-    integer = {node for node in wanted if is_integer(node)}
-    computed = {node for node in integer | (producers & wanted) if holds_floats(node)}
-
-    def is_fused(node: Node) -> bool:
-        readers, into = flow.readers[node], _FUSED_INTO.get(roles[node], ())
-        private = len(node.users) == len(readers) == 1 and readers[0] in integer
-        return private and node in computed and roles[readers[0]] in into
-
-    readers: dict[Node, list[Node]] = {node: [] for node in (*ports, *computed)}
-    for node in (*anchors, *integer):
-        for operand in operands[node]:
-            readers.setdefault(operand, []).append(node)
-    readers = {node: readers[node] for node in flow.nodes if node in readers and not is_fused(node)}
-    moves = {node: operands[node] for node in integer if roles[node] is Role.MOVE}
-    return Annotation(roles, anchors, readers, computed, _groups(list(readers), moves))
+    followers = set(filter(is_integer, wanted))
+    return anchors, followers, set(filter(holds_floats, followers | (producers & wanted))), operands
 
 
-def _without_scale(flow: Dataflow, roles: Mapping[Node, Role], ranges: Ranges) -> set[Node]:
+def _without_scale(subject: Subject, plan: Plan) -> set[Node]:
     """The tensors for which calibration gives no usable scale."""
-    without_scale = {node for node in flow.nodes if node not in ranges}
+    flow, roles, ranges = subject.flow, subject.roles, subject.calibration.ranges
+    found = {node for node in flow.nodes if node not in ranges}
+    found |= {node for node, (low, high) in ranges.items() if not isfinite(high - low)}
+    if plan.integer_only:
+        return found
     for node, (low, high) in ranges.items():
         scores = any(roles[reader] is Role.SOFTMAX for reader in flow.readers[node])
-        masked = scores and roles[node] is not Role.PRODUCT and high - low > _WIDEST_SCORES
-        if masked or not isfinite(high - low):
-            without_scale.add(node)
-    return without_scale
+        if scores and roles[node] is not Role.PRODUCT and high - low > _WIDEST_SCORES:
+            found.add(node)
+    return found | subject.calibration.masked
 
 
-def _groups(nodes: list[Node], moves: Mapping[Node, list[Node]]) -> list[list[Node]]:
+def _needing_int16(subject: Subject) -> set[Node]:
+    """What would stay float if it could."""
+    steep = [node for node, role in subject.roles.items() if role is Role.STEEP]
+    operands = (each for node in steep for each in subject.operands[node])
+    return {*subject.precise, *subject.calibration.masked, *steep, *operands}
+
+
+def _sharing_a_scale(nodes: list[Node], moves: Operands) -> list[frozenset[Node]]:
     joined: dict[Node, list[Node]] = defaultdict(list)
     for node, sources in moves.items():
         for source in sources:
@@ -130,5 +185,5 @@ def _groups(nodes: list[Node], moves: Mapping[Node, list[Node]]) -> list[list[No
         if node not in placed:
             group = reachable([node], joined.__getitem__)
             placed |= group
-            groups.append(list(group))
+            groups.append(frozenset(group))
     return groups

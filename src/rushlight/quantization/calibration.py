@@ -1,6 +1,8 @@
-"""Chooses scales with torchao's observers."""
+"""Runs the float model to find the range and the size of each tensor."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from math import inf
 from typing import Any
 
@@ -8,64 +10,78 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from rushlight.errors import missing_extra
-from rushlight.graph.quiet import quiet
+from rushlight.graph.operators import name_of
 from rushlight.graph.torch_internals import pytree
-from rushlight.ir.quantization import Quantization
+from rushlight.ir.integer.roles import Role
+from rushlight.quantization.dataflow import Dataflow, reachable
 from rushlight.quantization.running import run
 
-_SMALLEST_SCALE = 2.0**-60
-"""torchao's default is coarser than some weights are."""
+Range = tuple[float, float]
+
+_SATURATING = {"aten::sigmoid": 10.0, "aten::tanh": 5.0, "aten::hardsigmoid": 3.0}
+"""Beyond these magnitudes the function no longer changes, so its operand needs no codes there."""
+_HIDDEN = -1e3
+"""A score below this comes from a mask."""
+_NEGLIGIBLE = 16
+"""A score that lies so far below another takes no share of a softmax."""
 
 
-def observers() -> Any:
-    try:
-        with quiet():
-            from torchao.quantization.pt2e import observer
-    except ImportError:
-        raise missing_extra("Quantising", "int8") from None
-    return observer
+@dataclass(frozen=True)
+class Calibration:
+    ranges: dict[Node, Range]
+    """Of each node that ran, widened to include zero. NaN counts as infinity."""
+    masked: set[Node]
+    """The masks and masked scores of softmaxes. Their ranges end where a score stops counting."""
+    elements: dict[Node, float]
+    """How many each node gives in a mean call."""
+    steps: float
+    """How many nodes run in a mean call."""
+    outputs: list[list[Any]]
+    """Of each call."""
 
 
-def observe(
-    program: ExportedProgram, calls: Iterable[list[Any]], constants: set[Node]
-) -> dict[Node, tuple[float, float]]:
-    """The range of each node that ran, widened to include zero. NaN counts as infinity."""
-    ranges: dict[Node, tuple[float, float]] = {}
+def calibrate(
+    program: ExportedProgram, calls: list[list[Any]], flow: Dataflow, roles: Mapping[Node, Role]
+) -> Calibration:
+    ranges: dict[Node, Range] = {}
+    elements, runs, masked = Counter[Node](), Counter[Node](), set[Node]()
+    scores = {node: _scores_of(node, flow, roles) for node in roles if roles[node] is Role.SOFTMAX}
+    may_be_masked = set[Node]().union(*scores.values())
 
     def step(node: Node, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         value = function(*args, **kwargs)
         low, high = ranges.get(node, (0.0, 0.0))
-        for leaf in () if node in constants and node in ranges else pytree.tree_leaves(value):
+        for leaf in () if node in flow.constants else pytree.tree_leaves(value):
             if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel():
                 least, most = map(float, torch.aminmax(leaf))
+                if least < _HIDDEN and node in may_be_masked:
+                    masked.add(node)
+                    least = float(leaf.where(leaf >= _HIDDEN, 0).min())
                 low, high = min(low, least), max(high, most) if most == most else inf
+                elements[node] += leaf.numel()
         ranges[node] = low, high
+        runs[node] += 1
         return value
 
-    for _ in run(program, calls, step):
-        pass
-    return ranges
+    outputs = list(run(program, calls, step))
+    for nodes in scores.values():
+        largest = max((abs(end) for node in nodes for end in ranges.get(node, ())), default=0)
+        for node in nodes & masked:
+            ranges[node] = min(ranges[node][0], -2 * largest - _NEGLIGIBLE), ranges[node][1]
+    for node, (low, high) in ranges.items():
+        limit = max((_SATURATING.get(name_of(r), inf) for r in flow.readers[node]), default=inf)
+        if high < inf and node not in flow.outputs:
+            ranges[node] = max(low, -limit), min(high, limit)
+    mean = {node: count / len(calls) for node, count in elements.items()}
+    return Calibration(ranges, masked, mean, runs.total() / len(calls), outputs)
 
 
-def activation_scale(ranges: Iterable[tuple[float, float]]) -> Quantization:
-    ends = torch.tensor(list(ranges))
-    observer = observers().MinMaxObserver(torch.int8, eps=_SMALLEST_SCALE)
-    observer(ends if ends.any() else torch.tensor([-1.0, 1.0]))
-    scale, zero_point = observer.calculate_qparams()
-    return Quantization(float(scale), int(zero_point))
+def _scores_of(softmax: Node, flow: Dataflow, roles: Mapping[Node, Role]) -> set[Node]:
+    """The softmax's operand, and what was added or moved to make it, after any product."""
 
+    def sources(node: Node) -> Iterable[Node]:
+        passes = roles[node] in (Role.ADD, Role.MOVE, Role.SCALE)
+        return flow.sources(node) if passes else ()
 
-def weight_scales(weight: torch.Tensor, axis: int | None) -> torch.Tensor:
-    """Symmetric scales: one for each index along the axis, or one for the whole tensor."""
-    observer = observers().PerChannelMinMaxObserver(
-        axis or 0,
-        torch.int8,
-        torch.per_channel_symmetric,
-        quant_min=-127,
-        quant_max=127,
-        eps=_SMALLEST_SCALE,
-    )
-    observer(weight.reshape(1, -1) if axis is None else weight)
-    scales: torch.Tensor = observer.calculate_qparams()[0]
-    return scales
+    found = reachable(flow.sources(softmax), sources) - flow.constants
+    return {node for node in found if roles[node] is not Role.PRODUCT}

@@ -1,175 +1,187 @@
-"""`rushlight.quantization_error`: an int8 program beside the float one, overall and by layer."""
+"""`rushlight.quantization_error`: a quantised program beside the float one, overall and by layer."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
-from math import inf, sqrt
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
 from rushlight.bundle.report import table
 from rushlight.capture import Source, capture
 from rushlight.errors import RushlightError
 from rushlight.graph.operators import name_of
-from rushlight.graph.origins import origin_of
-from rushlight.graph.torch_internals import pytree, register_quantized_operators
+from rushlight.graph.torch_internals import register_quantized_operators
 from rushlight.ir.integer.roles import Role
-from rushlight.quantization.batch_norms import fold_batch_norms
+from rushlight.quantization.annotation import Annotation, annotate
+from rushlight.quantization.costs import bits_of
 from rushlight.quantization.dataflow import Dataflow
-from rushlight.quantization.layers import layer_names
-from rushlight.quantization.node_roles import holds_floats, role_of
+from rushlight.quantization.node_roles import holds_floats
+from rushlight.quantization.plan import Plan, record_of, recorded_plan
 from rushlight.quantization.running import as_calls, flat_inputs, run
+from rushlight.quantization.simulation import OutputErrors, RelativeError, Simulator, compare
+from rushlight.quantization.subject import Subject, places_of, prepare
 
+_OPERATORS = torch.ops.quantized_decomposed
 _QUANTIZE = "quantized_decomposed::quantize_per_tensor"
 _DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor"
+_PASSIVE = (Role.MOVE, Role.CLAMP)
+"""These add no error of their own, and get no row."""
 
 
 @dataclass(frozen=True)
 class LayerError:
     own: float
-    """The error from rounding this layer alone: its inputs, weights and result."""
+    """The overall error if nothing is rounded but this layer's inputs and weights."""
     accumulated: float
-    """The error of its result when the whole int8 program runs."""
+    """The error of its result when the whole program runs."""
+    gain: float = 0.0
+    """How much the overall error falls if `keep_float` names this layer too."""
+    activations: str = "int8"
+    """The widest type that it reads."""
 
 
 @dataclass(frozen=True)
 class QuantizationError:
-    """Every figure is a relative L2 error over all the calls."""
+    """Every figure is a relative L2 error, or for integer outputs the share that differ."""
 
     overall: float
     outputs: tuple[float, ...]
     layers: dict[str, LayerError]
     """By the names that `keep_float` takes, in the order in which they run."""
-
-    def __str__(self) -> str:
-        worst = max(self.layers, key=lambda name: self.layers[name].own, default=None)
-        rows = [
-            (name, f"{each.own:.2%}", f"{each.accumulated:.2%}", "the largest" * (name == worst))
-            for name, each in self.layers.items()
-        ]
-        rows += [(f"output {n}", "", f"{each:.2%}", "") for n, each in enumerate(self.outputs)]
-        rows.append(("overall", "", f"{self.overall:.2%}", ""))
-        return table(("layer", "own error", "accumulated", ""), rows, right=[1, 2])
-
-
-class _RelativeError:
-    def __init__(self) -> None:
-        self.gap = self.size = 0.0
-
-    def add(self, actual: Any, expected: Any) -> None:
-        mine, theirs = (
-            torch.as_tensor(pytree.tree_leaves(x)[0]).double() for x in (actual, expected)
-        )
-        if mine.shape == theirs.shape:
-            finite = theirs.isfinite()
-            self.gap += float((mine - theirs)[finite].square().sum())
-            self.size += float(theirs[finite].square().sum())
+    floats: dict[str, str] = field(default_factory=dict)
+    """Each layer that computes in float, wholly or in part, with the reason."""
 
     @property
-    def relative(self) -> float:
-        return sqrt(self.gap / self.size) if self.size else inf if self.gap else 0.0
+    def ranking(self) -> list[str]:
+        """The layers, from the one that would gain the most by staying float."""
+        return sorted(self.layers, key=lambda name: -self.layers[name].gain)
+
+    def __str__(self) -> str:
+        rows = []
+        for name in self.ranking:
+            layer, note = self.layers[name], "" if rows else "the largest"
+            figures = (f"{each:.2%}" for each in (layer.gain, layer.own, layer.accumulated))
+            rows.append((name, layer.activations, *figures, note))
+        totals = {f"output {n}": each for n, each in enumerate(self.outputs)}
+        totals["overall"] = self.overall
+        rows += [(name, "", "", "", f"{each:.2%}", "") for name, each in totals.items()]
+        headings = "layer", "reads", "gain if float", "own error", "accumulated", ""
+        floats = table(("stays float", "because"), list(self.floats.items()))
+        return table(headings, rows, right=[2, 3, 4]) + f"\n\n{floats}" * bool(self.floats)
 
 
 def quantization_error(program: Source, source: Source, calls: Iterable[Any]) -> QuantizationError:
     """Runs both from their initial state, and changes neither. `calls` are those of `source`."""
     register_quantized_operators()
     given = as_calls(calls)
-    reference, rounded = capture(source, given[0]), capture(program, given[0])
-    fold_batch_norms(reference)
-    exact, flow = Dataflow(reference), Dataflow(rounded)
+    rounded = capture(program, given[0])
+    record = record_of(rounded)
+    subject = prepare(source, given, bool(record.get("integer_only")))
+    plan = recorded_plan(record, places_of(subject.flow.nodes))
+    annotation = annotate(subject, plan)
+    layers = _integer_layers(subject, annotation)
+    errors, accumulated = _side_by_side(subject, rounded, layers)
+
+    simulator = Simulator(subject, trials=2 * len(layers))
+    overall = simulator.errors(annotation).overall
+
+    def row(name: str, nodes: list[Node]) -> LayerError:
+        read = [each for node in nodes for each in subject.operands[node]]
+        groups = {annotation.groups[each] for each in read if each in annotation.groups}
+        own = simulator.errors(annotation, [*groups, *set(annotation.anchors).intersection(nodes)])
+        kept = plan.keeping((n for n, each in subject.names.items() if each == name), "")
+        left = simulator.errors(annotate(subject, kept)).overall
+        # The trials may be over a sample of the calls, whose error differs from that of all.
+        gain = (1 - left / overall) * errors.overall if overall else 0.0
+        bits = max(bits_of(subject, annotation, node) for node in nodes)
+        return LayerError(own.overall, accumulated[name], gain, f"int{bits}")
+
+    rows = {name: row(name, nodes) for name, nodes in layers.items()}
+    floats = _float_layers(subject, plan, annotation) if record else {}
+    return QuantizationError(errors.overall, errors.each, rows, floats)
+
+
+def _computing(subject: Subject) -> Iterator[Node]:
+    for node in subject.flow.nodes:
+        is_call = bool(name_of(node)) and node not in subject.flow.constants
+        if is_call and holds_floats(node) and subject.roles[node] not in _PASSIVE:
+            yield node
+
+
+def _integer_layers(subject: Subject, annotation: Annotation) -> dict[str, list[Node]]:
+    layers, integer = defaultdict(list), {*annotation.anchors, *annotation.followers}
+    for node in filter(integer.__contains__, _computing(subject)):
+        layers[subject.names[node]].append(node)
+    return layers
+
+
+def _float_layers(subject: Subject, plan: Plan, annotation: Annotation) -> dict[str, str]:
+    def reason(node: Node) -> str:
+        if node in plan.kept:
+            return plan.kept[node]
+        if node not in subject.calibration.ranges:
+            return "calibration never reached it"
+        if subject.roles[node] in (Role.FLOAT, Role.STEEP):
+            return f"{name_of(node).removeprefix('aten::')} has no int8 form"
+        if node in subject.precise:
+            return "it updates state, in which rounding would build up"
+        return "it lies beside float, so converting would gain nothing"
+
+    found: dict[str, str] = {}
+    integer = {*annotation.anchors, *annotation.followers}
+    floats = [node for node in _computing(subject) if node not in integer]
+    chosen = {subject.names[node]: plan.kept[node] for node in floats if node in plan.kept}
+    for node in () if plan.integer_only else floats:
+        found.setdefault(subject.names[node], reason(node))
+    return found | chosen
+
+
+def _side_by_side(
+    subject: Subject, rounded: ExportedProgram, layers: dict[str, list[Node]]
+) -> tuple[OutputErrors, dict[str, float]]:
+    """The errors of the outputs, and of each layer's last result."""
+    exact, flow = subject.flow, Dataflow(rounded)
     if (len(exact.inputs), len(exact.outputs)) != (len(flow.inputs), len(flow.outputs)):
         raise RushlightError("The program and the source take or give different tensors.")
-    inputs = flat_inputs(reference, given)
-    codes = [[*map(_as_taken, flow.inputs, call)] for call in inputs]
-    comparer = _LayerComparer(exact, flow)
-    overall, outputs = _RelativeError(), defaultdict[int, _RelativeError](_RelativeError)
-    both = (
-        run(reference, inputs, comparer.in_float),
-        run(rounded, flat_inputs(rounded, codes), comparer.in_int8),
-    )
-    for expected, actual in zip(*both, strict=True):
-        comparer.pending.clear()
-        tensors = ([x for x in each if isinstance(x, torch.Tensor)] for each in (actual, expected))
-        for number, (node, mine, theirs) in enumerate(zip(flow.outputs, *tensors, strict=False)):
-            if name_of(node) == _QUANTIZE:
-                mine = torch.ops.quantized_decomposed.dequantize_per_tensor(mine, *node.args[1:])
-            for distance in (outputs[number], *[overall] * theirs.is_floating_point()):
-                distance.add(mine, theirs)
-    layers = {
-        name: LayerError(own.relative, comparer.accumulated[name].relative)
-        for name, own in comparer.own.items()
-    }
-    return QuantizationError(overall.relative, tuple(d.relative for d in outputs.values()), layers)
+    lasts = {nodes[-1]: name for name, nodes in layers.items()}
+    mine, theirs = (places_of(n for n in f.nodes if n not in f.constants) for f in (flow, exact))
+    twins = {mine[at]: lasts[n] for at, n in theirs.items() if n in lasts and at in mine}
+    pending, errors = defaultdict[str, list[Any]](list), {name: RelativeError() for name in layers}
+
+    def in_float(node: Node, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        value = function(*args, **kwargs)
+        if node in lasts:
+            pending[lasts[node]].append(value)
+        return value
+
+    def in_codes(node: Node, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        value = function(*args, **kwargs)
+        if node in twins and pending[twins[node]] and isinstance(value, torch.Tensor):
+            errors[twins[node]].add(value, pending[twins[node]].pop(0))
+        return value
+
+    def pairs() -> Iterator[tuple[list[Any], list[Any]]]:
+        codes = flat_inputs(rounded, [[*map(_as_taken, flow.inputs, c)] for c in subject.inputs])
+        both = run(subject.program, subject.inputs, in_float), run(rounded, codes, in_codes)
+        for expected, actual in zip(*both, strict=True):
+            pending.clear()
+            tensors = (each for each in actual if isinstance(each, torch.Tensor))
+            yield [*map(_as_reals, flow.outputs, tensors)], expected
+
+    return compare(pairs()), {name: error.relative for name, error in errors.items()}
 
 
 def _as_taken(node: Node, value: Any) -> Any:
-    """With int8 inputs, the program takes the codes of what the source takes."""
+    """With integer inputs, the program takes the codes of what the source takes."""
     reader = next((user for user in node.users if name_of(user) == _DEQUANTIZE), None)
     if reader is None or not value.is_floating_point():
         return value
-    return torch.ops.quantized_decomposed.quantize_per_tensor(value, *reader.args[1:])
+    return _OPERATORS.quantize_per_tensor(value, *reader.args[1:])
 
 
-def _rounded(value: torch.Tensor, marker: Node) -> Any:
-    operators, settings = torch.ops.quantized_decomposed, marker.args[1:]
-    return operators.dequantize_per_tensor(
-        operators.quantize_per_tensor(value, *settings), *settings
-    )
-
-
-def _by_place(flow: Dataflow) -> dict[Hashable, Node]:
-    """Keys each call by its layer, operator and occurrence, which both programs share."""
-    seen, found = Counter[Hashable](), dict[Hashable, Node]()
-    for node in flow.nodes:
-        if node.op == "call_function" and node not in flow.constants:
-            key = origin_of(node).layer, node.target
-            seen[key] += 1
-            found[key, seen[key]] = node
-    return found
-
-
-class _LayerComparer:
-    def __init__(self, exact: Dataflow, flow: Dataflow) -> None:
-        self.flow, self.twins, names = flow, dict[Node, Node](), layer_names(exact.nodes)
-        places = _by_place(flow)
-        for place, node in _by_place(exact).items():
-            twin, role = places.get(place), role_of(node, exact)
-            if twin and role not in (Role.FLOAT, Role.MOVE, Role.CLAMP) and holds_floats(node):
-                sources = map(flow.outermost, twin.all_input_nodes)
-                if any("dequantize" in name_of(source) for source in sources):
-                    self.twins[node] = twin
-        self.names = {twin: names[node] for node, twin in self.twins.items()}
-        self.own, self.accumulated = (
-            defaultdict[str, _RelativeError](_RelativeError) for _ in range(2)
-        )
-        self.pending = defaultdict[Node, list[Any]](list)
-        """The float results of the present call, which the int8 program has yet to reach."""
-
-    def in_float(self, node: Node, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        value = function(*args, **kwargs)
-        if twin := self.twins.get(node):
-            theirs, floats = pytree.tree_leaves(twin.args), iter(pytree.tree_leaves(args))
-            if len(theirs) == len(pytree.tree_leaves(args)):
-                alone = function(
-                    *map_aggregate(twin.args, lambda x: self.read(x, next(floats))), **kwargs
-                )
-                marker = next((user for user in twin.users if name_of(user) == _QUANTIZE), None)
-                self.own[self.names[twin]].add(_rounded(alone, marker) if marker else alone, value)
-            self.pending[twin].append(value)
-        return value
-
-    def read(self, operand: Any, value: Any) -> Any:
-        """A float operand as the int8 program would read it."""
-        if isinstance(operand, Node) and operand in self.flow.constants:
-            return self.flow.value_of(operand)
-        rounds = isinstance(operand, Node) and name_of(operand) == _DEQUANTIZE
-        return _rounded(value, operand) if rounds else value
-
-    def in_int8(self, node: Node, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        value = function(*args, **kwargs)
-        if self.pending.get(node):
-            self.accumulated[self.names[node]].add(value, self.pending[node].pop(0))
-        return value
+def _as_reals(node: Node, value: Any) -> Any:
+    is_codes = name_of(node) == _QUANTIZE
+    return _OPERATORS.dequantize_per_tensor(value, *node.args[1:]) if is_codes else value

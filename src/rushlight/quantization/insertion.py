@@ -3,47 +3,40 @@
 y = linear(x, weight)    ->    y = linear(dequantize(quantize(x)), dequantize(codes, scales))
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from rushlight.errors import RushlightError
-from rushlight.graph.operators import arguments_of, outputs_of
+from rushlight.graph.operators import outputs_of
 from rushlight.graph.signature import destinations, set_outputs
 from rushlight.graph.torch_internals import pytree
 from rushlight.graph.values import set_value
-from rushlight.ir.integer.roles import Role
 from rushlight.ir.quantization import Quantization
 from rushlight.quantization.annotation import Annotation
-from rushlight.quantization.calibration import weight_scales
-from rushlight.quantization.dataflow import Dataflow
-from rushlight.quantization.node_roles import weights_of
 from rushlight.quantization.program_editor import ProgramEditor
+from rushlight.quantization.scales import RoundedWeight
+from rushlight.quantization.subject import Subject
 
 _OPERATORS = torch.ops.quantized_decomposed
-_LARGEST_BIAS = 2**29
-"""In units of the accumulator. Weights that are tiny beside their bias get a coarser scale."""
 
 
-def insert(
-    program: ExportedProgram,
-    flow: Dataflow,
-    annotation: Annotation,
-    scales: Mapping[Node, Quantization],
-    int8_io: bool,
-) -> ExportedProgram:
+def insert(subject: Subject, annotation: Annotation) -> ExportedProgram:
+    program, flow, groups = subject.program, subject.flow, annotation.groups
     editor, writes = ProgramEditor(program), destinations(program)
-    _insert_weights(editor, flow, annotation, scales)
+    _insert_weights(editor, subject, annotation)
+    ports = {n: codes for n in flow.inputs if n in groups and (codes := groups[n].ports)}
+    ports = {node: codes for node, codes in ports.items() if node not in flow.mutated_inputs}
     originals = outputs_of(program.graph)
     rounded: dict[Node, Node] = {}
     for node, readers in annotation.readers.items():
         if isinstance(node.meta["val"], torch.Tensor):
-            port = int8_io and node in flow.inputs and node not in flow.mutated_inputs
-            users = list(node.users) if port or node in annotation.computed else readers
-            rounded[node] = _round(editor, node, scales[node], is_codes=port)
+            users = list(node.users) if node in ports or node in annotation.computed else readers
+            rounded[node] = _take_codes(editor, node, ports[node]) if node in ports else node
+            if ports.get(node) != (own := groups[node].quantization):
+                rounded[node] = _dequantize(editor, _quantize(editor, rounded[node], own), own)
             for user in users:
                 user.replace_input_with(node, rounded[node])
 
@@ -51,83 +44,72 @@ def insert(
     for at, node in enumerate(originals):
         if node in rounded and writes.get(at) in annotation.computed:
             outputs[at] = rounded[node]
-        elif node in rounded and at not in writes and int8_io and node.meta["val"].numel():
-            outputs[at] = _codes_of(editor, rounded[node])
+        elif node in rounded and at not in writes and node.meta["val"].numel():
+            port = groups[node].ports
+            outputs[at] = _codes_of(editor, rounded[node], port) if port else outputs[at]
     set_outputs(program.graph, outputs)
-    if int8_io and program.example_inputs:
+    if ports and program.example_inputs:
         leaves, nesting = pytree.tree_flatten(program.example_inputs)
         for at, node in enumerate(flow.inputs):
-            if node in rounded and node not in flow.mutated_inputs:
-                leaves[at] = torch.from_numpy(scales[node].quantize(leaves[at].detach().numpy()))
+            if node in ports:
+                leaves[at] = torch.from_numpy(ports[node].quantize(leaves[at].detach().numpy()))
         program.example_inputs = pytree.tree_unflatten(leaves, nesting)
     return editor.finish()
 
 
-def _round(editor: ProgramEditor, node: Node, quantization: Quantization, is_codes: bool) -> Node:
-    """Quantises and dequantises the node. If `is_codes`, it is an input that becomes int8."""
-    given = (quantization.scale, quantization.zero_point, -128, 127, torch.int8)
+def _settings(quantization: Quantization) -> tuple[Any, ...]:
+    dtype = getattr(torch, quantization.dtype.name)
+    return quantization.scale, quantization.zero_point, quantization.low, quantization.high, dtype
+
+
+def _convert(editor: ProgramEditor, target: Any, node: Node, quantization: Quantization) -> Node:
     like = next(iter(node.users), node) if node.op == "placeholder" else node
-    codes = editor.call_after(node, like, _OPERATORS.quantize_per_tensor.default, node, *given)
-    source = node if is_codes else codes
-    set_value(source, codes.meta["val"])
-    return editor.call_after(codes, like, _OPERATORS.dequantize_per_tensor.default, source, *given)
+    return editor.call_after(node, like, target, node, *_settings(quantization))
 
 
-def _codes_of(editor: ProgramEditor, rounded: Node) -> Node:
+def _quantize(editor: ProgramEditor, node: Node, quantization: Quantization) -> Node:
+    return _convert(editor, _OPERATORS.quantize_per_tensor.default, node, quantization)
+
+
+def _dequantize(editor: ProgramEditor, node: Node, quantization: Quantization) -> Node:
+    return _convert(editor, _OPERATORS.dequantize_per_tensor.default, node, quantization)
+
+
+def _take_codes(editor: ProgramEditor, given: Node, quantization: Quantization) -> Node:
+    """Makes an input take codes, and returns its reals."""
+    set_value(given, _quantize(editor, given, quantization).meta["val"])
+    return _dequantize(editor, given, quantization)
+
+
+def _codes_of(editor: ProgramEditor, rounded: Node, quantization: Quantization) -> Node:
     """An input that is returned is quantised again, so that the output shows its scale."""
     (codes,) = rounded.all_input_nodes
-    if codes.op != "placeholder":
+    if codes.op != "placeholder" and rounded.args[1:] == _settings(quantization):
         return codes
-    quantize = _OPERATORS.quantize_per_tensor.default
-    return editor.call_after(rounded, rounded, quantize, rounded, *rounded.args[1:])
+    return _quantize(editor, rounded, quantization)
 
 
-def _insert_weights(
-    editor: ProgramEditor,
-    flow: Dataflow,
-    annotation: Annotation,
-    activations: Mapping[Node, Quantization],
-) -> None:
+def _insert_weights(editor: ProgramEditor, subject: Subject, annotation: Annotation) -> None:
     made: dict[Hashable, Node] = {}
-    found = [(n, weights_of(n, annotation.roles[n], flow)) for n in annotation.weighted]
+    found = [(node, annotation.weights(subject, node)) for node in annotation.anchors]
     for node, weights in found:
-        for weight, axis in weights.items():
-            if annotation.roles[node] is Role.EMBEDDING and node in annotation.computed:
-                axis = None  # so that a row is already an activation
-            data, root = flow.value_of(weight), flow.outermost(weight)
-            if not data.isfinite().all():
-                raise RushlightError(f"The weight `{editor.name_of(root)}` has a NaN or infinity.")
-            scales = weight_scales(data, axis)
-            arguments = arguments_of(node)
-            if (bias := arguments.get("bias")) and (given := activations.get(arguments["input"])):
-                floor = flow.value_of(bias).abs() / (given.scale * _LARGEST_BIAS)
-                scales = scales.maximum(floor if floor.shape == scales.shape else floor.max())
-            key = (data.data_ptr() if root.op == "placeholder" else root, data.shape, data.stride())
-            key_with_scales = (key, axis, scales.numpy().tobytes())
-            if key_with_scales not in made:
-                made[key_with_scales] = _add_codes(
-                    editor, node, editor.name_of(root), data, scales, axis
-                )
-            node.replace_input_with(weight, editor.capture_into(made[key_with_scales], node.graph))
+        for weight, rounded in weights.items():
+            data, root = rounded.data, subject.flow.outermost(weight)
+            place = data.data_ptr() if root.op == "placeholder" else root
+            key = place, data.shape, data.stride(), rounded.axis, rounded.scales.numpy().tobytes()
+            if key not in made:
+                made[key] = _add_codes(editor, node, editor.name_of(root), rounded)
+            node.replace_input_with(weight, editor.capture_into(made[key], node.graph))
 
 
-def _add_codes(
-    editor: ProgramEditor,
-    user: Node,
-    name: str,
-    data: torch.Tensor,
-    scales: torch.Tensor,
-    axis: int | None,
-) -> Node:
-    shape = [-1 if n == axis else 1 for n in range(data.dim())]
-    steps = (data / scales.reshape(shape)).round().clamp(-127, 127)
-    codes = editor.add_weight(f"{name}_codes", steps.to(torch.int8))
+def _add_codes(editor: ProgramEditor, user: Node, name: str, weight: RoundedWeight) -> Node:
+    codes, scales = editor.add_weight(f"{name}_codes", weight.codes), weight.scales
     given: tuple[Any, ...] = (float(scales[0]), 0)
     target = _OPERATORS.dequantize_per_tensor.default
-    if axis is not None:
+    if weight.axis is not None:
         zeros = editor.add_weight(
             f"{name}_zero_points", torch.zeros_like(scales, dtype=torch.int64)
         )
-        given = (editor.add_weight(f"{name}_scales", scales), zeros, axis)
+        given = (editor.add_weight(f"{name}_scales", scales), zeros, weight.axis)
         target = _OPERATORS.dequantize_per_channel.default
     return editor.call_after(codes, user, target, codes, *given, -127, 127, torch.int8)

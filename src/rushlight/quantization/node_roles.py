@@ -1,4 +1,4 @@
-"""The role of each node of a graph, and which of its operands and weights can be int8."""
+"""The role of each node of a graph, and which of its operands and weights can be codes."""
 
 import operator
 from typing import Any
@@ -39,15 +39,19 @@ def role_of(node: Node, flow: Dataflow) -> Role:
         case Role.PRODUCT:
             factors = factors_of(node)
             fits = set(varying) <= set(factors[:1] if "conv" in name else factors)
-        case Role.RECURRENT | Role.EMBEDDING:
+        case Role.EMBEDDING:
             fits = bool(weights_of(node, role, flow))
         case Role.ATTENTION:
             fits = True
         case Role.CLAMP | Role.SCALE:
             fits = varying == [node.args[0]] and not arguments.get("rounding_mode")
             fits &= not arguments.get("training")
+        case Role.TABLE | Role.STEEP:
+            fits = varying == [node.args[0]] and holds_floats(varying[0])
+        case Role.MULTIPLY if not isinstance(power := arguments.get("exponent", 2), Node):
+            role, fits = role if power == 2 else Role.STEEP, all(map(holds_floats, varying))
         case _:
-            fits = all(map(holds_floats, varying)) and arguments.get("exponent", 2) == 2
+            fits = all(map(holds_floats, varying)) and "exponent" not in arguments
     if fits and name == "aten::mul" and len(varying) == 1:
         role = Role.SCALE
     return role if fits and (role is not Role.SCALE or holds_floats(varying[0])) else Role.FLOAT
@@ -59,13 +63,11 @@ def factors_of(node: Node) -> list[Node]:
 
 
 def operands_of(node: Node, role: Role, flow: Dataflow) -> list[Node]:
-    """The float tensors that vary, and that the node can read as int8."""
+    """The float tensors that vary, and that the node can read as codes."""
     sources: Any = flow.sources(node)
-    if role is Role.RECURRENT:
-        sources = node.args[:1]
-    elif role is Role.ATTENTION:
+    if role is Role.ATTENTION:
         sources = node.args[1:3]
-    elif name_of(node) in ("aten::copy", "aten::expand_as", "aten::view_as"):
+    elif name_of(node) in ("aten::copy", "aten::expand_as", "aten::type_as", "aten::view_as"):
         sources = [node.args[name_of(node) == "aten::copy"]]  # the other gives only a shape
     return [each for each in nodes_in(sources) if each not in flow.constants and holds_floats(each)]
 
@@ -75,8 +77,6 @@ def weights_of(node: Node, role: Role, flow: Dataflow) -> dict[Node, int | None]
     found: dict[Node, int | None] = {}
     if role is Role.EMBEDDING:
         found = {node.all_input_nodes[0]: 0}
-    elif role is Role.RECURRENT:
-        found = {each: 0 for each in nodes_in(node.args[2:]) if each.meta["val"].dim() == 2}
     elif role is Role.PRODUCT:
         name, (first, second) = name_of(node), factors_of(node)
         if "conv" in name or name == "aten::linear":

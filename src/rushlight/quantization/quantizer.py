@@ -1,26 +1,32 @@
-"""`rushlight.quantize`: fold batch norms, calibrate, annotate, and insert PT2E's operators."""
+"""`rushlight.quantize`: calibrate, choose each tensor's precision, and insert PT2E's operators."""
 
 import warnings
 from collections.abc import Collection, Iterable
+from math import isfinite
+from numbers import Real
 from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from rushlight.capture import Source, capture
-from rushlight.errors import RushlightError, describe
-from rushlight.graph.operators import name_of, regions_of
+from rushlight.capture import Source
+from rushlight.errors import RushlightError, describe, refusal
+from rushlight.graph.operators import regions_of
 from rushlight.graph.origins import origin_of
+from rushlight.graph.signature import inputs_of
 from rushlight.graph.torch_internals import register_quantized_operators
-from rushlight.ir.quantization import Quantization
-from rushlight.quantization.annotation import Ranges, annotate
-from rushlight.quantization.batch_norms import fold_batch_norms
-from rushlight.quantization.calibration import activation_scale, observe, observers
-from rushlight.quantization.dataflow import Dataflow
+from rushlight.quantization.annotation import annotate
+from rushlight.quantization.float_check import refuse_floats
 from rushlight.quantization.insertion import insert
-from rushlight.quantization.layers import check_layers, layer_names, prefixes_of
-from rushlight.quantization.node_roles import holds_floats
-from rushlight.quantization.running import as_calls, flat_inputs
+from rushlight.quantization.layers import check_layers, prefixes_of
+from rushlight.quantization.node_roles import holds_floats, weights_of
+from rushlight.quantization.plan import Plan, write_record
+from rushlight.quantization.running import as_calls
+from rushlight.quantization.scales import observers
+from rushlight.quantization.selection import within, without_ruinous_rounding, without_slow_layers
+from rushlight.quantization.subject import Subject, places_of, prepare
+
+_LARGE_ERROR = 0.1
 
 
 def quantize(
@@ -30,56 +36,99 @@ def quantize(
     keep_float: Collection[str] = (),
     int8_io: bool = False,
     dynamic_shapes: Any = None,
+    max_error: float | None = None,
+    integer_only: bool = False,
 ) -> ExportedProgram:
-    """An int8 program, calibrated over successive calls. `source` is not changed.
+    """A program with int8 weights, calibrated over successive calls. `source` is not changed.
 
-    `calls` is a list of argument tuples. `keep_float` names layers to leave in float, as
-    `named_modules` or `quantization_error` does. With `int8_io`, float inputs and outputs become
-    int8 codes. The result's state is at its initial value. `dynamic_shapes` is as for `compile`.
+    `calls` is a list of argument tuples. Activations are int8, unless that would ruin the outputs.
+    `max_error` makes as many int16 or float as it takes to keep the overall error under it.
+    `keep_float` names layers to leave in float, as `named_modules` or `quantization_error` does.
+    With `int8_io`, float inputs and outputs become int8 codes. With `integer_only` no float is left
+    anywhere. The result's state is at its initial value. `dynamic_shapes` is as for `compile`.
     """
     if not isinstance(keep_float, Iterable):
         raise RushlightError(f"keep_float must be a list of layers' names, and is {keep_float!r}.")
+    layers = [keep_float] if isinstance(keep_float, str) else list(keep_float)
+    if layers and integer_only:
+        raise RushlightError("integer_only leaves no float, so it cannot go with keep_float.")
+    is_number = isinstance(max_error, Real) and not isinstance(max_error, bool)
+    if max_error is not None and not (is_number and 0 < max_error < 1):
+        raise RushlightError(
+            f"max_error is a share between 0 and 1, such as 0.02 for 2%, and is {max_error!r}."
+        )
     observers()
     register_quantized_operators()
-    given = as_calls(calls)
-    program = capture(source, given[0], dynamic_shapes=dynamic_shapes)
-    inputs = flat_inputs(program, given)
-    folded = fold_batch_norms(program)
-    flow = Dataflow(program)
-    if any(name_of(node).startswith("quantized_decomposed") for node in flow.nodes):
-        raise RushlightError("This model is quantised already. Compile it as it is.")
-    kept = _kept(flow, folded, [keep_float] if isinstance(keep_float, str) else list(keep_float))
+    subject = prepare(source, as_calls(calls), integer_only, dynamic_shapes)
+    plan = Plan(bool(int8_io), bool(integer_only))
+    plan = plan.keeping(_kept(subject, layers), "keep_float names it")
+    _check_numbers(subject, plan)
+    _check_regions(subject, plan)
 
-    ranges = observe(program, inputs, flow.constants)
-    _check_calibration(flow, ranges)
-    annotation = annotate(flow, ranges, kept, int8_io)
-    if not annotation.readers and not annotation.weighted:
-        warnings.warn(
-            "Nothing was quantised: the model has no float32 layer with weights that can be.",
-            stacklevel=2,
-        )
-    scales: dict[Node, Quantization] = {}
-    for group in annotation.groups:
-        scales |= dict.fromkeys(group, activation_scale(ranges[node] for node in group))
-    return insert(program, flow, annotation, scales, int8_io)
+    plan = plan if plan.has_ports else without_slow_layers(subject, plan)
+    if max_error is None:
+        plan, errors = without_ruinous_rounding(subject, plan)
+        _warn_of_error(errors.overall, errors.worst)
+    else:
+        plan, _ = within(subject, plan, max_error)
+    annotation = annotate(subject, plan)
+    if not annotation.readers and not annotation.anchors:
+        reasons = ", or ".join(dict.fromkeys(plan.kept.values()))
+        why = f"each layer stays float, because {reasons}" if reasons else _NO_LAYERS
+        warnings.warn(f"Nothing was quantised: {why}.", stacklevel=2)
+    write_record(subject.program, plan, places_of(subject.flow.nodes))
+    program = insert(subject, annotation)
+    if integer_only:
+        refuse_floats(program, subject)
+    return program
 
 
-def _kept(flow: Dataflow, folded: dict[Node, str], keep_float: list[str]) -> set[Node]:
+_NO_LAYERS = "the model has no float32 layer with weights that can be"
+
+
+def _kept(subject: Subject, keep_float: list[str]) -> set[Node]:
     """The nodes that `keep_float` names. A folded batch norm's name stands for its layer."""
-    names = [*layer_names(flow.nodes).items(), *folded.items()]
+    names = [*subject.names.items(), *subject.folded.items()]
     check_layers(keep_float, (name for _, name in names))
     return {node for node, name in names if not set(keep_float).isdisjoint(prefixes_of(name))}
 
 
-def _check_calibration(flow: Dataflow, ranges: Ranges) -> None:
+def _check_numbers(subject: Subject, plan: Plan) -> None:
+    flow, ranges, specs = subject.flow, subject.calibration.ranges, inputs_of(subject.program)
     for node in filter(holds_floats, flow.inputs):
-        if not all(abs(end) < float("inf") for end in ranges[node]):
+        if not all(map(isfinite, ranges[node])):
             raise RushlightError(f"The input `{node.name}` has a NaN or infinity in `calls`.")
-    for call in flow.nodes:
+    for node in ranges.keys() - plan.kept.keys():
+        for weight in map(flow.outermost, weights_of(node, subject.roles[node], flow)):
+            if not flow.value_of(weight).isfinite().all():
+                name = specs[weight].target if weight in specs else weight.name
+                raise RushlightError(f"The weight `{name}` has a NaN or infinity.")
+    for node in flow.nodes if plan.integer_only else ():
+        if not all(map(isfinite, ranges.get(node, ()))):
+            problem = "this gives a NaN or infinity on `calls`, which no integer stands for."
+            raise refusal(origin_of(node), problem, "Clamp its operand, or leave integer_only out.")
+
+
+def _check_regions(subject: Subject, plan: Plan) -> None:
+    ranges = subject.calibration.ranges
+    for call in subject.flow.nodes:
         for region in regions_of(call) if call in ranges else ():
             nodes = [node for node in region.graph.nodes if node.op == "call_function"]
             if nodes and nodes[0] not in ranges:
                 origin = origin_of(nodes[0]) if origin_of(nodes[0]).file else origin_of(call)
                 problem = "this branch or loop never ran during calibration, so it stays float."
                 fix = "To quantise it, add calls that reach it."
+                if plan.integer_only and any(map(holds_floats, nodes)):
+                    raise refusal(origin, problem, fix)
                 warnings.warn(describe(origin, problem, fix), stacklevel=3)
+
+
+def _warn_of_error(overall: float, worst: float) -> None:
+    if worst > _LARGE_ERROR:
+        what = f"the overall error on the calls is {overall:.0%}"
+        what = what if overall > _LARGE_ERROR else f"one output is off by {worst:.0%}"
+        warnings.warn(
+            f"After quantising, {what}. Pass max_error, or print "
+            "rushlight.quantization_error(program, source, calls) to see which layers cause it.",
+            stacklevel=3,
+        )

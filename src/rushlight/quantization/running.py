@@ -1,6 +1,7 @@
 """Runs a functional program over successive calls, showing the value of each node to a hook."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,19 @@ from rushlight.errors import RushlightError
 from rushlight.graph.operators import attribute_of
 from rushlight.graph.quiet import first_line
 from rushlight.graph.signature import destinations, inputs_of, stored_tensor, user_inputs
-from rushlight.graph.torch_internals import pytree
+from rushlight.graph.torch_internals import higher_order, pytree
 from rushlight.graph.values import describe_value
 
 NodeHook = Callable[[Node, Callable[..., Any], Any, Any], Any]
 """Takes a node, and the function and arguments that compute it. Returns its value."""
+ReadHook = Callable[[Node, Node, Any], Any]
+"""Takes a node, one of its operands, and that operand's value. Returns what the node gets."""
+
+_MOST_TRIPS = 100_000
+
+
+class EndlessLoop(RushlightError):
+    """Rounding can swallow the steps by which a loop nears its end."""
 
 
 def as_calls(calls: Any) -> list[tuple[Any, ...]]:
@@ -69,43 +78,78 @@ def _fitted(number: int, node: Node, given: Any) -> Any:
     return value.detach().to(traced.dtype).contiguous()
 
 
+def _computed(node: Node, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _unchanged(node: Node, operand: Node, value: Any) -> Any:
+    return value
+
+
 def run(
-    program: ExportedProgram, calls: Iterable[list[Any]], step: NodeHook
+    program: ExportedProgram,
+    calls: Iterable[list[Any]],
+    step: NodeHook = _computed,
+    read: ReadHook = _unchanged,
+    state: dict[Node, Any] | None = None,
 ) -> Iterator[list[Any]]:
-    """Yields the flat results of each call, from the initial state. It changes no argument."""
+    """Yields the flat results of each call.
+
+    `state` has what differs from the initial state, and is the only argument that changes.
+    """
     specs, writes = inputs_of(program), destinations(program)
     held = {node: stored_tensor(program, spec) for node, spec in specs.items()}
-    inputs = user_inputs(program)
+    inputs, state = user_inputs(program), {} if state is None else state
     kinds = [spec.kind for spec in program.graph_signature.output_specs]
     for number, call in enumerate(calls):
-        held.update(zip(inputs, call, strict=True))
+        given = held | state | dict(zip(inputs, call, strict=True))
         try:
             with torch.no_grad():
-                outputs = _run_graph(program.graph_module, step, *held.values())
+                outputs = _run_graph(program.graph_module, step, read, *given.values())
         except (AssertionError, IndexError, RuntimeError) as error:
             raise RushlightError(
                 f"The model fails on call {number}: {first_line(error)}"
             ) from error
-        held.update({node: outputs[at] for at, node in writes.items()})
+        state.update({node: outputs[at] for at, node in writes.items()})
         pairs = zip(kinds, outputs, strict=True)
         yield [value for kind, value in pairs if kind is OutputKind.USER_OUTPUT]
 
 
-def _run_graph(module: GraphModule, step: NodeHook, *arguments: Any) -> Any:
+def _run_graph(module: GraphModule, step: NodeHook, read: ReadHook, *arguments: Any) -> Any:
     values: dict[Node, Any] = {}
     given = iter(arguments)
     for node in module.graph.nodes:
         if node.op == "placeholder":
             values[node] = step(node, lambda value: value, (next(given),), {})
         elif node.op == "get_attr":
-            values[node] = _attribute(node, step)
+            found = attribute_of(node)
+            is_region = isinstance(found, GraphModule)
+            values[node] = partial(_run_graph, found, step, read) if is_region else found
         elif node.op == "call_function":
-            values[node] = step(node, node.target, *map_arg((node.args, node.kwargs), values.get))
+            operands = {each: read(node, each, values[each]) for each in node.all_input_nodes}
+            function = _CONTROL_FLOW.get(node.target, node.target)
+            values[node] = step(node, function, *map_arg((node.args, node.kwargs), operands.get))
     return map_arg(module.graph.output_node().args[0], values.get)
 
 
-def _attribute(node: Node, step: NodeHook) -> Any:
-    found = attribute_of(node)
-    if isinstance(found, GraphModule):
-        return lambda *arguments: _run_graph(found, step, *arguments)
-    return found
+def _while_loop(test: Any, body: Any, carries: Sequence[Any], captured: Sequence[Any]) -> Any:
+    for _ in range(_MOST_TRIPS):
+        if not pytree.tree_leaves(test(*carries, *captured))[0]:
+            return tuple(carries)
+        carries = pytree.tree_leaves(body(*carries, *captured))
+    raise EndlessLoop(f"A loop of the model has not ended after {_MOST_TRIPS:,} trips.")
+
+
+def _scan(body: Any, carries: Sequence[Any], sequences: Any, captured: Sequence[Any]) -> Any:
+    rows, count = [], len(carries)
+    for row in zip(*sequences, strict=True):
+        results = pytree.tree_leaves(body(*carries, *row, *captured))
+        carries, rows = results[:count], [*rows, results[count:]]
+    return [*carries, *map(torch.stack, zip(*rows, strict=True))]
+
+
+_CONTROL_FLOW: dict[Any, Callable[..., Any]] = {
+    higher_order.while_loop: _while_loop,
+    higher_order.scan: _scan,
+}
+"""PyTorch's own would call a body once more to find its shapes, and never give up on a loop."""

@@ -5,8 +5,10 @@ from functools import cached_property
 
 from rushlight.targets import boards
 from rushlight.targets.microkernels import (
+    INT16_DEPTHWISE,
     Microkernel,
     float_microkernels,
+    for_int16,
     int8_depthwise,
     int8_dots,
 )
@@ -62,7 +64,8 @@ class Target:
     def microkernels(self) -> list[Microkernel]:
         floats = float_microkernels(self.lanes, self.panel_vectors, self.accumulators)
         floats = [replace(each, column_step=max(self.lanes, self.column_step)) for each in floats]
-        return [*floats, *self.int8_microkernels]
+        wide = [for_int16(each) for each in self.int8_microkernels if not each.depthwise]
+        return [*floats, *self.int8_microkernels, *wide, INT16_DEPTHWISE]
 
     def microkernel(self, inputs: str, weights: str, depthwise: bool, pixels: int) -> Microkernel:
         """The first for these types, unless it would gather half a tile of pixels or less."""

@@ -19,7 +19,7 @@ class Microkernel:
     """Element types, by NumPy's names."""
     depthwise: bool
     intrinsic: str
-    """The C function that loads a vector of weights for float inputs, or sums a tile of int8."""
+    """The C function that loads a vector of weights for float inputs, or sums a tile of codes."""
     tiles: tuple[tuple[int, int], ...]
     """The largest tiles that fit the registers, as pixels and columns, from the narrowest on."""
     panel: int
@@ -72,6 +72,19 @@ def int8_dots(
     widen, tiles = f"q_widen_{pixels}" if widens else None, ((pixels, _INT8_BLOCK),)
     packing = (panel, panel, depth_step, split, order)
     return Microkernel("int8", "int8", False, f"q_dots_{pixels}", tiles, *packing, True, widen)
+
+
+def for_int16(dots: Microkernel) -> Microkernel:
+    """The same tile and packing for int16 inputs, in `q_dots16_<pixels>` and `q_widen16_<pixels>`."""
+    pixels = dots.tiles[0][0]
+    widen = dots.widen and f"q_widen16_{pixels}"
+    return replace(dots, inputs="int16", intrinsic=f"q_dots16_{pixels}", widen=widen)
+
+
+INT16_DEPTHWISE = Microkernel(
+    "int16", "int8", True, "q_depthwise16", ((1, _INT8_BLOCK),), _INT8_BLOCK, 1, gathers=True
+)
+"""Every target has this routine, which is written over its vector operations."""
 
 
 def int8_depthwise(channels: int) -> Microkernel:

@@ -7,11 +7,15 @@ typedef __m256i vi;
 
 RL_VECTOR vi i_splat(int32_t x) { return _mm256_set1_epi32(x); }
 RL_VECTOR vi i_read_i8(const i8 *p) { return _mm256_cvtepi8_epi32(_mm_loadu_si64(p)); }
-RL_VECTOR vi i_read_i32(const i32 *p) { return _mm256_loadu_si256((const vi *)(const void *)p); }
-RL_VECTOR void i_write_i8(i8 *p, vi x) {
-    const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
-    _mm_storeu_si64(p, _mm_packs_epi16(words, words));
+RL_VECTOR vi i_read_i16(const i16 *p) {
+    return _mm256_cvtepi16_epi32(_mm_loadu_si128((const __m128i *)(const void *)p));
 }
+RL_VECTOR vi i_read_i32(const i32 *p) { return _mm256_loadu_si256((const vi *)(const void *)p); }
+RL_VECTOR __m128i i_narrowed(vi x) {
+    return _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+}
+RL_VECTOR void i_write_i8(i8 *p, vi x) { _mm_storeu_si64(p, _mm_packs_epi16(i_narrowed(x), i_narrowed(x))); }
+RL_VECTOR void i_write_i16(i16 *p, vi x) { _mm_storeu_si128((__m128i *)(void *)p, i_narrowed(x)); }
 RL_VECTOR void i_write_i32(i32 *p, vi x) { _mm256_storeu_si256((vi *)(void *)p, x); }
 RL_VECTOR vi i_add(vi a, vi b) { return _mm256_add_epi32(a, b); }
 RL_VECTOR vi i_subtract(vi a, vi b) { return _mm256_sub_epi32(a, b); }
@@ -40,6 +44,14 @@ RL_VECTOR void q_widen_1(i32 *pairs, idx pixel, const i8 *x, idx depth) {
         _mm_storeu_si128((__m128i *)(void *)(to + whole / 2), _mm_cvtepi8_epi16(_mm_loadu_si64(x + whole)));
 }
 #define q_widen_4 q_widen_1
+
+/* int16 inputs are such pairs already, and take the same tiles. */
+RL_VECTOR void q_widen16_1(i32 *pairs, idx pixel, const i16 *x, idx depth) {
+    copy_bytes(pairs + pixel * (depth / 2), x, (size_t)depth * sizeof *x);
+}
+#define q_widen16_4 q_widen16_1
+#define q_dots16_1 q_dots_1
+#define q_dots16_4 q_dots_4
 
 RL_VECTOR void q_dots(i32 *sums, const i32 *pairs, const i8 *w, idx depth, idx columns, int pixels) {
     for (const i32 *end = sums + columns; sums < end; sums += 16) {

@@ -15,8 +15,12 @@ RL_VECTOR __m128i q_bytes(const i8 *p) { return _mm_loadu_si128((const __m128i *
 
 RL_VECTOR vi i_splat(int32_t x) { return _mm512_set1_epi32(x); }
 RL_VECTOR vi i_read_i8(const i8 *p) { return _mm512_cvtepi8_epi32(q_bytes(p)); }
+RL_VECTOR vi i_read_i16(const i16 *p) {
+    return _mm512_cvtepi16_epi32(_mm256_loadu_si256((const __m256i *)(const void *)p));
+}
 RL_VECTOR vi i_read_i32(const i32 *p) { return _mm512_loadu_si512(p); }
 RL_VECTOR void i_write_i8(i8 *p, vi x) { _mm_storeu_si128((__m128i *)(void *)p, _mm512_cvtepi32_epi8(x)); }
+RL_VECTOR void i_write_i16(i16 *p, vi x) { _mm256_storeu_si256((__m256i *)(void *)p, _mm512_cvtepi32_epi16(x)); }
 RL_VECTOR void i_write_i32(i32 *p, vi x) { _mm512_storeu_si512(p, x); }
 RL_VECTOR vi i_add(vi a, vi b) { return _mm512_add_epi32(a, b); }
 RL_VECTOR vi i_subtract(vi a, vi b) { return _mm512_sub_epi32(a, b); }
@@ -37,6 +41,9 @@ RL_VECTOR vm first_lanes(int count) { return (vm)((1u << count) - 1); }
 RL_VECTOR vi i_load_i8(const i8 *p, int count) {
     return count == LANES ? i_read_i8(p) : _mm512_cvtepi8_epi32(_mm_maskz_loadu_epi8(first_lanes(count), p));
 }
+RL_VECTOR vi i_load_i16(const i16 *p, int count) {
+    return count == LANES ? i_read_i16(p) : _mm512_cvtepi16_epi32(_mm256_maskz_loadu_epi16(first_lanes(count), p));
+}
 RL_VECTOR vi i_load_i32(const i32 *p, int count) {
     return count == LANES ? i_read_i32(p) : _mm512_maskz_loadu_epi32(first_lanes(count), p);
 }
@@ -46,11 +53,35 @@ RL_VECTOR void i_store_i8(i8 *p, vi x, int count) {
     else
         _mm_mask_storeu_epi8(p, first_lanes(count), _mm512_cvtepi32_epi8(x));
 }
+RL_VECTOR void i_store_i16(i16 *p, vi x, int count) {
+    if (count == LANES)
+        i_write_i16(p, x);
+    else
+        _mm256_mask_storeu_epi16(p, first_lanes(count), _mm512_cvtepi32_epi16(x));
+}
 RL_VECTOR void i_store_i32(i32 *p, vi x, int count) {
     if (count == LANES)
         i_write_i32(p, x);
     else
         _mm512_mask_storeu_epi32(p, first_lanes(count), x);
+}
+
+/* A tile of up to 16 vectors, `pixels` by `panels`, from inputs that are pairs of 16-bit numbers. */
+RL_VECTOR void q_pair_tile(i32 *sums, const i32 *pairs, const i8 *w, idx depth, int pixels, int panels) {
+    vi dots[16], steps[4];
+    RL_UNROLL for (int i = 0; i < pixels * panels; i++)
+        dots[i] = i_read_i32(sums + i / panels * RL_BLOCK + i % panels * 16);
+    RL_ROLLED for (idx k = 0; k < depth / 2; k++, w += 32) {
+        RL_UNROLL for (int n = 0; n < panels; n++)
+            steps[n] = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)(const void *)(w + n * 16 * depth)));
+        RL_UNROLL for (int i = 0; i < pixels * panels; i++) {
+            const vi x = i_splat(pairs[i / panels * (depth / 2) + k]);
+            dots[i] = i_add(dots[i], _mm512_madd_epi16(x, steps[i % panels]));
+            RL_IN_REGISTER(dots[i]);
+        }
+    }
+    RL_UNROLL for (int i = 0; i < pixels * panels; i++)
+        i_write_i32(sums + i / panels * RL_BLOCK + i % panels * 16, dots[i]);
 }
 
 #ifdef RL_VNNI
@@ -72,7 +103,7 @@ RL_VECTOR vi q_four_steps(const i8 *w) {
     return _mm512_permutexvar_epi16(_mm512_loadu_si512(order), _mm512_loadu_si512(w));
 }
 
-/* A tile of up to 16 vectors: `pixels` by `panels`. */
+/* The same tile from those inputs. */
 RL_VECTOR void q_tile(i32 *sums, const i32 *quads, const i8 *w, idx depth, int pixels, int panels) {
     vi dots[16], excess[4], steps[4];
     RL_UNROLL for (int n = 0; n < panels; n++) excess[n] = i_splat(0);
@@ -102,22 +133,7 @@ RL_VECTOR void q_widen_1(i32 *pairs, idx pixel, const i8 *x, idx depth) {
     }
 }
 
-RL_VECTOR void q_tile(i32 *sums, const i32 *pairs, const i8 *w, idx depth, int pixels, int panels) {
-    vi dots[16], steps[4];
-    RL_UNROLL for (int i = 0; i < pixels * panels; i++)
-        dots[i] = i_read_i32(sums + i / panels * RL_BLOCK + i % panels * 16);
-    RL_ROLLED for (idx k = 0; k < depth / 2; k++, w += 32) {
-        RL_UNROLL for (int n = 0; n < panels; n++)
-            steps[n] = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)(const void *)(w + n * 16 * depth)));
-        RL_UNROLL for (int i = 0; i < pixels * panels; i++) {
-            const vi x = i_splat(pairs[i / panels * (depth / 2) + k]);
-            dots[i] = i_add(dots[i], _mm512_madd_epi16(x, steps[i % panels]));
-            RL_IN_REGISTER(dots[i]);
-        }
-    }
-    RL_UNROLL for (int i = 0; i < pixels * panels; i++)
-        i_write_i32(sums + i / panels * RL_BLOCK + i % panels * 16, dots[i]);
-}
+#define q_tile q_pair_tile
 #endif
 #define q_widen_4 q_widen_1
 #define q_widen_8 q_widen_1
@@ -140,6 +156,22 @@ RL_ROUTINE void q_dots_4(i32 *sums, const i32 *quads, const i8 *w, idx depth, id
 RL_ROUTINE void q_dots_8(i32 *sums, const i32 *quads, const i8 *w, idx depth, idx columns) {
     q_dots(sums, quads, w, depth, columns, 8, 2);
 }
+
+/* int16 inputs are pairs already. */
+RL_VECTOR void q_widen16_1(i32 *pairs, idx pixel, const i16 *x, idx depth) {
+    copy_bytes(pairs + pixel * (depth / 2), x, (size_t)depth * sizeof *x);
+}
+#define q_widen16_4 q_widen16_1
+#define q_widen16_8 q_widen16_1
+
+#define RL_DOTS16(pixels)                                                                               \
+    RL_ROUTINE void q_dots16_##pixels(i32 *sums, const i32 *pairs, const i8 *w, idx depth, idx columns) { \
+        for (idx column = 0; column < columns; column += 16)                                            \
+            q_pair_tile(sums + column, pairs, w + column * depth, depth, pixels, 1);                    \
+    }
+RL_DOTS16(1)
+RL_DOTS16(4)
+RL_DOTS16(8)
 
 RL_ROUTINE void q_depthwise(i32 *sums, const i8 *const *taps, idx count, const i8 *w, idx channels) {
     for (idx first = 0; first < channels; first += 16) {

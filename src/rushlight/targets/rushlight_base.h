@@ -164,6 +164,11 @@ RL_INLINE double d_rounded(double x) {
 /* The same, for an x that is known to be small or NaN. */
 RL_INLINE int32_t f_to_small(float x) { return x == x ? (int32_t)f_apart(x) : 0; }
 
+/* x / 2^n, rounded half up. */
+RL_INLINE int32_t shift_round(int32_t x, int32_t n) {
+    return (x >> n) + (int32_t)((uint32_t)x << 1 >> n & 1);
+}
+
 /* x * multiplier / 2^shift, rounded half up. */
 RL_INLINE int32_t rescale(int32_t x, int32_t multiplier, int32_t shift) {
     return (int32_t)((((int64_t)x * multiplier >> (shift - 1)) + 1) >> 1);

@@ -54,6 +54,27 @@ RL_ROUTINE void q_widen_4(i32 *pairs, idx pixel, const i8 *x, idx depth) {
     q_widen(pairs + pixel, x, depth, 4);
 }
 
+/* The same pairs from int16 inputs, which then take the same tiles. */
+RL_INLINE void q_widen16(i32 *pairs, const i16 *x, idx depth, int pixels) {
+    RL_ROLLED for (const i16 *end = x + depth; x != end; x += 4, pairs += 2 * pixels) {
+        const int32_t a = q_word((const i8 *)x), b = q_word((const i8 *)(x + 2));
+        int32_t even, odd;
+        __asm__("pkhbt %0, %1, %2, lsl #16" : "=r"(even) : "r"(a), "r"(b));
+        __asm__("pkhtb %0, %1, %2, asr #16" : "=r"(odd) : "r"(b), "r"(a));
+        pairs[0] = even, pairs[pixels] = odd;
+    }
+}
+
+RL_ROUTINE void q_widen16_1(i32 *pairs, idx pixel, const i16 *x, idx depth) {
+    q_widen16(pairs + pixel, x, depth, 1);
+}
+
+RL_ROUTINE void q_widen16_4(i32 *pairs, idx pixel, const i16 *x, idx depth) {
+    q_widen16(pairs + pixel, x, depth, 4);
+}
+#define q_dots16_1 q_dots_1
+#define q_dots16_4 q_dots_4
+
 /* Four pixels by two columns, in r4 to r11. A word of weights holds one pair for each column. */
 RL_ASSEMBLY void q_dots_4(RL_UNUSED i32 *sums, RL_UNUSED const i32 *pairs, RL_UNUSED const i8 *w,
                           RL_UNUSED idx depth, RL_UNUSED idx columns) {

@@ -7,8 +7,10 @@ typedef int32x4_t vi;
 
 RL_VECTOR vi i_splat(int32_t x) { return vdupq_n_s32(x); }
 RL_VECTOR vi i_read_i8(const i8 *p) { return vldrbq_s32(p); }
+RL_VECTOR vi i_read_i16(const i16 *p) { return vldrhq_s32(p); }
 RL_VECTOR vi i_read_i32(const i32 *p) { return (vi)v_load((const f32 *)p); }
 RL_VECTOR void i_write_i8(i8 *p, vi x) { vstrbq_s32(p, x); }
+RL_VECTOR void i_write_i16(i16 *p, vi x) { vstrhq_s32(p, x); }
 RL_VECTOR void i_write_i32(i32 *p, vi x) { v_store((f32 *)p, (vf)x); }
 RL_VECTOR vi i_add(vi a, vi b) { return vaddq_s32(a, b); }
 RL_VECTOR vi i_subtract(vi a, vi b) { return vsubq_s32(a, b); }
@@ -40,6 +42,25 @@ RL_ROUTINE RL_APART void q_dots_1(i32 *sums, const i8 *x, const i8 *w, idx depth
                      : [sums] "+r"(sums), [w] "+l"(w), [columns] "+r"(columns), [at] "=&l"(at)
                      : [x] "r"(x), [steps] "r"((size_t)depth / 16)
                      : "r4", "r6", "r8", "r10", "lr", "q0", "q1", "q2", "cc", "memory");
+}
+
+#define RL_DOT16(sum)                                           \
+    "   vldrb.s16 q2, [%[w]], #8\n vmlava.s16 " sum ", q0, q2\n" \
+    "   vldrb.s16 q3, [%[w]], #8\n vmlava.s16 " sum ", q1, q3\n"
+
+RL_ROUTINE RL_APART void q_dots16_1(i32 *sums, const i16 *x, const i8 *w, idx depth, idx columns) {
+    const i16 *at;
+    __asm__ volatile("1: ldrd r4, r6, [%[sums]]\n ldrd r8, r10, [%[sums], #8]\n"
+                     "   mov %[at], %[x]\n"
+                     "   dls lr, %[steps]\n"
+                     "2: vldrh.u16 q0, [%[at]], #16\n vldrh.u16 q1, [%[at]], #16\n"
+                     RL_DOT16("r4") RL_DOT16("r6") RL_DOT16("r8") RL_DOT16("r10")
+                     "   le lr, 2b\n"
+                     "   strd r4, r6, [%[sums]], #8\n strd r8, r10, [%[sums]], #8\n"
+                     "   subs %[columns], #4\n bgt 1b"
+                     : [sums] "+r"(sums), [w] "+l"(w), [columns] "+r"(columns), [at] "=&l"(at)
+                     : [x] "r"(x), [steps] "r"((size_t)depth / 16)
+                     : "r4", "r6", "r8", "r10", "lr", "q0", "q1", "q2", "q3", "cc", "memory");
 }
 
 RL_ROUTINE RL_APART void q_depthwise(i32 *sums, const i8 *const *taps, idx count, const i8 *w,

@@ -7,11 +7,13 @@ typedef int32x4_t vi;
 
 RL_VECTOR vi i_splat(int32_t x) { return vdupq_n_s32(x); }
 RL_VECTOR vi i_read_i8(const i8 *p) { return widen_bytes(p); }
+RL_VECTOR vi i_read_i16(const i16 *p) { return vmovl_s16(vld1_s16(p)); }
 RL_VECTOR vi i_read_i32(const i32 *p) { return vld1q_s32(p); }
 RL_VECTOR void i_write_i8(i8 *p, vi x) {
     const int8x8_t bytes = vmovn_s16(vcombine_s16(vmovn_s32(x), vmovn_s32(x)));
     copy_bytes(p, &bytes, 4);
 }
+RL_VECTOR void i_write_i16(i16 *p, vi x) { vst1_s16(p, vmovn_s32(x)); }
 RL_VECTOR void i_write_i32(i32 *p, vi x) { vst1q_s32(p, x); }
 RL_VECTOR vi i_add(vi a, vi b) { return (vi)vaddq_u32((uint32x4_t)a, (uint32x4_t)b); }
 RL_VECTOR vi i_subtract(vi a, vi b) { return (vi)vsubq_u32((uint32x4_t)a, (uint32x4_t)b); }
@@ -61,6 +63,28 @@ RL_ROUTINE RL_DOTS void q_dots_1(i32 *sums, const i8 *x, const i8 *w, idx depth,
 
 RL_ROUTINE RL_DOTS void q_dots_4(i32 *sums, const i32 *rows, const i8 *w, idx depth, idx columns) {
     q_dots(sums, (const i8 *)rows, w, depth, columns, 4);
+}
+
+RL_VECTOR void q_widen16_4(i32 *rows, idx pixel, const i16 *x, idx depth) {
+    for (idx k = 0; k < depth; k += 8) vst1q_s16((int16_t *)rows + pixel * depth + k, vld1q_s16(x + k));
+}
+
+RL_ROUTINE void q_dots16_1(i32 *sums, const i16 *x, const i8 *w, idx depth, idx columns) {
+    for (idx column = 0; column < columns; column += 4) {
+        vi s[4] = {i_splat(0), i_splat(0), i_splat(0), i_splat(0)};
+        for (idx k = 0; k < depth; k += 16, w += 64) {
+            RL_UNROLL for (int i = 0; i < 8; i++) {
+                const int16x8_t a = vld1q_s16(x + k + i % 2 * 8), b = vmovl_s8(vld1_s8(w + 8 * i));
+                s[i / 2] = vmlal_high_s16(vmlal_s16(s[i / 2], vget_low_s16(a), vget_low_s16(b)), a, b);
+            }
+        }
+        const vi totals = vpaddq_s32(vpaddq_s32(s[0], s[1]), vpaddq_s32(s[2], s[3]));
+        i_write_i32(sums + column, i_add(i_read_i32(sums + column), totals));
+    }
+}
+
+RL_ROUTINE void q_dots16_4(i32 *sums, const i32 *rows, const i8 *w, idx depth, idx columns) {
+    for (idx p = 0; p < 4; p++) q_dots16_1(sums + p * RL_BLOCK, (const i16 *)rows + p * depth, w, depth, columns);
 }
 
 RL_ROUTINE void q_depthwise(i32 *sums, const i8 *const *taps, idx count, const i8 *w, idx channels) {

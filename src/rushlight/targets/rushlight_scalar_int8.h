@@ -20,6 +20,20 @@ RL_ROUTINE void q_dots_1(i32 *sums, const i8 *x, const i8 *w, idx depth, idx col
     }
 }
 
+/* The same for int16 inputs. */
+RL_ROUTINE void q_dots16_1(i32 *sums, const i16 *x, const i8 *w, idx depth, idx columns) {
+    for (idx column = 0; column < columns; column += 4) {
+        int32_t s[4] = {0};
+        for (idx k = 0; k < depth; k += 16, w += 64)
+            for (int i = 0; i < 16; i++) {
+                const int32_t input = x[k + i];
+                s[0] += input * w[i], s[1] += input * w[16 + i];
+                s[2] += input * w[32 + i], s[3] += input * w[48 + i];
+            }
+        for (int i = 0; i < 4; i++) sums[column + i] += s[i];
+    }
+}
+
 /* Sets each channel's sum over `count` taps. Channels come in whole groups, here of 16. */
 RL_ROUTINE void q_depthwise(i32 *sums, const i8 *const *taps, idx count, const i8 *w, idx channels) {
     for (idx first = 0; first < channels; first += 16) {

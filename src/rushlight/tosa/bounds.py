@@ -13,7 +13,7 @@ import numpy as np
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Region, Value
 from rushlight.ir.traits import Trait, has_trait
-from rushlight.ir.types import BOOL, INT32, INT64, DType, compact
+from rushlight.ir.types import BOOL, INT8, INT32, INT64, DType, compact
 
 Interval = tuple[int, int]
 
@@ -85,6 +85,8 @@ class Bounds:
                 return self._elementwise(function, x.dtype, [self[v] for v in operands])
             case kinds.Requantize(_, low, high):
                 return min(low, high), high
+            case kinds.Interpolate(entries):
+                return _hull(int(n) * kind.SPACING for n in np.frombuffer(entries, np.int16))
             case kinds.Concat() | kinds.UpdateSlice():
                 return _hull(end for operand in operands for end in self[operand])
             case kinds.Scatter(combine=None):
@@ -100,7 +102,7 @@ class Bounds:
             case kinds.Pool("add", windows):
                 return self._combined("add", x, prod(window.size for window in windows))
             case kinds.MatMul() | kinds.Convolution():
-                return self._product(kind, operands[1])
+                return self._product(kind, operands[1]) if x.dtype == INT8 else None
         moves = has_trait(kind, Trait.VIEW | Trait.GATHER)
         return self[x] if moves or isinstance(kind, kinds.Cast | kinds.Guard) else None
 
@@ -135,6 +137,8 @@ class Bounds:
                 return 0, size
             case "and" if last[0] >= 0:
                 return 0, last[1]
+            case "shift_round" if last[0] == last[1]:
+                return _hull((2 * end >> last[0]) + 1 >> 1 for end in first)
             case "shift_right" | "shift_round":
                 return _hull([*first, 0])
             case "shift_left":

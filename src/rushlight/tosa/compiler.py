@@ -18,7 +18,7 @@ from rushlight.tosa.preparation import prepare
 from rushlight.tosa.serialisation import constant_bytes
 
 _DELEGATE = "With a C target and delegate='tosa', these stay in C and the rest becomes TOSA."
-_QUANTISE = "An NPU takes only a model that is quantised throughout, with int8_io=True. "
+_QUANTISE = "An NPU takes no float, so quantize the model with integer_only=True. "
 
 
 def compile_to_tosa(program: Program, name: str, npu: Npu | None = None) -> Bundle:

@@ -7,6 +7,7 @@ import numpy as np
 
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation, Value
+from rushlight.ir.quantization import CODE_TYPES
 from rushlight.ir.simplify import uniform
 from rushlight.ir.types import BOOL, INT8, INT32, Array, DType
 from rushlight.tosa.bounds import limits, within
@@ -44,9 +45,9 @@ def elementwise(g: Graph, kind: kinds.Elementwise, operation: Operation) -> Tens
         return fused
     if function == "rescale":
         return _rescale(g, result, INT32, 0)
-    if function in ("maximum", "minimum") and result.dtype == INT8:
-        inner, high = match_scalar(result, "minimum", 127)
-        inner, low = match_scalar(inner, "maximum", -128)
+    if function in ("maximum", "minimum") and result.dtype in CODE_TYPES:
+        inner, high = match_scalar(result, "minimum", limits(result.dtype)[1])
+        inner, low = match_scalar(inner, "maximum", limits(result.dtype)[0])
         return _clamp(g, g.tensor(inner), min(int(low), int(high)), int(high))
     operands = [_unrepeated(g, value) for value in operation.operands]
     x, y = operands[0], operands[-1]
@@ -101,16 +102,16 @@ def _reciprocal(g: Graph, value: Value) -> Tensor:
 
 
 def _clamp(g: Graph, x: Tensor, low: int, high: int) -> Tensor:
-    if (low, high) == limits(INT8):
+    if (low, high) == limits(x.dtype):
         return x
-    ends = {"min_val": np.int8(low), "max_val": np.int8(high)}
-    return g.emit("CLAMP", [x], INT8, x.shape, **ends, nan_mode="PROPAGATE")
+    ends = {"min_val": x.dtype.type(low), "max_val": x.dtype.type(high)}
+    return g.emit("CLAMP", [x], x.dtype, x.shape, **ends, nan_mode="PROPAGATE")
 
 
 def cast(g: Graph, kind: kinds.Cast, operation: Operation) -> Tensor:
     (x,), dtype = operation.operands, kind.dtype
-    if (x.dtype, dtype) == (INT32, INT8) and within(g.bounds[x], limits(INT8)):
-        return _emit_rescale(g, g.tensor(x), [1], [0], INT8)  # some NPUs cannot cast down
+    if x.dtype == INT32 and dtype in CODE_TYPES and within(g.bounds[x], limits(dtype)):
+        return _emit_rescale(g, g.tensor(x), [1], [0], dtype)  # some NPUs cannot cast down
     return g.emit("CAST", [g.tensor(x)], dtype, x.shape)
 
 
@@ -123,7 +124,8 @@ def _scaled_int8(g: Graph, value: Value) -> Tensor | None:
 
 
 def requantize(g: Graph, kind: kinds.Requantize, operation: Operation) -> Tensor:
-    return _clamp(g, _rescale(g, operation.result, INT8, kind.zero_point), kind.low, kind.high)
+    codes = _rescale(g, operation.result, kind.dtype, kind.zero_point)
+    return _clamp(g, codes, kind.low, kind.high)
 
 
 def _rescale(g: Graph, rescaled: Value, dtype: DType, zero_point: int) -> Tensor:

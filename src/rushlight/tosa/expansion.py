@@ -21,9 +21,10 @@ from rushlight.ir.decompositions import (
 from rushlight.ir.elementwise import identity_of
 from rushlight.ir.kinds import Kind
 from rushlight.ir.program import Operation, Region, Value, types_of
+from rushlight.ir.quantization import CODE_TYPES
 from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.simplify import uniform
-from rushlight.ir.types import BOOL, FLOAT32, INDEX, INT8, INT16, INT32, UINT8, Shape, resized
+from rushlight.ir.types import BOOL, FLOAT32, INDEX, INT8, INT16, INT32, UINT8, Array, Shape, resized
 from rushlight.tosa.composed_functions import COMPOSED, power
 from rushlight.tosa.patterns import per_channel
 
@@ -65,11 +66,14 @@ def _expanded(b: Builder, kind: Kind, operands: list[Value]) -> Value | None:
             return b.apply("select", x, b.constant(1, dtype), 0)
         case kinds.Bitcast(dtype), [x] if FLOAT32 not in (x.dtype, dtype):
             return b.cast(x, dtype)
+        case kinds.Table(entries, dtype), [x] if dtype == INT16:
+            return _wide_table(b, np.frombuffer(entries, dtype), x)
         case kinds.Table(entries, dtype), [x] if dtype != INT8:
             places = b.apply("add", b.cast(x, INDEX), 128)
             return b.gather(b.constant(np.frombuffer(entries, dtype)), 0, places)
-        case kinds.Requantize(_, low, high), [_, *factors]:
-            if low > high or any(per_channel(factor) is None for factor in factors):
+        case kinds.Requantize(zero_point, low, high, dtype), [_, *factors]:
+            is_offset = zero_point and dtype != INT8  # RESCALE takes a zero point only for int8
+            if is_offset or low > high or any(per_channel(factor) is None for factor in factors):
                 return saturate(b, b.apply("rescale", *operands), kind)
         case kinds.Gather(axis), [x, indices] if x.dtype == BOOL:
             return b.cast(b.gather(b.cast(x, INT8), axis, indices), BOOL)
@@ -97,9 +101,16 @@ def _expanded(b: Builder, kind: Kind, operands: list[Value]) -> Value | None:
     return None
 
 
+def _wide_table(b: Builder, entries: Array, x: Value) -> Value:
+    """TOSA's tables give int16 only from int16. So each code goes onto an entry of such a one."""
+    spread = b.apply("multiply", b.cast(x, INT32), 2 * kinds.Interpolate.SPACING)
+    table = kinds.Interpolate(np.append(entries.repeat(2), entries[-1]).tobytes())
+    return b.cast(b.apply("shift_round", b.emit(table, b.cast(spread, INT16)), 7), INT16)
+
+
 def _integer_function(b: Builder, function: str, operands: list[Value]) -> Value | None:
     x, last = operands[0], operands[-1]
-    clamps = function in ("maximum", "minimum") and x.dtype == INT8 and uniform(last) is not None
+    clamps = function in ("maximum", "minimum") and x.dtype in CODE_TYPES and uniform(last) is not None
     if function in _ON_ANY_WIDTH or clamps:
         return None
     if x.dtype in _NARROW:
@@ -213,7 +224,7 @@ def _pool(b: Builder, kind: kinds.Pool, x: Value) -> Value | None:
         ones = b.full((*(window.size for window in windows), 1, channels), 1, FLOAT32)
         return b.emit(kinds.Convolution(windows, channels), x, ones)
     plain = all(w.dilation == 1 and max(w.before, w.after) < w.size for w in windows)
-    if len(windows) <= 2 and kind.function == "maximum" and x.dtype in (FLOAT32, INT8) and plain:
+    if len(windows) <= 2 and kind.function == "maximum" and x.dtype in (FLOAT32, *CODE_TYPES) and plain:
         return None
     neutral = identity_of(kind.function, x.dtype if x.dtype.itemsize < 8 else INT32)
     for axis, window in enumerate(windows, 1):

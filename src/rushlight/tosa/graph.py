@@ -26,6 +26,8 @@ from rushlight.ir.types import (
 )
 from rushlight.tosa.bounds import Bounds
 
+INT48: DType = np.dtype(np.uint64)
+"""Stands for the type in which TOSA sums products of int16, which NumPy lacks."""
 LARGEST_RANK = 6
 _LONGEST_LIST = 64
 _LARGEST_REPETITIVE_CONSTANT = 4096
@@ -103,7 +105,7 @@ class Graph:
         self.tensors: dict[Value, Tensor] = {}
         self._open: list[list[Operator]] = []
         self._equal_arrays = Builder()
-        self._constants: dict[tuple[Value, bool], Tensor] = {}
+        self._constants: dict[tuple[Value, DType, bool], Tensor] = {}
 
     def block(self, inputs: Sequence[Tensor], body: Callable[[], Sequence[Tensor]]) -> BasicBlock:
         """The block that `body` builds, without the operators that nothing needs."""
@@ -185,7 +187,8 @@ class Graph:
         return self._constant(np.atleast_1d(data), data.size > 1)
 
     def _constant(self, data: Array, is_weight: bool) -> Tensor:
-        key = self._equal_arrays.constant(data), is_weight
+        held = data.view(INT64) if data.dtype == INT48 else data
+        key = self._equal_arrays.constant(held), data.dtype, is_weight
         return self._constants.setdefault(key, Tensor(data.dtype, data.shape, data, is_weight))
 
     def _with_data(self, x: Tensor, change: Callable[[Array], Array]) -> Tensor | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from rushlight.ir import kinds
 from rushlight.ir.program import Operation
-from rushlight.ir.types import BOOL, INDEX, INT8, resized
+from rushlight.ir.types import BOOL, INDEX, INT8, INT16, INT32, resized
 from rushlight.tosa import elementwise_rules, window_rules
 from rushlight.tosa.graph import Graph, NotInTosa, Tensor
 
@@ -25,6 +25,11 @@ def _first(g: Graph, operation: Operation) -> Tensor:
 def _table(g: Graph, kind: kinds.Table, operation: Operation) -> Tensor:
     entries = g.constant(np.frombuffer(kind.entries, INT8))
     return g.emit("TABLE", [_first(g, operation), entries], INT8, operation.result.shape)
+
+
+def _interpolate(g: Graph, kind: kinds.Interpolate, operation: Operation) -> Tensor:
+    entries = g.constant(np.frombuffer(kind.entries, INT16))
+    return g.emit("TABLE", [_first(g, operation), entries], INT32, operation.result.shape)
 
 
 def _slice(g: Graph, kind: kinds.Slice, operation: Operation) -> Tensor:
@@ -88,6 +93,7 @@ RULES: dict[type, TosaRule] = {
     kinds.Cast: elementwise_rules.cast,
     kinds.Requantize: elementwise_rules.requantize,
     kinds.Table: _table,
+    kinds.Interpolate: _interpolate,
     kinds.Reshape: lambda g, kind, o: g.reshape(_first(g, o), kind.shape),
     kinds.Transpose: lambda g, kind, o: g.transpose(_first(g, o), kind.permutation),
     kinds.Broadcast: lambda g, kind, o: g.tile(_first(g, o), kind.shape),

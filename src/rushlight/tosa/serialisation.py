@@ -12,9 +12,9 @@ import numpy as np
 
 from rushlight.errors import RushlightError, missing_extra
 from rushlight.ir.types import BOOL, FLOAT32, INT8, INT16, INT32, INT64
-from rushlight.tosa.graph import BasicBlock, Operator, Tensor
+from rushlight.tosa.graph import INT48, BasicBlock, Operator, Tensor
 
-_TYPES = {BOOL: "BOOL", INT8: "INT8", INT16: "INT16", INT32: "INT32", FLOAT32: "FP32"}
+_TYPES = {BOOL: "BOOL", INT8: "INT8", INT16: "INT16", INT32: "INT32", INT48: "INT48", FLOAT32: "FP32"}
 _ENUMERATIONS = {"nan_mode": "NanPropagationMode", "rounding_mode": "RoundingMode"}
 _REGIONS = {"COND_IF": ("then", "else"), "WHILE_LOOP": ("test", "body")}
 _LARGEST_FILE_BYTES = 2**31 - 1
@@ -95,6 +95,7 @@ class _File:
         data = tensor.data
         assert data is not None and (data.dtype, data.shape) == (tensor.dtype, tensor.shape)
         dtype = self.tosa.DType.SHAPE if data.dtype == INT64 else self.type(data.dtype)
+        data = data.view(INT64) if data.dtype == INT48 else data
         self.writer.addConst(data.shape, dtype, np.ascontiguousarray(data), name)
 
     def attributes(self, operator: Operator) -> Any:

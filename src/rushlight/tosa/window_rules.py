@@ -9,9 +9,12 @@ import numpy as np
 from rushlight.ir import kinds
 from rushlight.ir.kinds import Window
 from rushlight.ir.program import Operation, Value
-from rushlight.ir.types import FLOAT32, INT8, INT32, Array, Shape
-from rushlight.tosa.graph import Graph, NotInTosa, Tensor
+from rushlight.ir.quantization import CODE_TYPES
+from rushlight.ir.types import FLOAT32, INT8, INT16, INT32, Array, Shape
+from rushlight.tosa.graph import INT48, Graph, NotInTosa, Tensor
 from rushlight.tosa.patterns import per_channel
+
+_SUMS = {FLOAT32: FLOAT32, INT8: INT32, INT16: INT48}
 
 
 def with_bias(g: Graph, value: Value) -> Tensor | None:
@@ -26,11 +29,11 @@ def with_bias(g: Graph, value: Value) -> Tensor | None:
 
 
 def _is_convolution(operation: Operation) -> bool:
-    """NPUs compress the weights of a convolution, so a linear layer in int8 becomes one."""
+    """NPUs compress the weights of a convolution, so a quantised linear layer becomes one."""
     if isinstance(operation.kind, kinds.MatMul):
         x, weights = operation.operands
         fixed = weights.is_constant and weights.rank == 2
-        return x.dtype == INT8 and fixed and not operation.kind.zero_points[1]
+        return x.dtype in CODE_TYPES and fixed and not operation.kind.zero_points[1]
     return isinstance(operation.kind, kinds.Convolution)
 
 
@@ -56,25 +59,26 @@ def _convolve(g: Graph, operation: Operation, bias: Array) -> Tensor:
     assert isinstance(kind, kinds.Convolution)
     source, windows, positions = _fitted(g, source, kind.windows)
     sizes, (depth, width) = tuple(window.size for window in windows), weights.shape[-2:]
-    keep = g.constant if x.dtype == INT8 else g.weight
+    keep, sums = g.weight if x.dtype == FLOAT32 else g.constant, _SUMS[x.dtype]
     taps = (
         keep(weights.kind.data) if isinstance(weights.kind, kinds.Constant) else g.tensor(weights)
     )
     bias = np.broadcast_to(bias, width)
 
     def emit(name: str, source: Tensor, taps: Tensor, bias: Array) -> Tensor:
-        zero_points = g.constant(kind.zero_point, x.dtype), g.constant(0, x.dtype)
-        return g.emit(
+        zero_points = g.constant(kind.zero_point, x.dtype), g.constant(0, weights.dtype)
+        made = g.emit(
             name,
-            [source, taps, keep(bias), *zero_points],
-            result.dtype,
+            [source, taps, keep(bias.astype(sums)), *zero_points],
+            sums,
             (*positions, len(bias)),
             pad=_padding(windows),
             stride=[window.stride for window in windows],
             dilation=[window.dilation for window in windows],
             local_bound=False,
-            acc_type=INT32 if x.dtype == INT8 else FLOAT32,
+            acc_type=sums,
         )
+        return _narrowed(g, made) if sums == INT48 else made
 
     share = width // kind.groups
     if depth == 1 and kind.groups > 1:
@@ -91,6 +95,16 @@ def _convolve(g: Graph, operation: Operation, bias: Array) -> Tensor:
         for group in range(kind.groups)
     ]
     return g.reshape(g.concat(parts, 3), result.shape)
+
+
+def _narrowed(g: Graph, sums: Tensor) -> Tensor:
+    """From int48 to int32, which `lower_quantized` has proved to be enough."""
+    one = [g.constant(1 << 14, INT16), g.constant(14, INT8)]
+    inputs = [sums, *one, g.constant(0, INT48), g.constant(0, INT32)]
+    settings = dict.fromkeys(("per_channel", "input_unsigned", "output_unsigned"), False)
+    return g.emit(
+        "RESCALE", inputs, INT32, sums.shape, scale32=False, rounding_mode="SINGLE_ROUND", **settings
+    )
 
 
 def maximum_pool(g: Graph, kind: kinds.Pool, operation: Operation) -> Tensor:

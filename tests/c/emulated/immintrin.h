@@ -36,6 +36,7 @@ typedef union {
     __m128 quarter_floats[4];
     __m128i quarter_integers[4];
     int32_t words[16];
+    int16_t halves[32];
     int8_t bytes[64];
 } emulated;
 
@@ -65,6 +66,12 @@ static inline __m128i emulated_cvtepi32_epi8(simde__m512i x) {
     return r.quarter_integers[0];
 }
 
+static inline __m256i emulated_cvtepi32_epi16(simde__m512i x) {
+    emulated r;
+    for (int i = 0; i < 16; i++) r.halves[i] = (int16_t)INTEGERS(x).words[i];
+    return r.half_integers[0];
+}
+
 static inline simde__m512 emulated_shuffle_f32x4(simde__m512 a, simde__m512 b, int choices) {
     emulated r;
     for (int i = 0; i < 4; i++) r.quarter_floats[i] = FLOATS(i < 2 ? a : b).quarter_floats[choices >> 2 * i & 3];
@@ -84,6 +91,7 @@ static inline void *masked_copy(void *to, const void *from, unsigned mask, size_
 #undef _mm512_cvtepi16_epi32
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepi32_epi8
+#undef _mm512_cvtepi32_epi16
 #undef _mm512_madd_epi16
 #undef _mm512_srai_epi32
 #undef _mm512_srav_epi32
@@ -92,6 +100,8 @@ static inline void *masked_copy(void *to, const void *from, unsigned mask, size_
 #undef _mm512_maskz_cvttps_epi32
 #undef _mm512_maskz_loadu_epi32
 #undef _mm512_mask_storeu_epi32
+#undef _mm256_maskz_loadu_epi16
+#undef _mm256_mask_storeu_epi16
 #undef _mm_maskz_loadu_epi8
 #undef _mm_mask_storeu_epi8
 #define _mm512_cvtph_ps emulated_cvtph_ps
@@ -99,6 +109,7 @@ static inline void *masked_copy(void *to, const void *from, unsigned mask, size_
 #define _mm512_cvtepi16_epi32 emulated_cvtepi16_epi32
 #define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
 #define _mm512_cvtepi32_epi8 emulated_cvtepi32_epi8
+#define _mm512_cvtepi32_epi16 emulated_cvtepi32_epi16
 #define _mm512_madd_epi16 emulated_madd_epi16
 #define _mm512_srai_epi32 emulated_srai_epi32
 #define _mm512_srav_epi32 emulated_srav_epi32
@@ -107,6 +118,8 @@ static inline void *masked_copy(void *to, const void *from, unsigned mask, size_
 #define _mm512_maskz_cvttps_epi32(mask, x) simde_mm512_maskz_mov_epi32(mask, emulated_cvttps_epi32(x))
 #define _mm512_maskz_loadu_epi32(mask, p) (MASKED_LOAD(mask, p, 4)->integers)
 #define _mm512_mask_storeu_epi32(p, mask, x) masked_copy(p, &INTEGERS(x), mask, 4)
+#define _mm256_maskz_loadu_epi16(mask, p) (MASKED_LOAD(mask, p, 2)->half_integers[0])
+#define _mm256_mask_storeu_epi16(p, mask, x) masked_copy(p, (__m256i[]){x}, mask, 2)
 #define _mm_maskz_loadu_epi8(mask, p) (MASKED_LOAD(mask, p, 1)->quarter_integers[0])
 #define _mm_mask_storeu_epi8(p, mask, x) masked_copy(p, (__m128i[]){x}, mask, 1)
 

@@ -28,7 +28,7 @@ _FLOAT = {
     "minimum": "f_minimum({0}, {1})",
     "at_least": "{0} < {1} ? {1} : {0}",
     "at_most": "{0} > {1} ? {1} : {0}",
-    "cast_in_range": "(i8)f_to_small({0})",
+    "cast_in_range": "f_to_small({0})",
     **{name: f"f_{name}({{0}}, {{1}})" for name in ("equal", "less", "less_equal")},
     **{name: f"v_first(v_{name}(v_splat({{0}})))" for name in _OWN},
 }
@@ -51,7 +51,7 @@ _INTEGER = {
     "multiply": "({unsigned}){0} * ({unsigned}){1}",
     "wrap": "wrap({0}, {1})",
     "rescale": "rescale({0}, {1}, {2})",
-    "shift_round": "rescale({0}, 2, {1} + 1)",
+    "shift_round": "shift_round({0}, {1})",
     "rescale_high": "rescale_high({0}, {1}, {2})",
     "not": "~{0}",
     "and": "{0} & {1}",

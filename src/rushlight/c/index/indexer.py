@@ -31,7 +31,7 @@ from rushlight.ir.grouped_weights import batch_axes, is_grouped
 from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.program import Value
 from rushlight.ir.simplify import progression, uniform
-from rushlight.ir.types import BOOL, INDEX, Array, Shape, compact, diagonals
+from rushlight.ir.types import BOOL, INDEX, INT16, INT32, Array, Shape, compact, diagonals
 
 Indices = tuple[Index, ...]
 
@@ -138,6 +138,8 @@ class Indexer:
             case kinds.Table(entries):
                 table = weight(np.frombuffer(entries, dtype))
                 return Load(dtype, table, as_index(self.element(x, at)) + 128)
+            case kinds.Interpolate(entries):
+                return _interpolated(weight(np.frombuffer(entries, INT16)), self.element(x, at))
             case kinds.Guard() | kinds.Truncate(fill=None):
                 return self.element(x, at)
             case kinds.Truncate(axis, fill):
@@ -221,6 +223,18 @@ class Indexer:
         nothing = literal(identity_of(kind.function, x.dtype), x.dtype)
         body = self._padded(x, at, range(1, x.rank - 1), nothing)
         return Reduction(x.dtype, kind.function, taps, body, False)
+
+
+def _interpolated(table: Weight, codes: Expression) -> Expression:
+    def apply(function: str, *operands: Expression | int) -> Expression:
+        given = (literal(each, INT32) if isinstance(each, int) else each for each in operands)
+        return Apply(INT32, function, tuple(given))
+
+    spacing, wide = kinds.Interpolate.SPACING, apply("cast", codes)
+    place = as_index(apply("shift_right", wide, spacing.bit_length() - 1)) + 256
+    first, second = (apply("cast", Load(INT16, table, place + step)) for step in (0, 1))
+    rise = apply("multiply", apply("subtract", second, first), apply("and", wide, spacing - 1))
+    return apply("add", apply("multiply", first, spacing), rise)
 
 
 def indices_of(variables: Sequence[Variable]) -> Indices:

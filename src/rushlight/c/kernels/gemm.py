@@ -72,7 +72,7 @@ def _generator(gemm: Gemm) -> type[_Generator]:
         return WinogradMicrokernel
     if isinstance(gemm.weights, GroupedPanels):
         return GroupedMicrokernel
-    return Int8Microkernel if gemm.microkernel.inputs == "int8" else FloatMicrokernel
+    return FloatMicrokernel if gemm.microkernel.inputs == "float32" else Int8Microkernel
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The microkernel for int8 inputs: calls of a routine that the target brings.
+"""The microkernel for int8 weights, by int8 or int16 inputs: calls of the target's routines.
 
 The inputs that a few pixels see are gathered into a small patch on the stack, unless they lie in
 one piece already. The routine then multiplies the patch by a block of columns, so the code of a
@@ -24,6 +24,7 @@ class Int8Microkernel:
         b.headers.add(INTEGER_HEADER)
         self.b, self.gemm, self.panels = b, gemm, gemm.weights
         self.pixels, chunks = gemm.microkernel.tiles[0][0], gemm.weights.chunks
+        self.dtype = gemm.input.element.dtype
         self.sums = b.array("sums", INT32, self.pixels * tiling.columns)
         self.patches = self.pixels if b.target.is_large_core else 1
         """A large core would stall on loading a patch that it has only just stored in pieces."""
@@ -37,11 +38,11 @@ class Int8Microkernel:
             return made
 
         if not chunks:
-            self.taps = b.array("taps", INT8, gemm.geometry.taps, Form.POINTER)
+            self.taps = b.array("taps", self.dtype, gemm.geometry.taps, Form.POINTER)
             if gemm.geometry.is_padded:
-                self.padding = array("padding", INT8, tiling.columns)
+                self.padding = array("padding", self.dtype, tiling.columns)
         if chunks and not chunks.in_place:
-            self.patch = array("patch", INT8, self.patches * self.panels.depth)
+            self.patch = array("patch", self.dtype, self.patches * self.panels.depth)
         if gemm.microkernel.widen:
             self.pairs = array("pairs", INT32, self.pixels * self.panels.depth // 2)
 
@@ -101,6 +102,7 @@ class Int8Microkernel:
         """Copies one chunk of what a pixel sees into the patch, from `start` on."""
         b, gemm, geometry = self.b, self.gemm, self.gemm.geometry
         (rows, taps, channels), (batch, y, x, channel) = chunks.shape, at
+        size = self.dtype.itemsize
 
         def copy(row: Index, tap: Index, run: int) -> None:
             """Copies `run` neighbouring taps at once if they are all inside the input."""
@@ -115,14 +117,14 @@ class Int8Microkernel:
                     gemm.depth % channels,
                 )
                 with b.when(*[corner[2] - (chunks.counts[2] - 1)] if last else ()):
-                    b.emit(call("q_copy", to, source, run * channels))
+                    b.emit(call("q_copy", to, source, run * channels * size))
                 if last:
                     with b.otherwise():
-                        b.emit(call("q_copy", to, source, last))
+                        b.emit(call("q_copy", to, source, last * size))
             if fails:
                 with b.otherwise():
                     if run == 1:
-                        b.emit(call("q_fill", to, gemm.fill, channels))
+                        b.emit(call("q_fill", to, gemm.fill, channels * size))
                     else:
                         one_by_one(row)
 
@@ -144,7 +146,7 @@ class Int8Microkernel:
                 b.each(size, parallel=False) as tap,
             ):
                 slot, (top, left) = (
-                    Load(INT8, self.taps, row * size + tap),
+                    Load(self.dtype, self.taps, row * size + tap),
                     self.tap(y, x, row, tap),
                 )
                 with b.within((top, geometry.height), (left, geometry.width)) as (seen, fails):
@@ -164,4 +166,4 @@ class Int8Microkernel:
             )
         if whole < tile.columns:
             rest = self.weights(ZERO, tile.column + whole)
-            b.emit(call("q_depthwise_rest", *common, rest, whole, tile.columns))
+            b.emit(call(f"{self.gemm.microkernel.intrinsic}_rest", *common, rest, whole, tile.columns))

@@ -19,7 +19,8 @@ from rushlight.c.index.expression import (
     When,
     walk,
 )
-from rushlight.ir.types import BOOL, FLOAT32, INT8, INT32, DType
+from rushlight.ir.quantization import CODE_TYPES
+from rushlight.ir.types import BOOL, FLOAT32, INT8, INT16, INT32, DType
 
 _FLOAT_FUNCTIONS = """
 negate abs add subtract multiply divide maximum minimum at_least at_most sqrt floor ceil trunc rint
@@ -29,12 +30,12 @@ _INT32_FUNCTIONS = "add subtract multiply maximum minimum rescale_high"
 INTRINSICS: dict[DType, dict[str, str]] = {
     FLOAT32: {name: f"v_{name}" for name in _FLOAT_FUNCTIONS.split()},
     INT32: {name: f"i_{name}" for name in _INT32_FUNCTIONS.split()},
-    INT8: {"maximum": "i_maximum", "minimum": "i_minimum"},
+    **{dtype: {"maximum": "i_maximum", "minimum": "i_minimum"} for dtype in CODE_TYPES},
     BOOL: {name: f"m_{name}" for name in ("not", "and", "or", "xor")}
     | {"maximum": "m_or", "minimum": "m_and"},
 }
 """The vector form of each function, by the type of its last operand."""
-INTEGER_TYPES = (INT8, INT32)
+INTEGER_TYPES = (INT8, INT16, INT32)
 """These share one kind of vector, whose lanes have 32 bits."""
 _CASTS = {
     (BOOL, FLOAT32): "m_to_floats",
@@ -47,7 +48,7 @@ _CASTS = {
 def specialised(node: Apply) -> str:
     """The node's function, or a cheaper one that gives the same for these operands."""
     function, last = node.function, node.operands[-1]
-    if function == "cast" and (last.dtype, node.dtype) == (FLOAT32, INT8) and _fits(node):
+    if function == "cast" and last.dtype == FLOAT32 and node.dtype in CODE_TYPES and _fits(node):
         return "cast_in_range"
     if isinstance(last, Literal) and last.dtype == FLOAT32 and not math.isnan(last.number):
         return {"maximum": "at_least", "minimum": "at_most"}.get(function, function)

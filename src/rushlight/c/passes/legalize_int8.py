@@ -13,6 +13,7 @@ from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.decompositions import saturate
 from rushlight.ir.program import Operation, Program, Value
+from rushlight.ir.quantization import CODE_TYPES
 from rushlight.ir.rewrite import rewrite
 from rushlight.ir.types import INT8, INT32, compact
 
@@ -25,7 +26,7 @@ class FilledConvolution(kinds.Convolution):
 
 
 def legalize_int8(program: Program) -> Program:
-    has_codes = any(v.dtype == INT8 for op in program.walk() for v in (*op.operands, *op.results))
+    has_codes = any(v.dtype in CODE_TYPES for op in program.walk() for v in (*op.operands, *op.results))
     return rewrite(program, _rule) if has_codes else program
 
 

@@ -17,8 +17,9 @@ from rushlight.c.index.operands import geometry_of, unreadable_operands
 from rushlight.ir import kinds
 from rushlight.ir.grouped_weights import is_grouped
 from rushlight.ir.program import Operation, Region, Value
+from rushlight.ir.quantization import CODE_TYPES
 from rushlight.ir.traits import Trait, has_trait
-from rushlight.ir.types import INDEX, INT8
+from rushlight.ir.types import INDEX
 
 # These keep a kernel's expression small.
 _DEEPEST = 40
@@ -62,7 +63,7 @@ def without_reshape(value: Value) -> Value:
 
 def _nest_of(gemm: Value) -> Hashable:
     """GEMMs for which this is equal can share one loop nest."""
-    return geometry_of(gemm), gemm.dtype, is_grouped(gemm)
+    return geometry_of(gemm), gemm.operands[0].dtype, is_grouped(gemm)
 
 
 def _keeps_order(kind: kinds.Kind) -> bool:
@@ -91,7 +92,7 @@ class _Fusion:
             if has_trait(operation.kind, Trait.CONTRACTION):
                 self.source_gemms[operation.result] = {_nest_of(operation.result)}
             elif _keeps_order(operation.kind):
-                wide = (self.source_gemms[v] for v in operation.operands if v.dtype != INT8)
+                wide = (self.source_gemms[v] for v in operation.operands if v.dtype not in CODE_TYPES)
                 self.source_gemms[operation.result] = set().union(*wide)
             level = max((self.levels[value] for value in operation.uses), default=0)
             level += has_trait(operation.kind, Trait.CONTRACTION)
@@ -157,8 +158,8 @@ class _Fusion:
         (demand,) = demands
         if has_trait(value.kind, Trait.CONTRACTION):
             return demand.path is None and self.try_add_gemm(demand.kernel, _nest_of(value))
-        # If its GEMMs cannot be fused too, an int8 value is stored, being smaller than their sums.
-        nests = self.source_gemms[value] if value.dtype == INT8 else ()
+        # If its GEMMs cannot be fused too, codes are stored, being smaller than their sums.
+        nests = self.source_gemms[value] if value.dtype in CODE_TYPES else ()
         if any(demand.path or not self.try_add_gemm(demand.kernel, nest) for nest in nests):
             return False
         if has_trait(value.kind, Trait.POINTWISE):

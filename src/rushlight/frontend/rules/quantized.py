@@ -1,7 +1,7 @@
 """The operators with which PT2E marks what is quantised.
 
-Eight-bit codes with a fixed scale become the IR's markers, in which they are always int8. Any
-other width is computed in float. So is scaling by a number that is chosen at run time.
+Codes of 8 or 16 bits with a fixed scale become the IR's markers, in which they are always signed.
+Any other width is computed in float. So is scaling by a number that is chosen at run time.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 from rushlight.ir.quantization import Quantization
 from rushlight.ir.simplify import uniform
-from rushlight.ir.types import FLOAT32, INT8, INT32, UINT8, DType
+from rushlight.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, DType
 
 _OFFSETS = {INT8: 0, UINT8: 128}
 """What to subtract from each type of code to make it int8."""
@@ -22,20 +22,19 @@ _OFFSETS = {INT8: 0, UINT8: 128}
 def _quantize(b: Builder, out: Expected, x: Value, *parameters: Operand) -> Value:
     scale, zero_point, low, high = parameters[:4]
     numbers: list[Any] = [uniform(p) if isinstance(p, Value) else p for p in parameters[:4]]
-    if out.dtype not in _OFFSETS or None in numbers:
+    if not (found := _signed(out.dtype, numbers)):
         return rounded(b, out.dtype, x, scale, zero_point, low, high)
-    offset = _OFFSETS[out.dtype]
-    codes = b.emit(kinds.Quantize(_quantization(offset, *numbers)), x)
-    return _swap_signedness(b, codes) if offset else codes
+    quantization, offset = found
+    return _moved(b, b.emit(kinds.Quantize(quantization), x), offset, out.dtype)
 
 
 @rule("quantized_decomposed.dequantize_per_tensor")
 def _dequantize(b: Builder, out: Expected, x: Value, *parameters: Operand, **_: Any) -> Value:
     numbers: list[Any] = [uniform(p) if isinstance(p, Value) else p for p in parameters[:4]]
-    if x.dtype not in _OFFSETS or None in numbers:
+    if not (found := _signed(x.dtype, numbers)) or (x.is_constant and x.dtype not in _OFFSETS):
         return dequantized(b, x, *parameters[:2])
-    quantization = _quantization(_OFFSETS[x.dtype], *numbers)
-    return b.emit(kinds.Dequantize(quantization), _as_int8(b, x))
+    quantization, offset = found
+    return b.emit(kinds.Dequantize(quantization), _moved(b, x, -offset, quantization.dtype))
 
 
 @rule("quantized_decomposed.quantize_per_channel")
@@ -60,12 +59,22 @@ def _dequantize_channels(
     zeros = b.cast(along(b, zero_points, axis, x.rank), FLOAT32) if zero_points else 0
     if x.dtype in _OFFSETS:
         zeros = b.apply("subtract", as_value(b, zeros, FLOAT32), _OFFSETS[x.dtype])
-        x = b.emit(kinds.Dequantize(Quantization(1.0, 0)), _as_int8(b, x))
+        x = b.emit(kinds.Dequantize(Quantization(1.0, 0)), _moved(b, x, -_OFFSETS[x.dtype], INT8))
     return _scaled(b, b.cast(x, FLOAT32), along(b, scales, axis, x.rank), zeros)
 
 
-def _quantization(offset: int, scale: float, *codes: int) -> Quantization:
-    return Quantization(float(scale), *(int(code) - offset for code in codes))
+def _signed(dtype: DType, numbers: list[Any]) -> tuple[Quantization, int] | None:
+    """From a scale, a zero point and two limits: the same in signed codes, and what those lack."""
+    if None in numbers or dtype not in (*_OFFSETS, INT16, INT32):
+        return None
+    scale, (zero_point, low, high) = float(numbers[0]), map(int, numbers[1:])
+    if dtype in _OFFSETS:
+        offset = _OFFSETS[dtype]
+        return Quantization(scale, zero_point - offset, low - offset, high - offset), offset
+    offset = 2**15 if high >= 2**15 else 0  # PT2E keeps unsigned 16-bit codes in int32
+    zero_point, low, high = zero_point - offset, low - offset, high - offset
+    fits = -(2**15) <= low <= zero_point <= high < 2**15
+    return (Quantization(scale, zero_point, low, high, 16), offset) if fits else None
 
 
 def rounded(b: Builder, dtype: DType, x: Value, *parameters: Operand) -> Value:
@@ -78,14 +87,14 @@ def rounded(b: Builder, dtype: DType, x: Value, *parameters: Operand) -> Value:
         return b.apply("minimum", b.apply("maximum", codes, least), most)
     unscaled = Quantization(1.0, -_OFFSETS[dtype], *(int(n) - _OFFSETS[dtype] for n in (low, high)))
     codes = b.emit(kinds.Quantize(unscaled), codes)
-    return _swap_signedness(b, codes) if _OFFSETS[dtype] else codes
+    return _moved(b, codes, _OFFSETS[dtype], dtype)
 
 
 def dequantized(b: Builder, codes: Value, scale: Operand, zero_point: Operand) -> Value:
     """In float, and from int8 if the codes have eight bits."""
     zero = as_value(b, zero_point, FLOAT32)
     if codes.dtype == UINT8:
-        codes, zero = _as_int8(b, codes), b.apply("subtract", zero, _OFFSETS[UINT8])
+        codes, zero = _moved(b, codes, -_OFFSETS[UINT8], INT8), b.apply("subtract", zero, _OFFSETS[UINT8])
     return _scaled(b, b.cast(codes, FLOAT32), scale, zero)
 
 
@@ -94,23 +103,18 @@ def _scaled(b: Builder, codes: Value, scale: Operand, zero_point: Operand) -> Va
     return b.apply("multiply", steps, as_value(b, scale, FLOAT32))
 
 
-def _swap_signedness(b: Builder, codes: Value) -> Value:
-    """Between int8 and uint8 codes, in either direction."""
-    step, dtype = (128, UINT8) if codes.dtype == INT8 else (-128, INT8)
-    return b.cast(b.apply("add", b.cast(codes, INT32), step), dtype)
+def _moved(b: Builder, codes: Value, step: int, dtype: DType) -> Value:
+    """The codes plus `step`, in another type. It undoes itself, so a dequantise meets its quantise."""
 
+    def move(x: Value, step: int, dtype: DType) -> Value:
+        return b.cast(b.apply("add", b.cast(x, INT32), step), dtype)
 
-def _as_int8(b: Builder, codes: Value) -> Value:
-    """The codes as int8. Undoes `_swap_signedness`, so that a dequantise meets its quantise."""
-    if codes.dtype == INT8:
+    if not step and codes.dtype == dtype:
         return codes
     origin = codes
     for _ in range(3):
         origin = origin.operands[0] if origin.operands else origin
-    if (
-        origin.dtype == INT8
-        and origin.shape == codes.shape
-        and _swap_signedness(b, origin) is codes
-    ):
-        return origin
-    return _swap_signedness(b, codes)
+        is_alike = (origin.dtype, origin.shape) == (dtype, codes.shape)
+        if is_alike and move(origin, -step, codes.dtype) is codes:
+            return origin
+    return move(codes, step, dtype)

@@ -1,8 +1,9 @@
-"""Matrix products and convolutions in which one operand is int8, or both are."""
+"""Matrix products and convolutions in which one operand is codes, or both are."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import product
 from math import ceil, prod
 
 import numpy as np
@@ -11,13 +12,14 @@ from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.evaluator import evaluate
 from rushlight.ir.grouped_weights import narrowest_encoding
-from rushlight.ir.integer.codes import centred_bound
+from rushlight.ir.integer.codes import as_bytes
 from rushlight.ir.integer.sums import INT32_LIMIT, Sum, minimal
 from rushlight.ir.program import Operation, Value
 from rushlight.ir.quantization import Quantization
 from rushlight.ir.types import FLOAT32, INT8, INT32, Array, TensorType, compact
 
 Contraction = kinds.MatMul | kinds.Convolution
+_MOST_CHUNKS = 8
 
 
 @dataclass(frozen=True)
@@ -69,24 +71,28 @@ def gather_weights(b: Builder, weights: QuantizedWeights, axis: int, indices: Va
 def codes_by_codes(
     b: Builder, x: Value, first: Quantization, y: Value, second: Quantization
 ) -> Sum:
-    """A matrix product of two tensors that both vary."""
-    kind = kinds.MatMul((first.zero_point, second.zero_point))
-    largest = centred_bound(first.zero_point) * centred_bound(second.zero_point)
-    sums = (
-        Sum.of(b.emit(kind, *pair), first.scale * second.scale, largest * pair[0].shape[-1])
-        for pair in _chunks(b, x, y, (INT32_LIMIT - 1) // largest)
-    )
+    """A matrix product of two tensors that both vary. int16 goes a byte at a time."""
+    sums = []
+    for (rows, of_rows), (columns, of_columns) in product(
+        as_bytes(b, x, first), as_bytes(b, y, second)
+    ):
+        kind = kinds.MatMul((of_rows.zero_point, of_columns.zero_point))
+        scale, largest = of_rows.scale * of_columns.scale, of_rows.reach * of_columns.reach
+        for pair in _chunks(b, rows, columns, (INT32_LIMIT - 1) // largest):
+            sums.append(Sum.of(b.emit(kind, *pair), scale, largest * pair[0].shape[-1]))
     return reduce(Sum.plus, sums)
 
 
 def codes_by_weights(
     b: Builder, kind: Contraction, x: Value, quantization: Quantization, weights: QuantizedWeights
 ) -> Sum | None:
-    """Int8 activations by int8 weights. A sum that could overflow is split by input channel."""
+    """Activations by int8 weights. A sum that could overflow is split by input channel."""
     if not (channels := _per_channel(kind, weights)):
         return None
     zero_points, scales = channels
-    summed, reach = _summed_axes(kind, weights), centred_bound(quantization.zero_point)
+    summed, reach = _summed_axes(kind, weights), quantization.reach
+    if quantization.bits > 8 and quantization.zero_point:
+        return _by_bytes(b, kind, x, quantization, weights)
     if isinstance(kind, kinds.Convolution):
         kind = replace(kind, zero_point=quantization.zero_point)
     else:
@@ -98,16 +104,23 @@ def codes_by_weights(
         count = prod(columns.shape[axis] for axis in summed)
         return float(reach * (magnitudes.max() + count * np.abs(zero_points, dtype=INT32).max()))
 
-    pairs = [(x, b.constant(weights.codes))]
-    if bound(pairs[0][1]) >= INT32_LIMIT:
-        taps = prod(weights.codes.shape[axis] for axis in summed[:-1])
-        longest = (INT32_LIMIT - 1) // (reach * 256 * taps)
-        if not longest or getattr(kind, "groups", 1) > 1:
-            return None
-        pairs = _chunks(b, *pairs[0], longest)
+    pairs, longest = [(x, b.constant(weights.codes))], x.shape[-1]
+    while (excess := max(bound(columns) for _, columns in pairs) / INT32_LIMIT) >= 1:
+        longest = min(int(longest / excess), longest - 1)
+        if not longest or getattr(kind, "groups", 1) > 1 or longest * _MOST_CHUNKS < x.shape[-1]:
+            return _by_bytes(b, kind, x, quantization, weights) if quantization.bits > 8 else None
+        pairs = _chunks(b, x, b.constant(weights.codes), longest)
     scale = scales.astype(np.float64) * quantization.scale
     sums = (Sum.of(_centred(b, kind, *pair, zero_points), scale, bound(pair[1])) for pair in pairs)
     return reduce(Sum.plus, sums)
+
+
+def _by_bytes(
+    b: Builder, kind: Contraction, x: Value, quantization: Quantization, weights: QuantizedWeights
+) -> Sum | None:
+    """For int16 that the kernels cannot take: with a zero point, or in sums that are too long."""
+    upper, lower = (codes_by_weights(b, kind, *p, weights) for p in as_bytes(b, x, quantization))
+    return upper and lower and upper.plus(lower)
 
 
 def floats_by_weights(

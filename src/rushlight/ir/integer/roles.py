@@ -1,6 +1,6 @@
 """What can be computed in integers. `quantize` and the pass `lower_quantized` share this table.
 
-`quantize` looks up ATen operators, to decide where to put int8. The pass looks up the operations
+`quantize` looks up ATen operators, to decide where to put codes. The pass looks up the operations
 that those become, to decide how to compute them.
 """
 
@@ -16,8 +16,6 @@ class Role(Enum):
     FLOAT = auto()
     """Has no integer form."""
     PRODUCT = auto()
-    RECURRENT = auto()
-    """Has int8 weights, and float state."""
     EMBEDDING = auto()
     ATTENTION = auto()
     """Computes in float, from an int8 cache."""
@@ -32,6 +30,8 @@ class Role(Enum):
     """Sums along axes or over windows."""
     TABLE = auto()
     """Is a function of one element, which becomes a look-up table."""
+    STEEP = auto()
+    """Is such a function that magnifies rounding, so it is a table only where no float may stay."""
     SOFTMAX = auto()
     DECISION = auto()
     """Compares, and gives a bool or an index."""
@@ -57,9 +57,6 @@ MEMBERS = {
         "convolution linear matmul mm mv",
         traits=Trait.CONTRACTION,
     ),
-    Role.RECURRENT: _Members(
-        "gru gru_cell lstm lstm_cell rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell"
-    ),
     Role.EMBEDDING: _Members("embedding"),
     Role.ATTENTION: _Members("scaled_dot_product_attention", ((kinds.Attention, None),)),
     Role.MOVE: _Members(
@@ -71,7 +68,7 @@ MEMBERS = {
         "repeat_interleave replication_pad1d replication_pad2d reshape roll select select_scatter "
         "slice slice_scatter split split_with_sizes squeeze stack swapaxes t tile transpose unbind "
         "unflatten unfold unsqueeze upsample_nearest1d upsample_nearest2d view view_as where "
-        "_unsafe_view",
+        "to type_as _to_copy _unsafe_view",
         (
             (Elementwise, "select"),
             (Pool, "maximum"),
@@ -96,9 +93,12 @@ MEMBERS = {
         ((Reduce, "add"), (Pool, "add")),
     ),
     Role.TABLE: _Members(
-        "abs celu elu gelu hardsigmoid hardswish leaky_relu log_sigmoid mish selu sigmoid silu "
-        "softplus tanh",
+        "abs celu elu gelu hardsigmoid hardswish leaky_relu log_sigmoid mish prelu selu sigmoid "
+        "silu softplus tanh",
         traits=Trait.POINTWISE,
+    ),
+    Role.STEEP: _Members(
+        "asinh atan cos cosh erf exp exp2 expm1 log log10 log1p log2 reciprocal rsqrt sin sinh sqrt"
     ),
     Role.SOFTMAX: _Members("softmax _softmax", ((kinds.Softmax, None),)),
     Role.DECISION: _Members(

@@ -6,15 +6,17 @@ import numpy as np
 
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
-from rushlight.ir.integer.codes import ALL_CODES
-from rushlight.ir.integer.sums import Sum
+from rushlight.ir.integer.sums import Sum, requantize
 from rushlight.ir.program import Value
-from rushlight.ir.types import INT8, INT32
+from rushlight.ir.quantization import Quantization, all_codes
+from rushlight.ir.types import INT8, INT16, INT32
 
 LONGEST_ROW = 2**13
 """In a longer one, what the rounded exponentials lose could add up to a step."""
 _MANTISSA_BITS = 14
 """The product of two such numbers, each under two, fits in int32."""
+_GAPS = Quantization(2.0**-11, 0, -(2**15), 0, 16)
+"""How far an int16 score lies below the largest. Beyond 16, its exponential counts as that of 16."""
 
 
 def softmax(b: Builder, codes: Value, scale: float, axis: int, largest: float) -> Sum:
@@ -22,7 +24,9 @@ def softmax(b: Builder, codes: Value, scale: float, axis: int, largest: float) -
     codes = b.move_axis(codes, axis, -1)
     doublings = max(ceil(log2(codes.shape[-1])), 1)
     bits = min(30 - doublings, 20)
-    powers = _exponentials(b, codes, scale, bits)
+    peak = b.cast(b.reduce("maximum", codes, [-1]), INT32)
+    below = b.apply("minimum", b.apply("subtract", b.cast(codes, INT32), peak), 0)
+    powers = (_exponentials if codes.dtype == INT8 else _wide_exponentials)(b, below, scale, bits)
 
     # The total is `mantissa * 2 ** exponent`, where the mantissa is from one to two.
     total = b.reduce("add", powers, [-1])
@@ -37,17 +41,25 @@ def softmax(b: Builder, codes: Value, scale: float, axis: int, largest: float) -
     return Sum.of(result, 2.0 ** (dropped - bits - _MANTISSA_BITS - 1), 2**30 + 2**20)
 
 
-def _exponentials(b: Builder, codes: Value, scale: float, bits: int) -> Value:
-    """`2 ** bits * exp(x - max(x))`, from three tables, since an NPU's tables hold int8."""
-    peak = b.cast(b.reduce("maximum", codes, [-1]), INT32)
-    below = b.apply("minimum", b.apply("subtract", b.cast(codes, INT32), peak), 0)
-    gaps = b.cast(b.apply("add", below, 127), INT8)  # the minimum shows a back end that this fits
-    exact = np.rint(np.exp((ALL_CODES - 127.0) * scale) * 2**bits).astype(INT32)
-    total = b.full(codes.shape, 0, INT32)
+def _exponentials(b: Builder, below: Value, scale: float, bits: int) -> Value:
+    """`2 ** bits * exp(below * scale)`, from three tables, since an NPU's tables hold int8."""
+    gaps = b.cast(b.apply("add", below, 127), INT8)
+    exact = np.rint(np.exp((all_codes(INT8) - 127.0) * scale) * 2**bits).astype(INT32)
+    total = b.full(below.shape, 0, INT32)
     for place in (14, 7, 0):
         digits = b.emit(kinds.Table((exact >> place & 127).astype(INT8).tobytes(), INT8), gaps)
         total = b.apply("add", total, b.apply("multiply", b.cast(digits, INT32), 1 << place))
     return total
+
+
+def _wide_exponentials(b: Builder, below: Value, scale: float, bits: int) -> Value:
+    """The same for int16. A table gives the square root, so that small results keep their digits."""
+    gaps = requantize(b, Sum.of(below, scale, 2**16), _GAPS)
+    assert gaps is not None
+    knots = np.minimum(np.arange(-256, 257), 0) * kinds.Interpolate.SPACING * _GAPS.scale
+    entries = np.rint(np.exp(knots / 2) * 2**_MANTISSA_BITS).astype(INT16)
+    roots = b.apply("shift_round", b.emit(kinds.Interpolate(entries.tobytes()), gaps), 6)
+    return b.apply("shift_round", b.apply("multiply", roots, roots), 2 * _MANTISSA_BITS + 2 - bits)
 
 
 def _reciprocal(b: Builder, mantissa: Value) -> Value:

@@ -6,6 +6,7 @@ A function here returns None when it cannot prove that int32 is enough.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from math import ceil, log2
 
 import numpy as np
 
@@ -19,8 +20,10 @@ from rushlight.ir.types import INT32, Array, TensorType, compact
 INT32_LIMIT = 2**31
 _RESCALED_LIMIT = 2**29
 """TOSA defines a rescale only where its result is about this small."""
-_TOLERANCE = 1 / 16
-"""How far, in steps of the result, a sum may be off before it is rounded."""
+_TOLERANCES = {8: 1 / 16, 16: 1 / 2}
+"""By the bits of the result, how far in its steps a sum may be off before it is rounded."""
+_MOST_ADDED = 2**16
+"""With more terms in a total, too few bits of each would be left."""
 _FACTOR_BITS = (14, 22)
 """Factors of the first width suit 16-bit multipliers."""
 
@@ -69,6 +72,14 @@ def minimal(array: Array) -> Array:
     return array
 
 
+def of_integers(b: Builder, x: Value, largest: float) -> Sum | None:
+    """Integers or bools as reals, where they are up to about `largest` in magnitude."""
+    if (bound := ceil(largest) + 1) >= _RESCALED_LIMIT:
+        return None
+    x = x if x.dtype.itemsize > INT32.itemsize else b.cast(x, INT32)
+    return Sum.of(b.cast(b.apply("minimum", b.apply("maximum", x, -bound), bound), INT32), 1, bound)
+
+
 def product(b: Builder, first: Sum, second: Sum) -> Sum | None:
     if not first.terms or not second.terms:
         return second.times(first.offset) if second.terms else first.times(second.offset)
@@ -111,24 +122,48 @@ def totalled(b: Builder, x: Sum, operation: Operation) -> Sum | None:
     def varies(array: Array) -> bool:
         return any(minimal(np.broadcast_to(array, shape)).shape[axis] > 1 for axis in axes)
 
-    if varies(x.offset) or any(varies(t.scale) or t.bound * count >= INT32_LIMIT for t in x.terms):
+    if varies(x.offset) or any(varies(t.scale) for t in x.terms):
         return None
-    terms = (
-        ScaledTerm(b.emit(kind, t.integers), minimal(t.scale), t.bound * count) for t in x.terms
-    )
+    if count > _MOST_ADDED and any(t.bound * count >= INT32_LIMIT for t in x.terms):
+        return None
+    fitted = (_below(b, t, INT32_LIMIT / count) for t in x.terms)
+    terms = (ScaledTerm(b.emit(kind, t.integers), minimal(t.scale), t.bound * count) for t in fitted)
     return Sum(tuple(terms), minimal(x.offset) * count)
 
 
+def _below(b: Builder, term: ScaledTerm, limit: float) -> ScaledTerm:
+    """The term without as many low bits as it takes to bring its bound under the limit."""
+    if term.bound < limit:
+        return term
+    dropped = ceil(log2(term.bound / (limit - 2)))
+    integers = b.apply("shift_round", term.integers, dropped)
+    return ScaledTerm(integers, term.scale * 2**dropped, term.bound / 2**dropped + 1)
+
+
+def by_sign(b: Builder, above: Sum, below: Sum) -> Sum | None:
+    """The first where it is positive and else the second, if both scale the same integers."""
+    if len(above.terms + below.terms) != 2 or above.offset.any() or below.offset.any():
+        return None
+    x, y = (*above.terms, *below.terms)
+    if x.integers is not y.integers or x.scale.min() <= 0:
+        return None
+    positive, negative = (b.apply(end, x.integers, 0) for end in ("maximum", "minimum"))
+    return Sum((replace(x, integers=positive), replace(y, integers=negative)), x.offset)
+
+
 def requantize(b: Builder, x: Sum, quantization: Quantization) -> Value | None:
-    """The nearest int8 code of each element."""
-    step = quantization.scale
-    kind = kinds.Requantize(quantization.zero_point, quantization.low, quantization.high)
+    """The nearest code of each element."""
+    step, limits = quantization.scale, (quantization.low, quantization.high)
+    kind = kinds.Requantize(quantization.zero_point, *limits, quantization.dtype)
+    # An offset that saturates every element, as a mask's does, need be no larger than that takes.
+    saturating = Sum(x.terms, np.zeros(())).reach + (quantization.reach + 1) * step
+    x = Sum(x.terms, np.clip(x.offset, -saturating, saturating))
     if not x.terms or not 0 < x.reach < step * _RESCALED_LIMIT:
         return None
     ways: list[Callable[[Builder, Sum, float], ScaledTerm | None]] = [_with_bias]
     ways += [*(partial(_by_factors, bits) for bits in _FACTOR_BITS), _by_rescaling]
     for way in ways:
-        if total := way(b, x, step * _TOLERANCE):
+        if total := way(b, x, step * _TOLERANCES[quantization.bits]):
             return b.emit(kind, *_rescaling(b, total.integers, total.scale / step))
     return None
 
@@ -170,8 +205,9 @@ def _with_bias(b: Builder, x: Sum, tolerance: float) -> ScaledTerm | None:
 def _by_factors(bits: int, b: Builder, x: Sum, tolerance: float) -> ScaledTerm | None:
     unit = max(max(_largest(term.scale) for term in x.terms) / 2**bits, x.reach / 2**30)
     pairs = [(term, np.rint(term.scale / unit)) for term in x.terms]
-    error = unit / 2 + sum(t.bound * _largest(t.scale - factor * unit) for t, factor in pairs)
     bias = np.rint(x.offset / unit)
+    error = _largest(x.offset - bias * unit)
+    error += sum(t.bound * _largest(t.scale - factor * unit) for t, factor in pairs)
     bound = _largest(bias) + sum(term.bound * _largest(factor) for term, factor in pairs)
     if error > tolerance or bound >= INT32_LIMIT:
         return None
@@ -180,15 +216,16 @@ def _by_factors(bits: int, b: Builder, x: Sum, tolerance: float) -> ScaledTerm |
 
 
 def _by_rescaling(b: Builder, x: Sum, tolerance: float) -> ScaledTerm | None:
-    term = _rescaled_terms(b, x)
+    term = _rescaled_terms(b, x, tolerance / (len(x.terms) + 1))
     if term.scale * (len(x.terms) + 1) / 2 > tolerance:
         return None
     return _with_bias(b, Sum((term,), x.offset), tolerance)
 
 
-def _rescaled_terms(b: Builder, x: Sum) -> ScaledTerm:
-    """The sum without its offset, on the finest scale that is safe."""
-    unit, parts = x.reach / _RESCALED_LIMIT, []
+def _rescaled_terms(b: Builder, x: Sum, enough: float = 0) -> ScaledTerm:
+    """The sum without its offset, on a scale that is fine `enough`, or the finest that is safe."""
+    # As a power of two, it makes mere shifts of the scales of int16, which are such powers too.
+    unit, parts = 2.0 ** ceil(log2(max(x.reach / _RESCALED_LIMIT, enough / 2))), []
     for term in x.terms:
         magnitude = b.apply("rescale", *_rescaling(b, term.integers, np.abs(term.scale) / unit))
         parts.append(b.apply("multiply", magnitude, _integers(b, np.sign(term.scale))))

@@ -1,14 +1,13 @@
-"""Notes the scale and zero point of each int8 input and output in its method's signature."""
+"""Notes the scale and zero point of each quantised input and output in its method's signature."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from rushlight.ir import kinds
 from rushlight.ir.program import Method, Program, Value
-from rushlight.ir.quantization import Quantization
+from rushlight.ir.quantization import CODE_TYPES, Quantization
 from rushlight.ir.rewrite import Users
 from rushlight.ir.traits import Trait, has_trait
-from rushlight.ir.types import INT8
 
 _Found = Iterator[Quantization | None]
 
@@ -20,11 +19,11 @@ def annotate_ports(program: Program) -> Program:
 def _annotated(method: Method) -> Method:
     signature, users = method.signature, method.body.users()
     inputs = (
-        replace(port, quantization=_only(_read_as(value, users))) if value.dtype == INT8 else port
+        replace(port, quantization=_only(_read_as(value, users))) if value.dtype in CODE_TYPES else port
         for port, value in zip(signature.inputs, method.inputs, strict=True)
     )
     outputs = (
-        replace(port, quantization=_only(_made_as(value))) if value.dtype == INT8 else port
+        replace(port, quantization=_only(_made_as(value))) if value.dtype in CODE_TYPES else port
         for port, value in zip(signature.outputs, method.outputs, strict=True)
     )
     signature = replace(signature, inputs=tuple(inputs), outputs=tuple(outputs))

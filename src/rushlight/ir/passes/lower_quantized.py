@@ -9,7 +9,7 @@ Each float value is rebuilt as it was, and the pass also tracks its integer form
 form, and the builder then drops the float operations that nothing reads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -19,14 +19,15 @@ from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.evaluator import evaluate
 from rushlight.ir.integer import codes, contractions, sums
-from rushlight.ir.integer.codes import ALL_CODES, Lookup
+from rushlight.ir.integer.codes import Lookup
 from rushlight.ir.integer.contractions import QuantizedWeights
+from rushlight.ir.integer.interpolation import interpolate
 from rushlight.ir.integer.roles import Role, role_of_kind
 from rushlight.ir.integer.softmax import LONGEST_ROW, softmax
 from rushlight.ir.integer.sums import Sum
 from rushlight.ir.passes.narrow_carries import is_quantized
 from rushlight.ir.program import Operation, Program, Value
-from rushlight.ir.quantization import Quantization
+from rushlight.ir.quantization import Quantization, all_codes
 from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.simplify import uniform
 from rushlight.ir.traits import Trait, has_trait
@@ -61,7 +62,7 @@ class _QuantizedLowering(Rewriter):
                 return None
             case Role.PRODUCT, kinds.MatMul() | kinds.Convolution() as product:
                 return self.product(operation.result, product, *old)
-            case Role.ATTENTION, kinds.Attention(scale) if any(map(self.codes_of, old[1:3])):
+            case Role.ATTENTION, kinds.Attention(scale) if any(map(self.bytes_of, old[1:3])):
                 return self.attention(scale, old, operands)
             case Role.DECISION, kinds.ArgReduce() if found_codes := self.codes_of(old[0]):
                 return b.emit(kind, found_codes[0])
@@ -74,9 +75,10 @@ class _QuantizedLowering(Rewriter):
         if moved := self.follow_codes(operation, operands):
             return self.dequantized(result, *moved)
         if lookup := self.follow_lookup(operation, operands):
-            if result.dtype == BOOL:
-                return codes.look_up_bool(b, lookup.codes, lookup.entries)
             self.lookups[result] = lookup
+            if result.dtype == BOOL:
+                answers = codes.look_up_bool(b, lookup.codes, lookup.entries)
+                return answers or self.comparison(operation)
         if result.dtype == BOOL:
             return self.comparison(operation)
         if (total := self.follow_sum(operation)) and 0 < len(total.terms) <= _MOST_TERMS:
@@ -86,7 +88,7 @@ class _QuantizedLowering(Rewriter):
     def attention(self, scale: float, old: Sequence[Value], operands: list[Value]) -> Value:
         """It reads a cache's codes where they lie."""
         (keys, of_keys), (values, of_values) = (
-            self.codes_of(old[n]) or (operands[n], Quantization(1.0, 0)) for n in (1, 2)
+            self.bytes_of(old[n]) or (operands[n], Quantization(1.0, 0)) for n in (1, 2)
         )
         kind = kinds.Attention(scale * of_keys.scale, of_values.zero_point)
         mixed = self.b.emit(kind, operands[0], keys, values, operands[3])
@@ -98,21 +100,25 @@ class _QuantizedLowering(Rewriter):
         lookup = self.lookups.get(old)
         return (lookup.codes, lookup.quantization) if lookup and lookup.quantization else None
 
+    def bytes_of(self, old: Value) -> tuple[Value, Quantization] | None:
+        found = self.codes_of(old)
+        return found if found and found[0].dtype == INT8 else None
+
     def sum_of(self, old: Value) -> Sum | None:
         if found := self.codes_of(old):
-            reach = codes.centred_bound(found[1].zero_point)
-            return Sum.of(codes.centred(self.b, *found), found[1].scale, reach)
+            return Sum.of(codes.centred(self.b, *found), found[1].scale, found[1].reach)
         if old.dtype == FLOAT32 and old.size and (data := self.value(old).data) is not None:
             return Sum((), sums.minimal(data).astype(np.float64))
         return self.sums.get(old)
 
     def dequantized(self, old: Value, x: Value, quantization: Quantization) -> Value:
-        if x.data is not None:
+        if x.data is None:
+            reals = quantization.dequantize(all_codes(x.dtype))
+            self.lookups[old] = Lookup(x, reals, quantization)
+        elif x.dtype == INT8:
             self.weights[old] = QuantizedWeights.of(
                 x.data, quantization.zero_point, quantization.scale
             )
-        else:
-            self.lookups[old] = Lookup(x, quantization.dequantize(ALL_CODES), quantization)
         return codes.dequantize(self.b, x, quantization)
 
     # ---- Carrying that knowledge through one operation ----
@@ -145,7 +151,7 @@ class _QuantizedLowering(Rewriter):
         if (
             kind.function == "subtract"
             and (scales == 1).all()
-            and np.isin(shifted, ALL_CODES).all()
+            and np.isin(shifted, all_codes(INT8)).all()
         ):
             return QuantizedWeights.of(weights.codes, shifted, scales)
         return None
@@ -153,7 +159,7 @@ class _QuantizedLowering(Rewriter):
     def follow_codes(
         self, operation: Operation, operands: list[Value]
     ) -> tuple[Value, Quantization] | None:
-        """Rearranges int8 codes in place of floats, if all operands share one quantisation."""
+        """Rearranges codes in place of floats, if all operands share one quantisation."""
         places = codes.moved_operands(operation)
         known = {place: self.codes_of(operation.operands[place]) for place in places}
         distinct = {found[1] for found in known.values() if found}
@@ -182,15 +188,16 @@ class _QuantizedLowering(Rewriter):
         sources = {lookup.codes for lookup in known if lookup}
         if len(sources) != 1 or not has_trait(kind, Trait.POINTWISE):
             return None
-        columns = []
+        source = sources.pop()
+        columns, shape = [], (256**source.dtype.itemsize,)
         for lookup, operand in zip(known, operands, strict=True):
             if not lookup and uniform(operand) is None:
                 return None
             columns.append(
-                lookup.entries if lookup else np.full(256, uniform(operand), operand.dtype)
+                lookup.entries if lookup else np.full(shape, uniform(operand), operand.dtype)
             )
-        entries = evaluate(kind, columns, TensorType(operation.result.dtype, (256,)))
-        self.lookups[operation.result] = Lookup(sources.pop(), entries)
+        entries = evaluate(kind, columns, TensorType(operation.result.dtype, shape))
+        self.lookups[operation.result] = Lookup(source, entries)
         return self.lookups[operation.result]
 
     def follow_sum(self, operation: Operation) -> Sum | None:
@@ -200,6 +207,8 @@ class _QuantizedLowering(Rewriter):
         match role_of_kind(operation.kind), [self.sum_of(value) for value in old]:
             case Role.MOVE, [Sum() as x] if has_trait(operation.kind, Trait.VIEW):
                 return sums.rearranged(self.b, x, operation)
+            case Role.MOVE, [None, Sum() as x, Sum() as y] if _is_positive(*old[:2]):
+                return sums.by_sign(self.b, x, y)
             case Role.TOTAL, [Sum() as x]:
                 return sums.totalled(self.b, x, operation)
             case Role.ADD, [Sum() as x, Sum() as y]:
@@ -274,19 +283,35 @@ class _QuantizedLowering(Rewriter):
 
     def in_integers(self, old: Value, quantization: Quantization, depth: int) -> Value | None:
         """The codes of a value, if integers can give at least part of them."""
-        if lookup := self.lookups.get(old):
+        b, lookup, operation = self.b, self.lookups.get(old), old.operation
+        if lookup:
             if lookup.quantization == quantization:
                 return lookup.codes
-            return codes.look_up(self.b, lookup.codes, quantization.quantize(lookup.entries))
-        operation = old.operation
-        if not operation or not depth:
+            entries = quantization.quantize(lookup.entries)
+            if lookup.codes.dtype == INT8 and (quantization.bits == 8 or not self.sum_of(old)):
+                return codes.look_up(b, lookup.codes, entries)
+            if clamped := codes.clamp_to(b, lookup.codes, entries):
+                return clamped
+        if not operation or not depth or old.is_constant:
             return None
-        around, self.b.origin = self.b.origin, operation.origin
+        around, b.origin = b.origin, operation.origin
         found = self.moved(operation, quantization, depth - 1)
-        if not found and (total := self.sums.get(old) or self.softmax(operation, quantization)):
-            found = sums.requantize(self.b, total, quantization)
-        self.b.origin = around
+        for form in () if found else self.sums_for(operation, quantization):
+            if found := form and sums.requantize(b, form, quantization):
+                break
+        b.origin = around
         return found
+
+    def sums_for(self, operation: Operation, quantization: Quantization) -> Iterator[Sum | None]:
+        """Ways to write a result as a sum, best first. Each holds up to where the codes end."""
+        (x, *_), old = operation.operands, operation.result
+        ends = quantization.dequantize(np.array([quantization.low, quantization.high]))
+        yield self.sum_of(old)
+        yield self.softmax(operation, quantization)
+        if isinstance(operation.kind, kinds.Cast) and x.dtype.kind != "f":
+            yield sums.of_integers(self.b, self.value(x), float(np.abs(ends).max()))
+        if (lookup := self.lookups.get(old)) and lookup.codes.dtype != INT8:
+            yield interpolate(self.b, lookup, *ends)
 
     def moved(self, operation: Operation, quantization: Quantization, depth: int) -> Value | None:
         """Moves quantising back past a rearrangement or a clamp, towards the arithmetic."""
@@ -302,7 +327,8 @@ class _QuantizedLowering(Rewriter):
             return self.in_integers(old[0], replace(quantization, low=low, high=high), depth)
         found = {place: self.in_integers(old[place], quantization, depth) for place in places}
         # Padding goes last in any case, so that it can join the convolution that reads it.
-        if not any(found.values()) and not _is_padded(operation):
+        from_constants = places and all(operands[place].is_constant for place in places)
+        if not any(found.values()) and not _is_padded(operation) and not from_constants:
             return None
         for place, part in found.items():
             operands[place] = part or codes.quantize(self.b, operands[place], quantization)
@@ -316,6 +342,12 @@ class _QuantizedLowering(Rewriter):
             return None
         largest = max(quantization.high - quantization.zero_point, 1) * quantization.scale
         return softmax(self.b, found[0], found[1].scale, kind.axis, largest)
+
+
+def _is_positive(condition: Value, x: Value) -> bool:
+    """Whether the condition is `0 < x`."""
+    is_less = condition.kind == kinds.Elementwise("less")
+    return is_less and uniform(condition.operands[0]) == 0 and condition.operands[1] is x
 
 
 def _is_padded(operation: Operation) -> bool:

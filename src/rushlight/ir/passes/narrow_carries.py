@@ -1,4 +1,4 @@
-"""Stores as int8 the state, loop carries and results of branches that are only read quantised.
+"""Stores as codes the state, loop carries and results of branches that are only read quantised.
 
 forward(%x, %history: f32[8]):            forward(%x, %history: i8[8]):
   %1 = quantize %history           ->       %1 = quantize (dequantize %history)
@@ -80,6 +80,8 @@ def _only_reading(
             elif user.result not in seen:
                 seen.add(user.result)
                 pending.append(user.result)
+    if not readers:  # so that what is only written need not be dequantised either
+        return _common((v.kind for v in following if v not in values), kinds.Dequantize)
     return _common(readers, kinds.Quantize)
 
 
@@ -89,7 +91,7 @@ def _common(found: Iterable[kinds.Kind | None], marker: _Marker) -> Quantization
 
 
 def _conversions(b: Builder, choices: Choices) -> tuple[Convert, Convert]:
-    """To int8 and back, for the values that have a choice."""
+    """To codes and back, for the values that have a choice."""
 
     def convert(marker: _Marker, values: Sequence[Value]) -> list[Value]:
         pairs = zip(values, choices, strict=True)

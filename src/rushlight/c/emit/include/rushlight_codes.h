@@ -6,7 +6,9 @@
 #if defined(RL_GNU_C)
 typedef uint32_t RL_ALIAS __attribute__((vector_size(16), aligned(1))) q_piece;
 
-RL_INLINE void q_copy(i8 *restrict to, const i8 *restrict from, idx size) {
+RL_INLINE void q_copy(void *restrict destination, const void *restrict source, idx size) {
+    i8 *const to = (i8 *)destination;
+    const i8 *const from = (const i8 *)source;
     const idx whole = size - size % 16;
     RL_UNROLL for (idx i = 0; i < whole; i += 16) {
         *(q_piece *)(to + i) = *(const q_piece *)(from + i);
@@ -42,7 +44,7 @@ RL_ROUTINE void q_depthwise_rest(i32 *sums, const i8 *const *taps, idx count, co
 }
 
 #if LANES > 1
-/* A `vi` holds int32 lanes, or int8 ones widened. Its operations are named as the IR's are.
+/* A `vi` holds int32 lanes, or narrower ones widened. Its operations are named as the IR's are.
  * i_from_floats takes floats that are in range, and makes zero of a NaN. */
 RL_VECTOR vi i_cast(vi x) { return x; }
 
@@ -61,6 +63,7 @@ RL_VECTOR vi i_cast(vi x) { return x; }
     }
 
 RL_INTEGER_ACCESS(i8)
+RL_INTEGER_ACCESS(i16)
 RL_INTEGER_ACCESS(i32)
 #endif
 
@@ -79,5 +82,29 @@ RL_VECTOR vi i_look_up(const i8 *table, vi codes) {
     return i_read_i8(entries);
 }
 #endif
+
+/* As q_depthwise_rest and q_depthwise, for int16 inputs. */
+RL_ROUTINE void q_depthwise16_rest(i32 *sums, const i16 *const *taps, idx count, const i8 *w, idx first,
+                                   idx channels) {
+    const idx width = channels - first;
+    idx channel = first;
+#if LANES > 1
+    RL_ROLLED for (; channel + LANES <= channels; channel += LANES, w += LANES) {
+        vi sum = i_splat(0);
+        for (idx tap = 0; tap < count; tap++)
+            sum = i_add(sum, i_multiply(i_read_i16(taps[tap] + channel), i_read_i8(w + tap * width)));
+        i_write_i32(sums + channel, sum);
+    }
+#endif
+    RL_ROLLED for (; channel < channels; channel++, w++) {
+        int32_t sum = 0;
+        for (idx tap = 0; tap < count; tap++) sum += (int32_t)taps[tap][channel] * w[tap * width];
+        sums[channel] = sum;
+    }
+}
+
+RL_VECTOR void q_depthwise16(i32 *sums, const i16 *const *taps, idx count, const i8 *w, idx channels) {
+    q_depthwise16_rest(sums, taps, count, w, 0, channels);
+}
 
 #endif

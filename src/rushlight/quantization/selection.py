@@ -1,0 +1,193 @@
+"""Chooses int8, int16 or float for each activation, by its measured effect on the outputs.
+
+Each source of error is tried alone. Independent errors add up as squares, which predicts what a
+choice gains, and a run over all the calls has the last word.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import hypot
+from operator import attrgetter
+
+from torch.fx import Node
+
+from rushlight.errors import RushlightError
+from rushlight.ir.integer.roles import Role
+from rushlight.quantization.annotation import Annotation, Group, annotate
+from rushlight.quantization.costs import FLOAT, bits_of, islands, operator_cost, saving
+from rushlight.quantization.plan import Plan
+from rushlight.quantization.simulation import OutputErrors, Simulator, Source, sources_of
+from rushlight.quantization.subject import Subject
+
+_HARMLESS = 0.025
+"""By default, an error up to this is left alone."""
+_LEAST_LOSS = 1000
+"""In instructions. Int8 that loses fewer is kept, since it still saves memory."""
+_LEAST_COST = 1.0
+_MOST_ROUNDS = 4
+_MOST_UNDONE = 8
+_LARGEST_ERROR = 1e6
+"""Stands for any larger one, so that it can be squared and compared."""
+
+
+def without_slow_layers(subject: Subject, plan: Plan) -> Plan:
+    """Leaves in float each run of layers that integers would slow down."""
+    annotation = annotate(subject, plan)
+    for island in islands(subject, annotation):
+        saves_memory = any(subject.roles[n] in (Role.ATTENTION, Role.EMBEDDING) for n in island)
+        if saving(subject, annotation, island) < -_LEAST_LOSS and not saves_memory:
+            plan = plan.keeping(island.intersection(annotation.anchors), "integers would be slower")
+    return plan
+
+
+class _Trials:
+    """The error of each source alone, measured once."""
+
+    def __init__(self, subject: Subject, plan: Plan, figure: Callable[[OutputErrors], float]):
+        self.subject, self.figure = subject, figure
+        self._all = Simulator(subject)
+        self._count = len(sources_of(subject, annotate(subject, plan)))
+        self._sample: Simulator | None = None
+        self._known: dict[Source, float] = {}
+
+    def measured(self, plan: Plan) -> OutputErrors:
+        return self._all.errors(annotate(self.subject, plan))
+
+    def alone(self, annotation: Annotation) -> dict[Source, float]:
+        return {each: self.of(annotation, each) for each in sources_of(self.subject, annotation)}
+
+    def of(self, annotation: Annotation, source: Source) -> float:
+        if source not in self._known:
+            self._sample = self._sample or Simulator(self.subject, self._count)
+            error = self.figure(self._sample.errors(annotation, [source]))
+            self._known[source] = min(error, _LARGEST_ERROR)
+        return self._known[source]
+
+
+def _readers_of(annotation: Annotation, group: Group) -> set[Node]:
+    """The operators that compute with these tensors."""
+    return {reader for node in group.nodes for reader in annotation.readers[node]} - group.nodes
+
+
+def _can_widen(plan: Plan, group: Group) -> bool:
+    if group.ports and plan.int8_io:
+        return False
+    return (group.ports or group.quantization).bits == 8
+
+
+# ---- By default ----
+
+
+def without_ruinous_rounding(subject: Subject, plan: Plan) -> tuple[Plan, OutputErrors]:
+    """Widens each source that harms some output more than all the lesser ones together do."""
+    trials = _Trials(subject, plan, attrgetter("worst"))
+    errors = trials.measured(plan)
+    for _ in range(_MOST_ROUNDS):
+        if errors.worst <= _HARMLESS:
+            break
+        annotation, wider = annotate(subject, plan), plan
+        for source, error in _outliers(trials.alone(annotation)):
+            wider = _remedied(trials, wider, annotation, source, error)
+        if wider == plan or (following := trials.measured(wider)).worst > errors.worst:
+            break
+        plan, errors = wider, following
+    return plan, errors
+
+
+def _outliers(errors: dict[Source, float]) -> list[tuple[Source, float]]:
+    ranked = sorted(errors.items(), key=lambda pair: -pair[1])
+    sizes = [error for _, error in ranked]
+    cuts = (n + 1 for n, error in enumerate(sizes) if error > max(_HARMLESS, hypot(*sizes[n + 1 :])))
+    return ranked[: max((n for n in cuts if n < len(sizes) or n == 1), default=0)]
+
+
+def _remedied(
+    trials: _Trials, plan: Plan, annotation: Annotation, source: Source, error: float
+) -> Plan:
+    """With int16 if that is enough, and else with float if that is allowed."""
+    if isinstance(source, Node):
+        reason = f"rounding its weights would cost {error:.1%}"
+        return plan if plan.integer_only else plan.keeping([source], reason)
+    if _can_widen(plan, source):
+        wider = plan.widening(source.nodes)
+        widened = annotate(trials.subject, wider)
+        group = widened.groups.get(next(iter(source.nodes)))
+        if plan.integer_only or not group or (error := trials.of(widened, group)) <= _HARMLESS:
+            return wider
+    if plan.integer_only or source.ports:
+        return plan
+    reason = f"even as int16, its input would cost {error:.1%}"
+    return plan.keeping(_readers_of(annotation, source) or source.nodes, reason)
+
+
+# ---- With `max_error` ----
+
+
+@dataclass(frozen=True)
+class _Move:
+    gain: float
+    """In squared error."""
+    cost: float
+    apply: Callable[[Plan], Plan]
+
+
+def within(subject: Subject, start: Plan, limit: float) -> tuple[Plan, OutputErrors]:
+    """Takes the moves that gain the most for their cost, then undoes those that were needless."""
+    trials = _Trials(subject, start, attrgetter("overall"))
+    plan, errors, taken = start, trials.measured(start), list[_Move]()
+    while not errors.overall <= limit:
+        annotation, count = annotate(subject, plan), len(taken)
+        alone = trials.alone(annotation)
+        # Aims as far below the present prediction as the limit lies below the measurement.
+        aim = hypot(*alone.values()) * max(limit / errors.overall, 0.5)
+        while len(taken) == count or hypot(*alone.values()) > aim:
+            moves = _moves(subject, plan, annotation, alone)
+            if not (best := max(moves, key=lambda move: move.gain / move.cost, default=None)):
+                break
+            plan, taken = best.apply(plan), [*taken, best]
+            alone = trials.alone(annotation := annotate(subject, plan))
+        if len(taken) == count:
+            raise _out_of_reach(plan, limit, errors)
+        errors = trials.measured(plan)
+    for move in sorted(taken[:-1], key=lambda move: -move.cost)[:_MOST_UNDONE]:
+        cheaper = start
+        for each in (fewer := [each for each in taken if each is not move]):
+            cheaper = each.apply(cheaper)
+        if (found := trials.measured(cheaper)).overall <= limit:
+            plan, errors, taken = cheaper, found, fewer
+    return plan, errors
+
+
+def _moves(
+    subject: Subject, plan: Plan, annotation: Annotation, errors: dict[Source, float]
+) -> Iterator[_Move]:
+    groups = {g: _readers_of(annotation, g) for g in errors if isinstance(g, Group)}
+
+    def cost(nodes: set[Node], bits: int) -> float:
+        now = (operator_cost(subject, n, bits_of(subject, annotation, n)) for n in nodes)
+        return max(sum(operator_cost(subject, n, bits) for n in nodes) - sum(now), _LEAST_COST)
+
+    def to_float(nodes: set[Node]) -> _Move:
+        read = {annotation.groups.get(each) for n in nodes for each in subject.operands[n]}
+        gone = [g for g in read if g and groups[g] <= nodes and not g.ports]
+        gain = sum(errors.get(each, 0) ** 2 for each in (*gone, *nodes))
+        floor = cost(nodes, 16)  # so that float is never the cheap way out
+        price = max(cost(nodes, FLOAT), 2 * floor)
+        return _Move(gain, price, lambda plan: plan.keeping(nodes, "max_error needs it"))
+
+    def to_int16(group: Group) -> _Move:
+        price = cost(groups[group], 16)
+        return _Move(errors[group] ** 2, price, lambda plan: plan.widening(group.nodes))
+
+    yield from (to_int16(group) for group in groups if _can_widen(plan, group))
+    if not plan.integer_only:
+        yield from (to_float({anchor}) for anchor in annotation.anchors)
+        yield from (to_float(readers) for readers in groups.values() if readers)
+
+
+def _out_of_reach(plan: Plan, limit: float, errors: OutputErrors) -> RushlightError:
+    option = "integer_only" if plan.integer_only else "int8_io"
+    return RushlightError(
+        f"max_error={limit:g} is out of reach with {option}=True: the least overall error is "
+        f"{errors.overall:.3g}. Allow that much, or leave {option} out."
+    )

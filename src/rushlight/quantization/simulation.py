@@ -1,0 +1,162 @@
+"""Measures what rounding some tensors and weights does to a model's outputs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from math import inf, sqrt
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from rushlight.ir.integer.roles import Role
+from rushlight.ir.quantization import Quantization
+from rushlight.quantization.annotation import Annotation, Group
+from rushlight.quantization.costs import depth_of
+from rushlight.quantization.running import EndlessLoop, run
+from rushlight.quantization.subject import Subject
+
+Source = Group | Node
+"""Of error: tensors that are rounded, or an operator whose weights are."""
+
+_BUDGET = 1.5e11
+"""How much work a series of trials may take, in multiply-adds: some seconds."""
+_STEP_WORK, _ELEMENT_WORK = 4e5, 40
+_FEWEST_CALLS, _WINDOW = 2, 12
+
+
+class RelativeError:
+    """The L2 norm of a difference over that of the truth, or the share of integers that differ."""
+
+    def __init__(self) -> None:
+        self.gap = self.size = 0.0
+
+    def add(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
+        if actual.shape != expected.shape:
+            self.gap, self.size = self.gap + 1, self.size + 1
+        elif expected.is_floating_point() or expected.is_complex():
+            known = expected.isfinite()
+            gaps = (actual - expected)[known].abs().double().nan_to_num(inf)
+            self.gap += float(gaps.square().sum())
+            self.size += float(expected[known].abs().double().square().sum())
+        else:
+            self.gap += float((actual != expected).sum())
+            self.size += expected.numel()
+
+    @property
+    def relative(self) -> float:
+        return sqrt(self.gap / self.size) if self.size else inf if self.gap else 0.0
+
+
+@dataclass(frozen=True)
+class OutputErrors:
+    overall: float
+    """Of all the float outputs together, or of the others if there are none."""
+    each: tuple[float, ...]
+
+    @property
+    def worst(self) -> float:
+        return max(self.each, default=0.0)
+
+
+def compare(calls: Iterable[tuple[Sequence[Any], Sequence[Any]]]) -> OutputErrors:
+    """From the actual and the expected outputs of each call."""
+    each, floats = defaultdict[int, RelativeError](RelativeError), set[int]()
+    for pair in calls:
+        tensors = ([x for x in side if isinstance(x, torch.Tensor)] for side in pair)
+        for number, (actual, expected) in enumerate(zip(*tensors, strict=True)):
+            each[number].add(actual, expected)
+            floats |= {number} if expected.is_floating_point() or expected.is_complex() else set()
+    total = RelativeError()
+    for number in floats or each:
+        total.gap, total.size = total.gap + each[number].gap, total.size + each[number].size
+    powers = {number: 1 if number in floats else 2 for number in each}
+    errors = tuple(error.relative ** powers[number] for number, error in each.items())
+    return OutputErrors(total.relative ** (1 if floats else 2), errors)
+
+
+def sources_of(subject: Subject, annotation: Annotation) -> list[Source]:
+    weighted = (node for node in annotation.anchors if subject.roles[node] is not Role.ATTENTION)
+    return [*dict.fromkeys(annotation.groups[node] for node in annotation.readers), *weighted]
+
+
+class Simulator:
+    """Runs the float graph with rounding added, over all the calls or over a sample of them."""
+
+    def __init__(self, subject: Subject, trials: int = 0) -> None:
+        """With `trials`, it takes as many calls as can be run so often in some seconds."""
+        self.subject = subject
+        self._weights: dict[tuple[Node, bool], dict[Node, torch.Tensor]] = {}
+        self._windows: list[tuple[range, dict[Node, Any]]] = [(range(len(subject.inputs)), {})]
+        affordable = max(int(_BUDGET / _work(subject) / trials), _FEWEST_CALLS) if trials else inf
+        if affordable < len(subject.inputs):
+            self._windows = self._sample(int(affordable))
+
+    def _sample(self, count: int) -> list[tuple[range, dict[Node, Any]]]:
+        """Runs of successive calls, spread evenly, each with the float state before it."""
+        subject, calls = self.subject, len(self.subject.inputs)
+        length = min(_WINDOW, count) if subject.flow.states else 1
+        starts = np.linspace(calls - length, 0, count // length).astype(int).tolist()
+        states, state = {start: dict[Node, Any]() for start in starts}, dict[Node, Any]()
+        earlier = subject.inputs[: max(starts) if subject.flow.states else 0]
+        for number, _ in enumerate(run(subject.program, earlier, state=state), 1):
+            states.get(number, {}).update(state)
+        return [(range(start, start + length), state) for start, state in states.items()]
+
+    def errors(
+        self, annotation: Annotation, only: Collection[Source] | None = None
+    ) -> OutputErrors:
+        """With every rounding of the annotation, or with `only` some."""
+        subject, flow = self.subject, self.subject.flow
+        sources = sources_of(subject, annotation) if only is None else only
+        groups = {n: each for each in sources if isinstance(each, Group) for n in each.nodes}
+        weights = {n: self._weights_of(annotation, n) for n in sources if isinstance(n, Node)}
+        ports = {n: groups[n].ports for n in flow.inputs if n in groups and groups[n].ports}
+
+        def step(node: Node, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            value = _rounded(function(*args, **kwargs), ports.get(node))
+            is_codes = node in groups and (node in annotation.computed or node in ports)
+            return _rounded(value, groups[node].quantization) if is_codes else value
+
+        def read(reader: Node, operand: Node, value: Any) -> Any:
+            is_early = operand not in groups or operand in annotation.computed
+            if not is_early and reader in annotation.readers[operand]:
+                return _rounded(value, groups[operand].quantization)
+            return weights[reader].get(operand, value) if reader in weights else value
+
+        def pairs() -> Iterable[tuple[Sequence[Any], Sequence[Any]]]:
+            scales = [groups[node].ports if node in groups else None for node in flow.outputs]
+            for window, state in self._windows:
+                calls = (subject.inputs[number] for number in window)
+                made = run(subject.program, calls, step, read, dict(state))
+                for number, outputs in zip(window, made, strict=True):
+                    tensors = (x for x in outputs if isinstance(x, torch.Tensor))
+                    yield [*map(_rounded, tensors, scales)], subject.calibration.outputs[number]
+
+        try:
+            return compare(pairs())
+        except EndlessLoop:
+            return OutputErrors(inf, (inf,))
+
+    def _weights_of(self, annotation: Annotation, anchor: Node) -> dict[Node, torch.Tensor]:
+        key = anchor, anchor in annotation.computed
+        if key not in self._weights:
+            found = annotation.weights(self.subject, anchor).items()
+            self._weights[key] = {weight: rounded.reals for weight, rounded in found}
+        return self._weights[key]
+
+
+def _rounded(value: Any, codes: Quantization | None) -> Any:
+    if codes is None or not isinstance(value, torch.Tensor):
+        return value
+    settings = codes.scale, codes.zero_point, codes.low, codes.high
+    return torch.fake_quantize_per_tensor_affine(value, *settings)
+
+
+def _work(subject: Subject) -> float:
+    """Of one call, in multiply-adds."""
+    elements = subject.calibration.elements
+    products = (node for node in elements if subject.roles[node] is Role.PRODUCT)
+    sums = sum(elements[node] * depth_of(subject, node)[0] for node in products)
+    return sums + _ELEMENT_WORK * sum(elements.values()) + _STEP_WORK * subject.calibration.steps
