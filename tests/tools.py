@@ -18,14 +18,8 @@ def require(*, program=None, module=None, install):
     pytest.skip(f"{program or module} is missing. Install it with: {install}")
 
 
-EMULATED = [
-    "neon",
-    "cortex-m4",
-    "cortex-m4 gcc",
-    "cortex-m7",
-    "cortex-m55",
-    "cortex-m55 gcc",
-]
+WITH_FPU = ["cortex-m4", "cortex-m4 gcc", "cortex-m7", "cortex-m33", "cortex-m55", "cortex-m55 gcc"]
+EMULATED = ["neon", *WITH_FPU, "cortex-m0plus", "rv32imc"]
 """Targets for `use_target`, some with the compiler that is not the default."""
 
 
@@ -34,10 +28,8 @@ def use_target(choice, monkeypatch):
     if choice.startswith("avx512"):
         return use_avx512(choice == "avx512", monkeypatch)
     target, _, compiler = choice.partition(" ")
-    if target.startswith("neon"):
-        require(program="qemu-aarch64", install="sudo apt-get install qemu-user")
-    if target.startswith("cortex"):
-        require(program="qemu-system-arm", install="sudo apt-get install qemu-system-arm")
+    if cross := target in TARGETS and TARGETS[target].cross:
+        require(program=cross.emulator, install=f"sudo apt-get install {cross.package}")
     if compiler:
         require_arm_gcc()
         monkeypatch.setenv("RUSHLIGHT_CROSS_COMPILER", compiler)

@@ -9,6 +9,8 @@ from tests.tools import EMULATED, use_target
 
 EACH = 6
 """Layers of one kind in one program."""
+DISTINCT = [name for name in EMULATED if name not in ("cortex-m7", "cortex-m33")]
+"""Those two have the routines of the M4."""
 
 
 def side_by_side(layers):
@@ -25,7 +27,7 @@ def side_by_side(layers):
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize(
     "seed, target",
-    list(enumerate(["host", "c", *EMULATED, "avx512", "neon-dotprod", "avx512 without VNNI"])),
+    list(enumerate(["host", "c", *DISTINCT, "avx512", "neon-dotprod", "avx512 without VNNI"])),
 )
 def test_random_layers_are_exact(layer, seed, target, monkeypatch):
     rng = np.random.default_rng([seed, LAYERS.index(layer)])

@@ -58,14 +58,21 @@ def layer(rng, target, microkernel):
     return x, build
 
 
-CASES = [(t, microkernel) for t in TARGETS.values() for microkernel in t.microkernels]
+def cases():
+    """Each microkernel with each header that implements it, on the first target that has both."""
+    found = {}
+    for target in TARGETS.values():
+        for each in target.microkernels:
+            header = target.int8_header if each.inputs.startswith("int") else target.header
+            found.setdefault((header, each), (target, each))
+    return found.values()
 
 
 @pytest.mark.parametrize(
     ("seed", "target", "microkernel"),
     [
         pytest.param(seed, target, microkernel, id=f"{target.name}-{name_of(microkernel)}")
-        for seed, (target, microkernel) in enumerate(CASES)
+        for seed, (target, microkernel) in enumerate(cases())
         if target.cross or runs_here(target.baseline or target)
     ],
 )

@@ -20,7 +20,7 @@ from tests.corpus.cases import CASES
 from tests.graph.harness import module_of
 from tests.harness import build, close, follows
 from tests.models import notebook
-from tests.tools import EMULATED, require_arm_gcc, use_target
+from tests.tools import EMULATED, WITH_FPU, require_arm_gcc, use_target
 
 
 def runs_like(module, calls, target):
@@ -101,7 +101,7 @@ def test_a_quiet_frame_costs_almost_nothing(m4):
     assert quiet < 0.02 * loud
 
 
-@pytest.mark.parametrize("core", EMULATED[1:])
+@pytest.mark.parametrize("core", WITH_FPU)
 def test_int8_builds_without_a_warning_or_libm_and_the_stack_is_as_reported(
     core, tmp_path, monkeypatch
 ):

@@ -168,6 +168,30 @@ CORTEX_M4 = replace(
     cross=boards.M4,
 )
 CORTEX_M7 = replace(CORTEX_M4, name="cortex-m7", cross=boards.M7)
+CORTEX_M33 = replace(CORTEX_M4, name="cortex-m33", cross=boards.M33)
+# Without an FPU each float operation is a call, so large tiles would only add code.
+_SOFT_FLOAT = replace(PORTABLE, accumulators=4, chains=1, machines=_BARE)
+CORTEX_M0PLUS = replace(
+    _SOFT_FLOAT,
+    name="cortex-m0plus",
+    int8_header="rushlight_thumb1_int8.h",
+    int8_microkernels=(
+        int8_dots(pixels=1, panel=4, depth_step=4, split=(), order=(1, 0)),
+        int8_depthwise(4),
+    ),
+    cross=boards.M0PLUS,
+)
+RV32IMC = replace(
+    _SOFT_FLOAT,
+    name="rv32imc",
+    int8_header="rushlight_rv32_int8.h",
+    int8_microkernels=(
+        int8_dots(pixels=4, panel=4, depth_step=4, split=(), order=(0, 1), widens=True),
+        int8_dots(pixels=1, panel=4, depth_step=8, split=(), order=(0, 1)),
+        int8_depthwise(8),
+    ),
+    cross=boards.RV32IMC,
+)
 CORTEX_M55 = Target(
     "cortex-m55",
     "rushlight_helium.h",
@@ -181,8 +205,6 @@ CORTEX_M55 = Target(
     cross=boards.M55,
 )
 
-TARGETS = {
-    t.name: t
-    for t in (AVX512, AVX2, NEON_DOTPROD, NEON, PORTABLE, CORTEX_M4, CORTEX_M7, CORTEX_M55)
-}
+_MICROCONTROLLERS = (CORTEX_M0PLUS, CORTEX_M4, CORTEX_M7, CORTEX_M33, CORTEX_M55, RV32IMC)
+TARGETS = {t.name: t for t in (AVX512, AVX2, NEON_DOTPROD, NEON, PORTABLE, *_MICROCONTROLLERS)}
 """By name, with the fastest first among those that one machine can run."""

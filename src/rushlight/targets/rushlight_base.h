@@ -164,14 +164,27 @@ RL_INLINE double d_rounded(double x) {
 /* The same, for an x that is known to be small or NaN. */
 RL_INLINE int32_t f_to_small(float x) { return x == x ? (int32_t)f_apart(x) : 0; }
 
+/* All 64 bits of a product. Thumb-1 multiplies only to 32, so there it is made from halves. */
+RL_INLINE int64_t wide_product(int32_t a, int32_t b) {
+#if defined(__thumb__) && !defined(__thumb2__)
+    const int32_t a_low = a & 0xffff, a_high = a >> 16, b_low = b & 0xffff, b_high = b >> 16;
+    const int32_t first = a_high * b_low + (int32_t)((uint32_t)a_low * (uint32_t)b_low >> 16);
+    const int32_t second = a_low * b_high + (first & 0xffff);
+    const int32_t high = a_high * b_high + (first >> 16) + (second >> 16);
+    return (int64_t)((uint64_t)(uint32_t)high << 32 | (uint32_t)a * (uint32_t)b);
+#else
+    return (int64_t)a * b;
+#endif
+}
+
 /* x * multiplier / 2^shift, rounded half up. */
 RL_INLINE int32_t rescale(int32_t x, int32_t multiplier, int32_t shift) {
-    return (int32_t)((((int64_t)x * multiplier >> (shift - 1)) + 1) >> 1);
+    return (int32_t)(((wide_product(x, multiplier) >> (shift - 1)) + 1) >> 1);
 }
 
 /* The same for a shift of 32 - n, where n is negative. */
 RL_INLINE int32_t rescale_high(int32_t x, int32_t multiplier, int32_t n) {
-    return (((int32_t)((int64_t)x * multiplier >> 32) >> ~n) + 1) >> 1;
+    return (((int32_t)(wide_product(x, multiplier) >> 32) >> ~n) + 1) >> 1;
 }
 
 /* Integer operations that are defined for every operand. They wrap around, as PyTorch's do. */

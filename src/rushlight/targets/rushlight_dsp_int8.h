@@ -11,15 +11,7 @@
 #error "This code needs a core with the DSP extension, as in: -mcpu=cortex-m4"
 #endif
 
-/* A naked function has no frame, so canaries, tracing and coverage must add no code to it. */
-#if __has_attribute(no_stack_protector)
-#define RL_NO_CANARY no_stack_protector
-#else
-#define RL_NO_CANARY optimize("no-stack-protector")
-#endif
-#define RL_ASSEMBLY                                                                  \
-    static __attribute__((naked, noinline, unused, RL_NO_CANARY, no_instrument_function, \
-                          no_profile_instrument_function))
+#include "rushlight_assembly.h"
 
 RL_INLINE int32_t q_word(const i8 *p) {
     int32_t word;

@@ -6,8 +6,8 @@
 #ifndef RUSHLIGHT_VECTOR_H
 #define RUSHLIGHT_VECTOR_H
 
-#if !defined(__ARM_FEATURE_MVE) || !(__ARM_FEATURE_MVE & 2)
-#error "This code needs Helium with floats, as in: -mcpu=cortex-m55 -mfloat-abi=hard"
+#if !defined(__ARM_FEATURE_MVE)
+#error "This code needs Helium, as in: -mcpu=cortex-m55 -mfloat-abi=hard"
 #endif
 
 #include "rushlight_base.h" /* first, since its pragmas must cover the intrinsics */
@@ -19,6 +19,9 @@
 #define RL_MATH static inline
 #define RL_TARGET
 
+#if !(__ARM_FEATURE_MVE & 2)
+#include "rushlight_helium_without_floats.h"
+#else
 typedef float32x4_t vf;
 typedef mve_pred16_t vm;
 
@@ -72,10 +75,6 @@ RL_VECTOR vm v_equal(vf a, vf b) { return vcmpeqq_f32(v_unknown(b), a); }
 RL_VECTOR vm v_less(vf a, vf b) { return vcmpgtq_f32(v_unknown(b), a); }
 RL_VECTOR vm v_less_equal(vf a, vf b) { return vcmpgeq_f32(v_unknown(b), a); }
 RL_VECTOR vf v_select(vm mask, vf a, vf b) { return vpselq_f32(a, b, mask); }
-RL_VECTOR vm m_not(vm a) { return (vm)~a; }
-RL_VECTOR vm m_and(vm a, vm b) { return a & b; }
-RL_VECTOR vm m_or(vm a, vm b) { return a | b; }
-RL_VECTOR vm m_xor(vm a, vm b) { return a ^ b; }
 
 RL_VECTOR vf v_at_least(vf x, vf bound) { return v_select(v_less(x, bound), bound, x); }
 RL_VECTOR vf v_at_most(vf x, vf bound) { return v_select(v_less(bound, x), bound, x); }
@@ -91,5 +90,11 @@ RL_VECTOR vf v_sums(const vf *x) {
 RL_VECTOR vf v_into_exponent(vf x) { return (vf)vshlq_n_u32((uint32x4_t)x, 23); }
 RL_VECTOR vf v_exponent_field(vf x) { return vcvtq_f32_u32(vshrq_n_u32((uint32x4_t)x, 23)); }
 RL_VECTOR vf v_significand(vf x) { return (vf)(((uint32x4_t)x & 0x7fffff) | 0x3f800000); }
+#endif
+
+RL_VECTOR vm m_not(vm a) { return (vm)~a; }
+RL_VECTOR vm m_and(vm a, vm b) { return a & b; }
+RL_VECTOR vm m_or(vm a, vm b) { return a | b; }
+RL_VECTOR vm m_xor(vm a, vm b) { return a ^ b; }
 
 #endif

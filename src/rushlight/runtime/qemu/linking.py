@@ -1,6 +1,7 @@
 """Links a model and the emulator's harness into one image, with a cross compiler."""
 
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from enum import IntEnum
@@ -66,8 +67,11 @@ def link(bundle: Bundle, cross: Cross, extra_flags: Sequence[str] = ()) -> Path:
     needed["rushlight_platform.h"] = own("board_platform.h" if board else "linux_platform.h")
     flags = [*C_FLAGS, *_SECTIONS, *(f"-DEXIT_{code.name}={code}" for code in Exit), *extra_flags]
     if board:
-        script = own("board.ld").replace(b"@memory@", b"%#x" % board.memory)
-        needed["rushlight_board.ld"] = script.replace(b"@memory_bytes@", b"%d" % board.memory_bytes)
+        script = re.sub(
+            rb"@(\w+)@", lambda m: b"%#x" % getattr(board, m[1].decode()), own("board.ld")
+        )
+        needed["rushlight_board.ld"] = script
+        needed["rushlight_core.h"] = own(f"{board.architecture}_core.h")
         flags += [f"-DCOUNTERS={board.counters:#x}", f"-DMEGAHERTZ={board.megahertz}"]
         flags += ["-Wl,-T,rushlight_board.ld"]
     name, compiler = compiler_for(manifest, cross)

@@ -171,7 +171,8 @@ class QemuRunner(Runner):
         ):
             raise self._too_large()
         image = link(self.bundle, cross, flags)
-        options = ["-M", cross.board.name, *_BOARD_OPTIONS.split()] if cross.board else []
+        board = cross.board
+        options = ["-M", board.name, *board.options, *_BOARD_OPTIONS.split()] if board else []
         return [os.path.abspath(emulator), *options, str(image)]
 
     def _emulate(self, command: list[str], folder: Path, bytes_per_call: int) -> None:

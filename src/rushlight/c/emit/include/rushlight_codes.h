@@ -3,7 +3,25 @@
 #define RUSHLIGHT_CODES_H
 
 /* These two take sizes that are known, and avoid the C library, which may go byte by byte. */
-#if defined(RL_GNU_C)
+#if defined(RL_GNU_C) && defined(RL_ONLY_ALIGNED_WORDS)
+RL_ROUTINE RL_APART void q_copy(i8 *to, const i8 *from, idx size) {
+    const i8 *const end = to + size;
+    if (((uintptr_t)to | (uintptr_t)from | (uintptr_t)size) % 4) {
+        RL_ROLLED for (; to != end; to++, from++) *(volatile i8 *)to = *from; /* never a call */
+    } else {
+        RL_ROLLED for (; to != end; to += 4, from += 4) *(volatile i32 *)to = *(const i32 *)from;
+    }
+}
+
+RL_ROUTINE RL_APART void q_fill(void *start, i8 code, idx size) {
+    i8 *to = start, *const end = to + size;
+    if (((uintptr_t)to | (uintptr_t)size) % 4) {
+        RL_ROLLED for (; to != end; to++) *(volatile i8 *)to = code;
+    } else {
+        RL_ROLLED for (; to != end; to += 4) *(volatile i32 *)to = (i32)((u8)code * 0x01010101u);
+    }
+}
+#elif defined(RL_GNU_C)
 typedef uint32_t RL_ALIAS __attribute__((vector_size(16), aligned(1))) q_piece;
 
 RL_INLINE void q_copy(i8 *restrict to, const i8 *restrict from, idx size) {
