@@ -6,6 +6,7 @@
 
 The walk goes backwards, and records a `_Demand` for each way in which a value is read. A view is
 fused into any number of readers. Arithmetic is fused if it has one, which reads each element once.
+Integers that were widened to int32 are widened again by each reader, so only the codes are stored.
 """
 
 from collections import defaultdict
@@ -18,13 +19,17 @@ from rushlight.ir import kinds
 from rushlight.ir.grouped_weights import is_grouped
 from rushlight.ir.program import Operation, Region, Value
 from rushlight.ir.traits import Trait, has_trait
-from rushlight.ir.types import INDEX, INT8
+from rushlight.ir.types import INDEX, INT8, INT32
 
 # These keep a kernel's expression small.
 _DEEPEST = 40
 _MOST_JOINS = 2
 _MOST_PARTS = 4
 _MOST_GEMMS = 6
+_CENTRING_STEPS = 2
+"""A cast and the subtraction of a zero point, which cost about as much as a wider load."""
+_FEWEST_WIDE = 1024
+"""An int32 tensor of so many elements takes enough memory to be worth computing twice."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,12 @@ def _keeps_order(kind: kinds.Kind) -> bool:
     return isinstance(kind, kinds.Reshape | kinds.Truncate) or has_trait(kind, Trait.POINTWISE)
 
 
+def _whole_operands(value: Value) -> set[Value]:
+    """The operands of a pointwise operation that are neither constant nor broadcast."""
+    spread = kinds.Broadcast(value.shape)
+    return {v for v in value.operands if not v.is_constant and v.kind != spread}
+
+
 def _is_view(value: Value) -> bool:
     if isinstance(value.kind, kinds.Elementwise):  # index arithmetic, as a ring's
         offsets = value.kind.function in ("add", "wrap") and value.operands[1].data is not None
@@ -87,7 +98,11 @@ class _Fusion:
         """The most GEMMs on any path from the parameters."""
         self.source_gemms: dict[Value, set[Hashable]] = defaultdict(set)
         """The nests of the GEMMs from whose sums a value follows by pointwise operations."""
+        self.widened: dict[Value, int] = {}
+        """The int32 values that follow pointwise from narrow integers, and in how many steps."""
         for operation in body.walk():
+            if has_trait(operation.kind, Trait.POINTWISE) and operation.result.dtype == INT32:
+                self.note_widening(operation.result)
             if has_trait(operation.kind, Trait.CONTRACTION):
                 self.source_gemms[operation.result] = {_nest_of(operation.result)}
             elif _keeps_order(operation.kind):
@@ -97,6 +112,12 @@ class _Fusion:
             level += has_trait(operation.kind, Trait.CONTRACTION)
             self.levels.update(dict.fromkeys(operation.results, level))
         self.region(body)
+
+    def note_widening(self, value: Value) -> None:
+        whole = _whole_operands(value)
+        wide = [v for v in whole if v.dtype.kind not in "iu" or v.dtype.itemsize >= INT32.itemsize]
+        if whole and all(v in self.widened for v in wide):
+            self.widened[value] = 1 + sum(self.widened[v] for v in wide)
 
     def region(self, region: Region) -> None:
         self.store(*region.results)
@@ -152,7 +173,12 @@ class _Fusion:
             return not nested and len(value.operands) <= _MOST_PARTS
         if _is_view(value):
             return True
-        if len(demands) != 1 or demands[0].repeats:
+        repeats = any(demand.repeats for demand in demands)
+        if steps := self.widened.get(value):
+            is_wide = len(demands) > 1 and value.size >= _FEWEST_WIDE
+            if demands and (steps <= _CENTRING_STEPS or (is_wide and not repeats)):
+                return True
+        if len(demands) != 1 or repeats:
             return False
         (demand,) = demands
         if has_trait(value.kind, Trait.CONTRACTION):
@@ -163,9 +189,7 @@ class _Fusion:
             return False
         if has_trait(value.kind, Trait.POINTWISE):
             # Delaying it past a GEMM would keep several operands alive in place of one.
-            spread = kinds.Broadcast(value.shape)
-            whole = {v for v in value.operands if not v.is_constant and v.kind != spread}
-            return len(whole) < 2 or self.levels[value] == demand.level
+            return len(_whole_operands(value)) < 2 or self.levels[value] == demand.level
         return has_trait(value.kind, Trait.REDUCTION) or isinstance(value.kind, kinds.Truncate)
 
     def try_add_gemm(self, kernel: Hashable, nest: Hashable) -> bool:
