@@ -4,6 +4,7 @@ Recurrent layers are always rewritten. The rest are only where no float may stay
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -153,7 +154,7 @@ def _inner_steps(node: Node, made: Nodes, results: Nodes, is_precise: bool) -> s
     """Those that compute, apart from the last of an operator whose own result may be int8."""
 
     def role(each: Node) -> Role:
-        return role_of_operator(name_of(each))
+        return Role.MOVE if each.target is operator.getitem else role_of_operator(name_of(each))
 
     def moved_from(each: Node) -> Iterable[Node]:
         return each.all_input_nodes if role(each) is Role.MOVE else ()
