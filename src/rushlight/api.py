@@ -21,6 +21,7 @@ from rushlight.dump import Dump
 from rushlight.errors import RushlightError, refusing_what_cannot_fit
 from rushlight.frontend.lower import lower
 from rushlight.ir.passes.encode_weights import WeightType
+from rushlight.ir.passes.lower_quantized import ARITHMETIC_VERSION
 from rushlight.ir.passes.narrow_carries import is_quantized
 from rushlight.ir.passes.pipeline import optimise
 from rushlight.ir.printer import format_program
@@ -124,9 +125,10 @@ def compile(
         else:
             program = run_passes(program, early_passes(instruction_set), dumped)
         quantized, program = is_quantized(program), optimise(program, dumped)
+        arithmetic = ARITHMETIC_VERSION if quantized and not kernels else 0
         if activation_dtype == "int8":
             _check_narrow_weights(program, weight_dtype)
-            quantized = True
+            quantized, arithmetic = True, 0
 
         def generate(saves_memory: bool) -> Bundle:
             stage("planning memory and generating code")
@@ -147,7 +149,8 @@ def compile(
                 to_c = partial(compile_to_c, options=options, dump=dumped)
                 bundle = compile_with_delegate(program, npu, to_c) if delegate else to_c(program)
             stage("building")
-            bundle = replace(bundle, manifest=replace(bundle.manifest, quantized=quantized))
+            manifest = replace(bundle.manifest, quantized=quantized, integer_arithmetic=arithmetic)
+            bundle = replace(bundle, manifest=manifest)
             return with_footprint(bundle, max_ram, max_flash)
 
         try:

@@ -59,8 +59,21 @@ def test_xnnpacks_quantizer_gives_integer_products(name, options):
     )
 
 
-def real(codes, scale, zero_point):
-    return OPERATORS.dequantize_per_tensor(codes, scale, zero_point, -128, 127, torch.int8)
+WIDTHS = {
+    "int8": (-128, 127, torch.int8),
+    "int16": (-32767, 32767, torch.int16),
+    "uint16": (0, 65535, torch.int32),
+}
+
+
+def settings(scale, zero_point, width="int8"):
+    """Those of int8, stretched over the codes of another width. Only int16 is symmetric."""
+    zero = {"int8": zero_point, "int16": 0, "uint16": 257 * (zero_point + 128)}[width]
+    return scale / (1 if width == "int8" else 256), zero, *WIDTHS[width]
+
+
+def real(codes, *given):
+    return OPERATORS.dequantize_per_tensor(codes, *settings(*given))
 
 
 def weights(self, *shape):
@@ -91,29 +104,37 @@ KERNELS = {
 }
 
 
-def between_codes(kernel):
-    """A program of one operator from int8 to int8, and some calls."""
+def between_codes(kernel, width):
+    """A program of one operator from codes to codes, and some calls."""
     scale, zero_point = (1 / 256, -128) if kernel == "softmax" else (0.031, -9)
 
     def forward(self, x, y):
-        made = KERNELS[kernel](self, real(x, 0.023, 5), real(y, 0.0171, -40))
-        limits = scale, zero_point, -128, 127, torch.int8
+        made = KERNELS[kernel](self, real(x, 0.023, 5, width), real(y, 0.0171, -40, width))
+        limits = settings(scale, zero_point, width)
         return made if made.dtype is torch.bool else OPERATORS.quantize_per_tensor(made, *limits)
 
-    def codes(*shape):
-        return torch.randint(-127, 128, shape, dtype=torch.int8)
+    def codes(*shape, width=width):
+        low, high, dtype = WIDTHS[width]
+        return torch.randint(low + 1, high + 1, shape, dtype=dtype)
 
     torch.manual_seed(0)
-    module = module_of(forward, codes=codes(200), scales=torch.rand(6) / 300, bias=torch.randn(6))
+    parts = {"scales": torch.rand(6) / 300, "bias": torch.randn(6)}
+    module = module_of(forward, codes=codes(200, width="int8"), **parts)
     calls = [(codes(1, 6, 5, 7), codes(1, 6, 5, 7)) for _ in range(4)]
     return module, calls, torch.export.export(module, calls[0])
 
 
+CURVED = ("softmax", "gelu", "hardswish")
+"""For 16 bits these come from tables, which are good to a 4096th of the range."""
+
+
+@pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_a_kernel_is_all_integers_and_within_a_step_in_c_and_in_tosa(kernel):
-    module, calls, program = between_codes(kernel)
+def test_a_kernel_is_all_integers_and_within_a_step_in_c_and_in_tosa(kernel, width):
+    module, calls, program = between_codes(kernel, width)
+    steps = 16 if width != "int8" and kernel in CURVED else kernel != "comparison"
     assert all(t.dtype.kind != "f" for each in operations(program) for t in each.types)
     in_c, in_tosa = (rushlight.compile(program, target=t).run(calls) for t in ("host", "tosa"))
     for call, mine, theirs in zip(calls, in_c, in_tosa, strict=True):
-        assert (mine.int() - module(*call).int()).abs().max() <= (kernel != "comparison")
+        assert (mine.int() - module(*call).int()).abs().max() <= steps
         assert torch.equal(mine, theirs)

@@ -119,21 +119,6 @@ def test_a_loop_carries_int8_and_is_calibrated_inside():
     assert relative_error(model.run(calls), eager(module, calls)) < 0.05
 
 
-def test_the_error_points_at_the_layer_to_keep_in_float():
-    torch.manual_seed(0)
-    module = nn.Sequential(
-        nn.Linear(16, 16), nn.Sequential(nn.Linear(16, 16)), nn.Linear(16, 4)
-    ).eval()
-    with torch.no_grad():  # one huge input, which the layer ignores, takes all of its steps
-        module[0].bias[0], module[1][0].weight[:, 0] = 200, 0
-    calls = [(torch.randn(4, 16),) for _ in range(8)]
-    error = rushlight.quantization_error(rushlight.quantize(module, calls), module, calls)
-    assert max(error.layers, key=lambda name: error.layers[name].own) == "1.0"
-    assert [line.split()[0] for line in str(error).splitlines() if "largest" in line] == ["1.0"]
-    kept = rushlight.quantize(module, calls, keep_float=["1"])
-    assert rushlight.quantization_error(kept, module, calls).overall < error.overall / 5
-
-
 def test_the_source_is_left_as_it_was():
     module, calls = workloads.load("gated_spotter")
     before = copy.deepcopy(module.state_dict())

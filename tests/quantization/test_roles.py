@@ -17,6 +17,7 @@ ARGUMENTS = {
     **dict.fromkeys(["adaptive_avg_pool2d", "_adaptive_avg_pool2d", "avg_pool2d"], ([2, 2],)),
     **dict.fromkeys(["pow", "div", "softmax"], (2,)),
     "_softmax": (2, False),
+    "prelu": (torch.tensor([0.1, -0.4, 0.25, 2.0]),),
 }
 OF_OTHER_RANKS = ("1d", "3d")
 ROLES = "CLAMP ADD SCALE MULTIPLY TOTAL TABLE SOFTMAX DECISION"
@@ -35,6 +36,19 @@ def test_the_operators_of_a_role_leave_no_float(role):
     program = rushlight.quantize(module.eval(), [(torch.randn(2, 4, 4),)], int8_io=True)
     types = [type_ for each in optimise(lowered(program)).walk() for type_ in each.types]
     assert {type_.dtype.kind for type_ in types} <= {"i", "b"}
+
+
+def test_steep_functions_are_tables_where_no_float_may_stay():
+    names = MEMBERS[Role.STEEP].operators.split()
+    module, x = Function(lambda x: [call(n, x) for n in names]), torch.linspace(0.05, 3, 500)
+    program = rushlight.quantize(module, [(x,)], integer_only=True)
+    model = rushlight.compile(program)
+    signature = model.default_method.signature
+    codes = signature.inputs[0].quantization.quantize(x.numpy())
+    exact = module(torch.from_numpy(signature.inputs[0].quantization.dequantize(codes)))
+    for port, actual, expected in zip(signature.outputs, model(codes), exact, strict=True):
+        gaps = port.quantization.dequantize(actual) - expected.numpy()
+        assert abs(gaps[10:]).max() <= expected.abs().max() / 200
 
 
 @pytest.mark.parametrize("activation", [nn.Mish, nn.Softplus, nn.LogSigmoid])

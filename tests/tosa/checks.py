@@ -13,7 +13,7 @@ def validate(path, profiles="pro_int,pro_fp"):
     """The file as MLIR text, once it has passed the strict validation."""
     printed = run(TOOLS / "tosa-translate", "--deserialize", path).splitlines(keepends=True)
     text = b"".join(line for line in printed if not line.startswith(b"WARNING: Different TOSA"))
-    target = TARGET.format(level="none", profiles=profiles) + " extensions=controlflow"
+    target = TARGET.format(level="none", profiles=profiles) + " extensions=controlflow,int16"
     run(TOOLS / "tosa-opt", target, "--tosa-validate=strict-op-spec-alignment=true", input=text)
     return text.decode()
 

@@ -103,6 +103,8 @@ class Manifest:
     """The most that one call may use."""
     extension: str | None = None
     """An instruction set beyond `target`, for which the code has a second set of kernels."""
+    integer_arithmetic: int = 0
+    """The version of the rules by which its quantised layers round, if `verify` can follow them."""
 
     @property
     def pool_file(self) -> str | None:

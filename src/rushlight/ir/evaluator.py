@@ -1,6 +1,6 @@
 """What the IR means, in NumPy. It folds constants, and is the reference for the back ends."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -29,7 +29,7 @@ def evaluate_method(
 
 
 def evaluate_region(
-    region: Region, arguments: Sequence[Array], known: dict[Value, Array]
+    region: Region, arguments: Sequence[Array], known: MutableMapping[Value, Array]
 ) -> list[Array]:
     """`known` holds the outer values, and receives the region's own."""
 
@@ -44,7 +44,7 @@ def evaluate_region(
 
 
 def _operation(
-    operation: Operation, operands: list[Array], known: dict[Value, Array]
+    operation: Operation, operands: list[Array], known: MutableMapping[Value, Array]
 ) -> list[Array]:
     match operation.kind:
         case kinds.If():

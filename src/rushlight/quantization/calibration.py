@@ -51,7 +51,7 @@ def calibrate(
     def step(node: Node, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         value = function(*args, **kwargs)
         low, high = ranges.get(node, (0.0, 0.0))
-        for leaf in () if node in flow.constants else pytree.tree_leaves(value):
+        for leaf in () if node in flow.constants and node in ranges else pytree.tree_leaves(value):
             if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel():
                 least, most = map(float, torch.aminmax(leaf))
                 if least < _HIDDEN and node in may_be_masked:

@@ -1,6 +1,7 @@
 """Adds calls to a graph in place of one node, with that node's source location."""
 
 import operator
+from contextlib import nullcontext
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -24,7 +25,8 @@ class CallBuilder:
             return self.add("call_function", target, args, kwargs, target(*values, **named))
 
     def add(self, op: str, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
-        with self.graph.inserting_before(self.like if self.like.graph is self.graph else None):
+        is_own = self.like.graph is self.graph
+        with self.graph.inserting_before(self.like) if is_own else nullcontext():
             node: Node = self.graph.create_node(op, target, args, kwargs)
         copy_origin(self.like, node)
         if op != "get_attr":

@@ -25,6 +25,8 @@ from rushlight.quantization.node_roles import holds_floats, role_of
 from rushlight.quantization.program_editor import ProgramEditor
 from rushlight.quantization.recurrence import RECURRENT, Nodes, aten
 
+_HIDDEN = -1e9
+"""Minus infinity would make NaN of a query that sees nothing."""
 _MOST_ROUNDS = 6
 """A decomposition may call operators that need one too."""
 
@@ -80,7 +82,7 @@ def _attention(
         scores = call(aten.add.Tensor, scores, call(aten.triu.default, hidden, 1))
     seen = mask if mask and mask.meta["val"].dtype is torch.bool else None
     if mask:
-        added = call(aten.where.Scalar, seen, 0.0, -math.inf) if seen else mask
+        added = call(aten.where.Scalar, seen, 0.0, _HIDDEN) if seen else mask
         scores = call(aten.add.Tensor, scores, added)
     mixed = call(aten.matmul.default, call(aten.softmax.int, scores, -1), values)
     if seen:  # a query that sees nothing gives zeros

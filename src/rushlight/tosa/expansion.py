@@ -77,6 +77,8 @@ def _expanded(b: Builder, kind: Kind, operands: list[Value]) -> Value | None:
                 return saturate(b, b.apply("rescale", *operands), kind)
         case kinds.Gather(axis), [x, indices] if x.dtype == BOOL:
             return b.cast(b.gather(b.cast(x, INT8), axis, indices), BOOL)
+        case kinds.Concat(), [x, *_] if x.dtype == INT16:  # which TOSA 1.0's validator rejects
+            return b.cast(b.emit(kind, *(b.cast(part, INT32) for part in operands)), INT16)
         case kinds.UpdateSlice(), [x, update]:
             return _update_slice(b, kind, x, update)
         case kinds.Scatter(), [x, indices, updates]:

@@ -1,11 +1,13 @@
 """Runs a compiled model beside its source, and judges each tensor after each call."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
+from torch.export import ExportedProgram
 
 from rushlight.capture import Methods, Source
 from rushlight.capture.assembly.variables import PHASE
@@ -17,11 +19,15 @@ from rushlight.ir.types import Array
 from rushlight.runtime.arguments import BoundCall, as_array
 from rushlight.runtime.model import Model, as_arguments
 from rushlight.verification import tolerances
-from rushlight.verification.reference import ExactReference, Reference, functions_of
+from rushlight.verification.dithering import dithered
+from rushlight.verification.integer_reference import first_difference, integer_program
+from rushlight.verification.reference import ExactReference, Reference, functions_of, programs_of
 
 Call = tuple[str, tuple[Any, ...]]
 Pairs = dict[str, tuple[Array, Array]]
 """By the name of each tensor, its value in the compiled model and in PyTorch."""
+
+_DITHERED_RUNS = 3
 
 
 def verify(
@@ -38,6 +44,7 @@ def verify(
     After each call it compares the outputs, the mutated inputs and the state. It raises at the
     first difference, and otherwise gives the largest absolute error of each tensor. For a dict of
     methods, each call is a pair of the method's name and its arguments.
+    Against a quantised program, it first checks the integer arithmetic bit for bit.
     """
     if not isinstance(model, Model):
         raise RushlightError(
@@ -55,8 +62,12 @@ def verify(
             "values. To verify the rest of it, compile it with those numbers as an input."
         )
     only = None if isinstance(source, Mapping) else model.default_method.signature.name
-    functions = functions_of(source if isinstance(source, Mapping) else {str(only): source}, trust)
+    methods = source if isinstance(source, Mapping) else {str(only): source}
+    functions = functions_of(methods, trust)
     named = _named_calls(calls, only, functions.keys() & model.methods.keys())
+    programs = programs_of(methods, dict(named), trust) if model.manifest.quantized else {}
+    verdict = _check_integers(model, programs, named)
+    spreads = cache(partial(_spreads, model, programs, functions, named))
     types = [model.manifest.weight_dtype, *(p.torch_dtype or "float32" for p in _ports(model))]
     coarse, peaks = max(types, key=tolerances.coarseness), dict[str, float]()
     if model.manifest.quantized or not tolerances.INTEGER_TOLERANCES.keys().isdisjoint(types):
@@ -71,13 +82,53 @@ def verify(
         for label, (actual, expected) in pairs.items():
             relative, absolute = tolerances.default_tolerances(expected, coarse, peaks.get(label))
             given = relative if rtol is None else rtol, absolute if atol is None else atol
-            if problem := _difference(actual, expected, *given):
+            problem = _difference(actual, expected, *given)
+            if problem and programs.keys() == functions.keys() and rtol is None and atol is None:
+                magnified = tolerances.DITHER_FACTOR * spreads().get(label, 0)
+                problem = _difference(actual, expected, relative, absolute + magnified)
+            if problem:
                 wide = exact.get(number, label) if is_float32 and _alike(actual, expected) else None
                 if wide is None or not tolerances.is_rounding(actual, expected, wide):
-                    raise RushlightError(f"{_at(number)} {label} {problem}")
+                    raise RushlightError(f"{_at(number)} {label} {problem}{verdict}")
             error = float(tolerances.distances(actual, expected).max(initial=0))
             errors[label] = max(errors.get(label, 0.0), error)
     return errors
+
+
+def _check_integers(model: Model, programs: Mapping[str, ExportedProgram], calls: list[Call]) -> str:
+    """Raises if the integer arithmetic is wrong. Gives what to add to any later complaint."""
+    if not (program := integer_program(model, programs)):
+        return ""
+    try:
+        found = first_difference(model, program, [(name, _as_tensors(x)) for name, x in calls])
+    except RushlightError:  # a call fails, which the comparison with PyTorch explains
+        return ""
+    if found:
+        raise RushlightError(
+            f"{_at(found[0])} {found[1]} So the check of the bits failed: either the model was "
+            "compiled from another program, or its code or its C compiler is at fault."
+        )
+    return (
+        " The code agrees with the integer reference, so only the check against PT2E failed: "
+        "the integer arithmetic itself strays from this program."
+    )
+
+
+def _spreads(
+    model: Model,
+    programs: Mapping[str, ExportedProgram],
+    functions: Mapping[str, Callable[..., Any]],
+    calls: list[Call],
+) -> dict[str, float]:
+    """How far each of PyTorch's own tensors moves, in any call, when some roundings flip."""
+    plain, found = list(_side_by_side(model, Reference(functions), calls)), dict[str, float]()
+    for seed in range(_DITHERED_RUNS):
+        noisy = Reference({name: dithered(program, seed) for name, program in programs.items()})
+        for first, second in zip(plain, _side_by_side(model, noisy, calls), strict=True):
+            for label in first.keys() & second.keys():
+                if _alike(*(pair := (first[label][1], second[label][1]))):
+                    found[label] = max(found.get(label, 0), tolerances.peak(tolerances.distances(*pair)))
+    return found
 
 
 class _InFloat64:

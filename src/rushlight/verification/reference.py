@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
 from rushlight.capture import Methods, capture
@@ -37,6 +38,20 @@ def functions_of(methods: Methods, trust: bool) -> dict[str, Callable[..., Any]]
         with quiet():
             functions[name] = source if is_python(source) else capture(source, trust=trust).module()
     return functions
+
+
+def programs_of(
+    methods: Methods, calls: Mapping[str, tuple[Any, ...]], trust: bool
+) -> dict[str, ExportedProgram]:
+    """The methods that are graphs, as a quantised one is. `calls` has arguments for each."""
+    programs = {}
+    for name, method in methods.items():
+        source, _, _ = split_method(name, method)
+        if not is_python(source):
+            programs[name] = capture(source, trust=trust)
+        elif isinstance(source, torch.fx.GraphModule) and name in calls:
+            programs[name] = capture(source, calls[name])
+    return programs
 
 
 class Reference:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rushlight.ir.quantization import CODE_TYPES
 from rushlight.ir.types import Array
 
 TOLERANCES = {"float32": (1e-4, 2e-5), "float16": (1e-2, 1e-2), "bfloat16": (5e-2, 5e-2)}
@@ -11,6 +12,8 @@ INTEGER_TOLERANCES = {"int8": 0.05, "int4": 0.4}
 three of int4."""
 ROUNDING_FACTOR = 4
 """How many times PyTorch's own error against float64 still counts as rounding."""
+DITHER_FACTOR = 2
+"""How many times as far as flipped roundings move a PT2E program still counts as rounding."""
 _LARGEST_ROUNDING = 1e-2
 """As a share of the largest value. Beyond it float64 took another path, and proves nothing."""
 _LEAST_ABSOLUTE_TOLERANCE = 1e-5
@@ -26,7 +29,7 @@ def peak(array: Array) -> float:
 
 def default_tolerances(expected: Array, coarse: str, highest: float | None) -> tuple[float, float]:
     """`highest` is given for integer models, whose steps follow a tensor's range over all calls."""
-    if highest is not None and (expected.dtype.kind == "f" or expected.dtype == np.int8):
+    if highest is not None and (expected.dtype.kind == "f" or expected.dtype in CODE_TYPES):
         return 0.0, max(
             INTEGER_TOLERANCES.get(coarse, INTEGER_TOLERANCES["int8"]) * highest,
             _LEAST_ABSOLUTE_TOLERANCE,

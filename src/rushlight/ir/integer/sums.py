@@ -148,7 +148,7 @@ def by_sign(b: Builder, above: Sum, below: Sum) -> Sum | None:
     if x.integers is not y.integers or x.scale.min() <= 0:
         return None
     positive, negative = (b.apply(end, x.integers, 0) for end in ("maximum", "minimum"))
-    return Sum((replace(x, integers=positive), replace(y, integers=negative)), x.offset)
+    return Sum((replace(x, integers=positive), replace(y, integers=negative)), above.offset)
 
 
 def requantize(b: Builder, x: Sum, quantization: Quantization) -> Value | None:

@@ -33,6 +33,8 @@ from rushlight.ir.simplify import uniform
 from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import BOOL, FLOAT32, INT8, Array, TensorType
 
+ARITHMETIC_VERSION = 1
+"""Raise it with any change to the bits that this pass gives, so that `verify` knows older models."""
 _MOST_TERMS = 16
 _SEARCH_DEPTH = 12
 
@@ -292,7 +294,7 @@ class _QuantizedLowering(Rewriter):
                 return codes.look_up(b, lookup.codes, entries)
             if clamped := codes.clamp_to(b, lookup.codes, entries):
                 return clamped
-        if not operation or not depth or old.is_constant:
+        if not operation or not depth or old.is_constant or len(operation.results) > 1:
             return None
         around, b.origin = b.origin, operation.origin
         found = self.moved(operation, quantization, depth - 1)

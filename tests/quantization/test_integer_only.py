@@ -1,0 +1,175 @@
+"""`integer_only` leaves no float, stays near eager PyTorch, and gives the same bits everywhere."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import rushlight
+from rushlight import RushlightError
+from tests.graph.harness import module_of, reloaded
+from tests.harness import close, relative_error
+from tests.tosa.checks import validated
+
+
+def noise(*shape, calls=24):
+    return [(torch.randn(shape),) for _ in range(calls)]
+
+
+def cell(kind=nn.LSTMCell):
+    def forward(self, x):
+        if kind is nn.LSTMCell:
+            self.h, self.c = self.cell(x, (self.h, self.c))
+        else:
+            self.h = self.cell(x, self.h)
+        return self.head(self.h)
+
+    state = {"h": torch.zeros(1, 16), "c": torch.zeros(1, 16)}
+    return module_of(forward, cell=kind(8, 16), head=nn.Linear(16, 4), **state), noise(1, 8)
+
+
+def over_time(layer):
+    return module_of(lambda self, x: self.layer(x)[0], layer=layer), noise(2, 5, 8)
+
+
+def after_a_layer(function, **parts):
+    module = module_of(lambda s, x: function(s, s.layer(x)), layer=nn.Linear(8, 16), **parts)
+    return module, noise(2, 6, 8)
+
+
+def attending(**options):
+    return after_a_layer(lambda s, x: F.scaled_dot_product_attention(x, x.flip(1), x, **options))
+
+
+def masked_by_hand(self, x):
+    scores = (x @ x.mT / 4).masked_fill(x[..., :6].mT * 0 + self.future > 0, -math.inf)
+    return scores.softmax(-1) @ x
+
+
+def adding_loop(self, x, trips):
+    def body(count, total):
+        return count + 1, total + x
+
+    return torch.while_loop(lambda count, _: count < trips, body, (torch.tensor(0), x.clone()))[1]
+
+
+def sine_branch(self, x):
+    y = torch.cond(x.sum() > 0, lambda x: x.sin() + self.last, lambda x: x - self.last, (x,))
+    self.last.copy_(x)
+    return y
+
+
+def from_samples(self, pcm):
+    return self.layer(((pcm.float() / 32768).square().mean(-1) + 1e-3).log())
+
+
+MODELS = {
+    "lstm_cell": cell,
+    "gru_cell": lambda: cell(nn.GRUCell),
+    "lstm": lambda: over_time(nn.LSTM(8, 12, 2, bidirectional=True, batch_first=True, proj_size=6)),
+    "gru": lambda: over_time(nn.GRU(8, 12, bias=False)),
+    "rnn": lambda: over_time(nn.RNN(8, 12, nonlinearity="relu")),
+    "encoder": lambda: (nn.TransformerEncoderLayer(16, 2, 32, 0.0, "gelu"), noise(6, 1, 16)),
+    "causal": lambda: attending(is_causal=True),
+    "blind_query": lambda: attending(attn_mask=torch.ones(6, 6).tril(-1).bool()),
+    "masked_by_hand": lambda: after_a_layer(masked_by_hand, future=torch.ones(6, 6).triu(1)),
+    "rms_norm": lambda: after_a_layer(lambda s, x: s.norm(x), norm=nn.RMSNorm(16)),
+    "group_norm": lambda: after_a_layer(lambda s, x: s.norm(x), norm=nn.GroupNorm(2, 6)),
+    "prelu": lambda: after_a_layer(lambda s, x: F.prelu(x, s.slopes), slopes=torch.randn(6)),
+    "glu": lambda: after_a_layer(lambda s, x: F.glu(x).log_softmax(-1)),
+    "normalize": lambda: after_a_layer(lambda s, x: F.normalize(x, dim=-1) / (2 + x.cos())),
+    "einsum": lambda: after_a_layer(lambda s, x: torch.einsum("bik,bjk->bij", x, x)),
+    "loop": lambda: (
+        module_of(adding_loop),
+        [(torch.randn(8), torch.tensor(n % 6)) for n in range(24)],
+    ),
+    "branch": lambda: (module_of(sine_branch, last=torch.zeros(8)), noise(8)),
+    "samples": lambda: (
+        module_of(from_samples, layer=nn.Linear(4, 3)),
+        [((torch.randn(4, 32) * 300 * n).short(),) for n in range(24)],
+    ),
+}
+
+
+def in_integers(name):
+    torch.manual_seed(0)
+    module, calls = MODELS[name]()
+    return module.eval(), calls, rushlight.quantize(module.eval(), calls, integer_only=True)
+
+
+def as_codes(model, calls):
+    def code(port, x):
+        return torch.from_numpy(port.quantization.quantize(x.numpy())) if port.quantization else x
+
+    return [tuple(map(code, model.default_method.signature.inputs, call)) for call in calls]
+
+
+def as_reals(model, results):
+    (port,) = model.default_method.signature.outputs
+    return [torch.from_numpy(port.quantization.dequantize(y.numpy())) for y in results]
+
+
+def eager(module, calls):
+    module = copy.deepcopy(module)
+    with torch.no_grad():
+        return [module(*call) for call in calls]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_stays_near_float_with_the_same_bits_in_c_and_in_tosa(name, tmp_path):
+    module, calls, program = in_integers(name)
+    model, in_tosa = (rushlight.compile(program, target=each) for each in ("host", "tosa"))
+    codes = as_codes(model, calls)
+    results = model.run(codes)
+    assert relative_error(as_reals(model, results), eager(module, calls)) < 0.04
+    close(in_tosa.run(codes[:4]), results[:4], rtol=0, atol=0)
+    assert "f32" not in "".join(validated(in_tosa, tmp_path, profiles="pro_int"))
+    assert rushlight.verify(model, program, codes[:4])
+
+
+@pytest.mark.parametrize(
+    "name, npu",
+    [("loop", "u85-256"), ("branch", "u85-256"), ("gru_cell", "u55-128"), ("causal", "u55-128")],
+)
+def test_an_npu_takes_it_whole(name, npu):
+    model = rushlight.compile(in_integers(name)[2], target="tosa", vela=f"ethos-{npu}")
+    assert model.report.streams[0].cycles > 0
+
+
+def test_an_npu_that_meets_float_asks_for_integer_only():
+    module, calls = MODELS["loop"]()
+    program = rushlight.quantize(module, calls, int8_io=True)
+    with pytest.raises(RushlightError, match="integer_only=True"):
+        rushlight.compile(program, target="tosa", vela="ethos-u85-256")
+
+
+@pytest.mark.parametrize("name", ["lstm_cell", "gru_cell"])
+def test_state_has_16_bits_and_does_not_drift_over_ten_thousand_steps(name):
+    module, calls, program = in_integers(name)
+    model, long = rushlight.compile(reloaded(program)), noise(1, 8, calls=10_000)
+    assert {state.dtype for state in model.manifest.states} == {"int16"}
+    long = [(x.clamp(-2, 2),) for (x,) in long]
+    actual = as_reals(model, model.run(as_codes(model, long)))
+    expected = rushlight.compile(module, calls[0]).run(long)
+    early, late = (relative_error(actual[at:][:500], expected[at:][:500]) for at in (100, 9500))
+    assert late < min(1.2 * early, 0.03)
+    twin = rushlight.compile(program)
+    twin.load_state_dict(model.state_dict())
+    assert np.array_equal(twin(*as_codes(model, calls)[0]), model(*as_codes(model, calls)[0]))
+
+
+@pytest.mark.parametrize(
+    "function, message",
+    [
+        (lambda s, x: torch.atan2(x, x.flip(0)), r"test_integer_only.py:\d+.*`aten.atan2` has no"),
+        (lambda s, x: x.relu().log(), "NaN or infinity"),
+        (lambda s, x: torch.cond(x.sum() > 1e6, torch.sin, torch.cos, (x,)), "never ran"),
+    ],
+)
+def test_what_prevents_it_is_named(function, message):
+    with pytest.raises(RushlightError, match=message):
+        rushlight.quantize(*after_a_layer(function), integer_only=True)

@@ -1,0 +1,126 @@
+"""How `quantize` chooses each activation's type, and what the table of errors then says."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import rushlight
+from rushlight import RushlightError
+from tests.graph.harness import module_of, reloaded
+from tests.tools import use_target
+
+
+def measured(module, calls, **options):
+    program = rushlight.quantize(module, calls, **options)
+    return rushlight.quantization_error(reloaded(program), module, calls)
+
+
+def log_of_bands(decades):
+    """Sums of a power spectrum, over so many decades of loudness, go into a logarithm."""
+
+    def forward(self, x):
+        return self.head(self.hidden((self.bands(x.square()) + 1e-12).log10()).relu())
+
+    torch.manual_seed(0)
+    layers = {"bands": nn.Linear(64, 32, bias=False), "hidden": nn.Linear(32, 32)}
+    layers["bands"].weight.data.abs_()
+    calls = [(torch.randn(1, 64) * 10 ** (-n / 64 * decades),) for n in range(32)]
+    return module_of(forward, **layers, head=nn.Linear(32, 4)), calls
+
+
+def with_an_outlier(size):
+    """One huge input, which the second layer ignores, takes most of that layer's steps."""
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(32, 32), nn.Sequential(nn.Linear(32, 32)), nn.Linear(32, 4))
+    with torch.no_grad():
+        module[0].bias[0], module[1][0].weight[:, 0] = size, 0
+    return module.eval(), [(torch.randn(4, 32),) for _ in range(8)]
+
+
+def test_a_spectrum_ahead_of_its_logarithm_stays_float():
+    error = measured(*log_of_bands(8))
+    assert error.overall < 0.02
+    assert "even as int16" in error.floats["bands"]
+    assert {name: layer.activations for name, layer in error.layers.items()} == {
+        "hidden": "int8",
+        "head": "int8",
+    }
+
+
+def test_int16_is_taken_where_it_is_enough():
+    error = measured(*with_an_outlier(200))
+    assert error.overall < 0.02
+    assert [layer.activations for layer in error.layers.values()] == ["int8", "int16", "int8"]
+    assert not error.floats
+
+
+def test_the_table_ranks_by_what_keep_float_gains():
+    module, calls = with_an_outlier(4)
+    error = measured(module, calls)
+    assert error.ranking[0] == max(error.layers, key=lambda name: error.layers[name].own) == "1.0"
+    assert [line.split()[0] for line in str(error).splitlines() if "largest" in line] == ["1.0"]
+    for name, layer in error.layers.items():
+        kept = measured(module, calls, keep_float=[name])
+        assert error.overall - kept.overall == pytest.approx(layer.gain, abs=3e-4)
+        assert kept.floats[name] == "keep_float names it"
+
+
+def test_a_large_error_is_a_warning():
+    with pytest.warns(UserWarning, match=r"overall error on the calls is \d+%.*max_error"):
+        rushlight.quantize(*log_of_bands(8), int8_io=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        rushlight.quantize(*log_of_bands(8))
+
+
+def test_max_error_widens_no_more_than_it_must():
+    module, calls = with_an_outlier(4)
+    errors = {limit: measured(module, calls, max_error=limit) for limit in (0.1, 0.012, 1e-4)}
+    assert all(error.overall <= limit for limit, error in errors.items())
+    loose, tight, exact = ([e.activations for e in x.layers.values()] for x in errors.values())
+    assert (loose, tight, exact) == (["int8"] * 3, ["int8", "int16", "int8"], [])
+    assert set(errors[1e-4].floats.values()) == {"max_error needs it"}
+
+
+def test_a_limit_that_integers_cannot_reach_is_refused_with_one_that_they_can():
+    module, calls = with_an_outlier(4)
+    with pytest.raises(RushlightError, match="out of reach with integer_only") as caught:
+        rushlight.quantize(module, calls, max_error=1e-4, integer_only=True)
+    least = float(str(caught.value).split("error is ")[1].split(". ")[0])
+    assert measured(module, calls, max_error=least * 1.01, integer_only=True).overall < 0.01
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        *(({"max_error": bad}, "between 0 and 1") for bad in (0, -1, 5, "1%", True, float("nan"))),
+        ({"integer_only": True, "keep_float": ["0"]}, "cannot go with keep_float"),
+    ],
+)
+def test_bad_options_are_explained(options, message):
+    with pytest.raises(RushlightError, match=message):
+        rushlight.quantize(*with_an_outlier(4), **options)
+
+
+def thin_stack():
+    layers = [nn.Conv2d(12, 12, 1), nn.Conv2d(12, 12, (1, 5), padding=(0, 2), groups=12)]
+    layers.append(nn.ConvTranspose2d(12, 4, (1, 3), (1, 2), groups=2))
+    module = nn.Sequential(*[each for layer in layers for each in (layer, nn.PReLU())])
+    return module, (1, 12, 1, 40)
+
+
+def recurrent():
+    return module_of(lambda self, x: self.layer(x)[0], layer=nn.LSTM(24, 48)), (4, 1, 24)
+
+
+@pytest.mark.filterwarnings("ignore:Nothing was quantised")
+@pytest.mark.parametrize("core", ["cortex-m4", "cortex-m55"])
+@pytest.mark.parametrize("build", [thin_stack, recurrent])
+def test_by_default_it_is_no_slower_than_float(build, core, monkeypatch):
+    (module, shape), target = build(), use_target(core, monkeypatch)
+    calls = [(torch.randn(shape),) for _ in range(4)]
+    sources = (rushlight.quantize(module.eval(), calls),), (module, calls[0])
+    int8, real = (rushlight.compile(*each, target=target).benchmark(calls[:1]) for each in sources)
+    assert int8.instructions <= real.instructions
