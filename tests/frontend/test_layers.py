@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from rushlight.ir import kinds
+from rushlight.tosa.expansion import expand
 from tests.corpus.cases import CASES, noise
 from tests.frontend.harness import Function, assert_evaluates_like_eager, kinds_in, lowered
 
@@ -52,10 +53,10 @@ def test_a_transposed_convolution_is_one_convolution_with_no_inserted_zeros():
 
 
 @pytest.mark.parametrize("length", [4096, 4099])
-def test_an_fft_costs_far_less_than_the_square_of_its_length(length):
+def test_an_fft_in_tosa_costs_far_less_than_the_square_of_its_length(length):
     module = Function(lambda x: torch.fft.rfft(x, norm="ortho").abs())
     (method,) = assert_evaluates_like_eager(module, noise(length, calls=1)).methods
-    products = [op for op in method.body.walk() if isinstance(op.kind, kinds.MatMul)]
+    products = [op for op in expand(method.body).walk() if isinstance(op.kind, kinds.MatMul)]
     assert sum(op.result.size * op.operands[0].shape[-1] for op in products) < length**2 / 1.5
     assert max(op.operands[1].size for op in products) <= 32 * 32
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import rushlight
+from rushlight.c.passes.legalize_fourier import legalize_fourier
 from rushlight.capture import capture
 from rushlight.frontend.lower import lower
 from rushlight.ir import kinds
@@ -21,7 +22,8 @@ from tests.harness import agrees, agrees_with_evaluator, floats, relative_error,
 
 def stored_types(module, *args, dtype="int8"):
     """How each large constant is stored."""
-    program = encode_weights(optimise(lower({"forward": capture(module.eval(), args)})), dtype)
+    program = optimise(lower({"forward": capture(module.eval(), args)}))
+    program = encode_weights(legalize_fourier(program, lanes=1), dtype)
     large = (v for op in program.walk() for v in op.operands if v.is_constant)
     large = [v for v in large if v.size >= 1024 and 0 not in v.data.strides]
     return {v.encoded.codes.dtype.name if v.encoded else v.dtype.name for v in large}
@@ -47,7 +49,7 @@ class Transform(Stateful):
 def test_masks_and_the_tables_of_transforms_stay_exact(dtype):
     agrees(Masked(bias=alibi()), [(torch.randn(1, 64), torch.tensor([40]))], weight_dtype=dtype)
     assert stored_types(
-        Function(lambda x: torch.fft.fft(x).abs()), torch.randn(1024), dtype=dtype
+        Function(lambda x: torch.fft.fft(x).abs()), torch.randn(37 * 37), dtype=dtype
     ) == {"float32"}
     module = Transform(basis=torch.randn(64, 64))
     module.window, module.gain = nn.Parameter(torch.rand(64)), nn.Parameter(torch.rand(99, 99))

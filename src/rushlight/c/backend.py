@@ -22,6 +22,7 @@ from rushlight.c.memory.planning import Plan, plan
 from rushlight.c.passes.depth_first import run_depth_first
 from rushlight.c.passes.depthwise_in_float import depthwise_in_float
 from rushlight.c.passes.legalize import legalize
+from rushlight.c.passes.legalize_fourier import legalize_fourier
 from rushlight.c.passes.legalize_groups import ActivationType, legalize_groups
 from rushlight.c.passes.legalize_int8 import legalize_int8
 from rushlight.c.passes.thin_convolutions import unroll_thin_convolutions
@@ -76,6 +77,7 @@ def passes_for(options: Options) -> list[Pass]:
     target = options.target
     spends_memory = target.is_large_core and not options.saves_memory
     in_order: list[tuple[Pass, bool]] = [
+        (partial(legalize_fourier, lanes=target.lanes), True),
         (fuse_attention, True),
         (hoist_projections, True),
         (make_rings, True),

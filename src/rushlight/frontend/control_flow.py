@@ -7,7 +7,8 @@ from typing import Any
 from torch.fx import GraphModule
 
 from rushlight.frontend.context import LoweringContext
-from rushlight.frontend.tensors import Complex, Unsupported, element_type, torch_dtype_of
+from rushlight.frontend.tensors import Unsupported, element_type, torch_dtype_of
+from rushlight.ir.complex_values import Complex
 from rushlight.ir.program import Value, types_of
 from rushlight.ir.types import BOOL, INDEX, TensorType
 

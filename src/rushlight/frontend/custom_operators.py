@@ -7,10 +7,11 @@ from torch.fx import Node
 
 from rushlight.frontend.context import LoweringContext
 from rushlight.frontend.rules.strides import put_strided, take_strided
-from rushlight.frontend.tensors import HALVES, Complex, Unsupported, dtype_name, element_type
+from rushlight.frontend.tensors import HALVES, Unsupported, dtype_name, element_type
 from rushlight.graph.operators import overload_of
 from rushlight.graph.torch_internals import OpOverload, pytree, schema_of
 from rushlight.ir import kinds
+from rushlight.ir.complex_values import Complex
 from rushlight.ir.program import Value
 from rushlight.ir.types import TensorType
 

@@ -15,13 +15,14 @@ from rushlight.frontend.method_state import HOLDS_STATE, WRITES_STATE, find_stat
 from rushlight.frontend.ports import describe_arguments, describe_results, has_port, make_port
 from rushlight.frontend.random_numbers import RANDOM_STATE, Generator, random_state
 from rushlight.frontend.sizes import Sizes
-from rushlight.frontend.tensors import Complex, Unsupported, from_pairs, to_pairs, torch_dtype_of
+from rushlight.frontend.tensors import Unsupported, torch_dtype_of
 from rushlight.graph.dimensions import VARIANT, axes_of
 from rushlight.graph.operators import is_random, modules_in
 from rushlight.graph.origins import origin_of
 from rushlight.graph.quiet import TRACING
 from rushlight.graph.torch_internals import OpOverload, linear_form
 from rushlight.ir.builder import Builder
+from rushlight.ir.complex_values import Complex, from_pairs, to_pairs
 from rushlight.ir.interface import Port, Signature
 from rushlight.ir.passes.size_ports import with_static_shapes
 from rushlight.ir.program import Method, Program, State, Value, Variant

@@ -3,7 +3,6 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,9 @@ from torch.nn import Parameter
 
 from rushlight.ir import kinds, types
 from rushlight.ir.builder import Builder
+from rushlight.ir.complex_values import Complex
 from rushlight.ir.program import Value
-from rushlight.ir.types import FLOAT32, Array, DType, Shape
+from rushlight.ir.types import FLOAT32, Array, DType
 
 _DTYPES = {
     torch.bool: types.BOOL,
@@ -36,26 +36,6 @@ class Unsupported(Exception):
     def __init__(self, reason: str = "is not supported", fix: str = "") -> None:
         super().__init__(reason)
         self.fix = fix
-
-
-@dataclass(frozen=True)
-class Complex:
-    """A complex tensor. The IR sees only its two parts."""
-
-    real: Value
-    imag: Value
-
-    @property
-    def shape(self) -> Shape:
-        return self.real.shape
-
-
-def from_pairs(b: Builder, x: Value) -> Complex:
-    return Complex(*(b.reshape(b.slice(x, -1, part, 1), x.shape[:-1]) for part in (0, 1)))
-
-
-def to_pairs(b: Builder, z: Complex) -> Value:
-    return b.concat([b.reshape(part, (*z.shape, 1)) for part in (z.real, z.imag)], -1)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

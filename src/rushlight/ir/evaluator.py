@@ -155,6 +155,8 @@ def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
         case kinds.Softmax(axis):
             powers = np.exp(x - x.max(axis, keepdims=True))
             return powers / powers.sum(axis, keepdims=True)
+        case kinds.Fourier():
+            return _fourier(kind, x)
         case kinds.MatMul() | kinds.Convolution() if len(others) > 1:
             weights, scales, _ = others
             floats = x * scales.astype(np.float64).repeat(x.shape[-1] // scales.shape[-1], -1)
@@ -169,6 +171,16 @@ def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
         case kinds.Attention():
             return _attention(kind, x, *others)
     raise InvalidProgram(f"{kind} cannot be evaluated")
+
+
+def _fourier(kind: kinds.Fourier, x: Array) -> Array:
+    wide = np.ascontiguousarray(x, np.float64)
+    rows = wide.view(np.complex128)[..., 0] if x.ndim == 3 else wide
+    if kind.real and kind.inverse:
+        return np.fft.irfft(rows, kind.length, norm="forward")
+    forward: Any = np.fft.rfft if kind.real else np.fft.fft
+    bins = np.fft.ifft(rows, norm="forward") if kind.inverse else forward(rows)
+    return np.stack([bins.real, bins.imag], -1)
 
 
 def _centred(x: Array, zero_point: int) -> Array:

@@ -171,6 +171,10 @@ def _tensor(kind: Kind, x: TensorType, *others: TensorType) -> TensorType:
             dtype = INDEX
         case kinds.Softmax():
             require(dtype == FLOAT32, "the operand is float")
+        case kinds.Fourier(length, inverse, real):
+            signal, bins = ((length,), (length // 2 + 1, 2)) if real else ((length, 2),) * 2
+            require((dtype, shape[1:]) == (FLOAT32, bins if inverse else signal), "the rows fit")
+            shape = (shape[0], *(signal if inverse else bins))
         case kinds.Pool(windows=windows):
             shape = (*_positions(shape, windows), shape[-1])
         case kinds.Guard():

@@ -295,6 +295,19 @@ class Softmax:
     axis: int
 
 
+@dataclass(frozen=True)
+class Fourier:
+    """The discrete Fourier transform of each row, unscaled. A complex number is a pair of floats.
+
+    `[rows, length, 2]` gives the same shape. If the signal is `real`, it is `[rows, length]`, and
+    its spectrum is `[rows, length // 2 + 1, 2]`.
+    """
+
+    length: int
+    inverse: bool = False
+    real: bool = False
+
+
 # ---- Products and windows ----
 
 
@@ -438,6 +451,7 @@ Kind = (
     | Cumulate
     | ArgSort
     | Softmax
+    | Fourier
     | MatMul
     | Convolution
     | Pool

@@ -63,6 +63,7 @@ TRAITS: dict[type, Trait] = {
     kinds.Cumulate: Trait.ALONG_AXIS,
     kinds.ArgSort: _NONE,
     kinds.Softmax: Trait.ALONG_AXIS,
+    kinds.Fourier: _NONE,
     kinds.MatMul: Trait.CONTRACTION,
     kinds.Convolution: Trait.CONTRACTION,
     kinds.Pool: Trait.REDUCTION,

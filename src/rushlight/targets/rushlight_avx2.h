@@ -71,6 +71,11 @@ RL_VECTOR vf v_sums(const vf *x) {
     return v_add(_mm256_permute2f128_ps(low, high, 0x21), _mm256_blend_ps(low, high, 0xf0));
 }
 
+RL_VECTOR vf v_permute(vf x, int keep, int flip) {
+    const __m256i kept = _mm256_and_si256(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), _mm256_set1_epi32(keep));
+    return _mm256_permutevar8x32_ps(x, _mm256_xor_si256(kept, _mm256_set1_epi32(flip)));
+}
+
 RL_VECTOR vf v_into_exponent(vf x) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(x), 23));
 }

@@ -105,6 +105,12 @@ RL_VECTOR vf v_sums(const vf *x) {
                          join_quarters(quarter_sums(x + 8), quarter_sums(x + 12)));
 }
 
+RL_VECTOR vf v_permute(vf x, int keep, int flip) {
+    const __m512i lanes = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+    const __m512i kept = _mm512_and_si512(lanes, _mm512_set1_epi32(keep));
+    return _mm512_permutexvar_ps(_mm512_xor_si512(kept, _mm512_set1_epi32(flip)), x);
+}
+
 RL_VECTOR vf v_into_exponent(vf x) {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(x), 23));
 }

@@ -87,6 +87,25 @@ RL_VECTOR vf v_sums(const vf *x) {
     return sums;
 }
 
+RL_VECTOR vf v_permute(vf x, int keep, int flip) {
+    const vf moved = {x[flip], x[(1 & keep) ^ flip], x[(2 & keep) ^ flip], x[(3 & keep) ^ flip]};
+    return moved;
+}
+
+#define RL_HAS_COMPLEX_PRODUCTS /* rushlight_complex.h explains them */
+RL_VECTOR vf c_multiply(vf a, vf b) { return vcmlaq_rot90_f32(vcmulq_f32(a, b), a, b); }
+RL_VECTOR vf c_add_turned(vf a, vf b, int sign) {
+    return sign > 0 ? vcaddq_rot90_f32(a, b) : vcaddq_rot270_f32(a, b);
+}
+
+#define RL_HAS_STRIDED_LOADS
+RL_VECTOR vf v_load_strided(const f32 *p, idx stride, int count) {
+    const uint32_t step = (uint32_t)stride;
+    const uint32x4_t places = {0, step, 2 * step, 3 * step};
+    if (count >= LANES) return vldrwq_gather_shifted_offset_f32(p, places);
+    return vldrwq_gather_shifted_offset_z_f32(p, places, m_first(count));
+}
+
 RL_VECTOR vf v_into_exponent(vf x) { return (vf)vshlq_n_u32((uint32x4_t)x, 23); }
 RL_VECTOR vf v_exponent_field(vf x) { return vcvtq_f32_u32(vshrq_n_u32((uint32x4_t)x, 23)); }
 RL_VECTOR vf v_significand(vf x) { return (vf)(((uint32x4_t)x & 0x7fffff) | 0x3f800000); }

@@ -57,6 +57,8 @@ RL_FLOATS(v_select(vm mask, vf a, vf b), mask[i] ? a.at[i] : b.at[i])
 RL_VECTOR float v_sum(vf x) { return (x.at[0] + x.at[1]) + (x.at[2] + x.at[3]); }
 RL_FLOATS(v_sums(const vf *x), v_sum(x[i]))
 
+RL_FLOATS(v_permute(vf x, int keep, int flip), x.at[(i & keep) ^ flip])
+
 RL_FLOATS(v_into_exponent(vf x), f_from_bits(f_bits(x.at[i]) << 23))
 RL_FLOATS(v_exponent_field(vf x), (float)(f_bits(x.at[i]) >> 23))
 RL_FLOATS(v_significand(vf x), f_from_bits((f_bits(x.at[i]) & 0x7fffff) | 0x3f800000))

@@ -75,6 +75,13 @@ RL_VECTOR vf v_sums(const vf *x) {
     return vpaddq_f32(vpaddq_f32(x[0], x[1]), vpaddq_f32(x[2], x[3]));
 }
 
+RL_VECTOR vf v_permute(vf x, int keep, int flip) {
+    static const uint8_t bytes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const uint8x16_t kept = vandq_u8(vld1q_u8(bytes), vdupq_n_u8((uint8_t)(4 * keep + 3)));
+    const uint8x16_t chosen = veorq_u8(kept, vdupq_n_u8((uint8_t)(4 * flip)));
+    return vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(x), chosen));
+}
+
 RL_VECTOR vf v_into_exponent(vf x) {
     return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(x), 23));
 }

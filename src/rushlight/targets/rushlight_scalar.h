@@ -62,6 +62,9 @@ RL_VECTOR vm m_xor(vm a, vm b) { return a ^ b; }
 RL_VECTOR float v_sum(vf x) { return x; }
 RL_VECTOR vf v_sums(const vf *x) { return *x; }
 
+/* Lane `i` takes the lane `(i & keep) ^ flip`. */
+RL_VECTOR vf v_permute(vf x, int keep, int flip) { return (void)keep, (void)flip, x; }
+
 /* The bits of each lane moved by 23 places, which is the width of a float's fraction. */
 RL_VECTOR vf v_into_exponent(vf x) { return f_from_bits(f_bits(x) << 23); }
 RL_VECTOR vf v_exponent_field(vf x) { return (float)(f_bits(x) >> 23); }

@@ -19,6 +19,7 @@ from rushlight.ir.decompositions import (
     without_hidden_values,
 )
 from rushlight.ir.elementwise import identity_of
+from rushlight.ir.fourier import decompose_fourier
 from rushlight.ir.kinds import Kind
 from rushlight.ir.program import Operation, Region, Value, types_of
 from rushlight.ir.rewrite import Rewriter
@@ -87,6 +88,8 @@ def _expanded(b: Builder, kind: Kind, operands: list[Value]) -> Value | None:
             return _cumulate(b, function, axis, x)
         case kinds.Softmax(axis), [x]:
             return softmax(b, x, axis)
+        case kinds.Fourier(), [x]:
+            return decompose_fourier(b, kind, x)
         case kinds.Pool(), [x]:
             return _pool(b, kind, x)
         case kinds.Attention(scale, zero_point, plain_softmax=False), [query, keys, values, mask]:

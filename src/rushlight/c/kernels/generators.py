@@ -4,15 +4,16 @@ from math import prod
 
 from rushlight.c.index.expression import Apply, Reduction, walk
 from rushlight.c.kernels.elements import limit_of
+from rushlight.c.kernels.fft import build_fft
 from rushlight.c.kernels.gemm import build_gemm
 from rushlight.c.kernels.kernel_builder import KernelBuilder
 from rushlight.c.kernels.packing import build_repack
 from rushlight.c.kernels.pointwise import build_assertion, build_scan, build_stores
 from rushlight.c.kernels.routines import build_attention, build_sort
-from rushlight.c.schedule.steps import Assertion, Attend, Compute, Repack, Sort
+from rushlight.c.schedule.steps import Assertion, Attend, Compute, Repack, Sort, Transform
 from rushlight.targets import Target
 
-Generated = Compute | Assertion | Attend | Sort | Repack
+Generated = Compute | Assertion | Attend | Sort | Transform | Repack
 
 
 def build_kernel(work: Generated, target: Target) -> KernelBuilder:
@@ -28,6 +29,8 @@ def build_kernel(work: Generated, target: Target) -> KernelBuilder:
             build_attention(b, work)
         case Sort():
             build_sort(b, work)
+        case Transform():
+            build_fft(b, work)
         case Compute() if work.gemms:
             build_gemm(b, work)
         case Compute(scan=str(function)):
@@ -40,7 +43,8 @@ def build_kernel(work: Generated, target: Target) -> KernelBuilder:
 def family_of(work: Generated) -> str:
     """The word for what a kernel does, which starts its name."""
     if not isinstance(work, Compute):
-        return {Assertion: "check", Attend: "attention", Sort: "sort", Repack: "repack"}[type(work)]
+        words = {Assertion: "check", Attend: "attention", Transform: "fft"}
+        return words.get(type(work), type(work).__name__.lower())
     if work.gemms:
         geometry = work.gemms[0].geometry
         if geometry.depthwise:

@@ -25,7 +25,7 @@ from rushlight.c.kernels.loop_ir import (
     Store,
     call,
 )
-from rushlight.c.schedule.steps import Attend, Compute, Gemm, Sort
+from rushlight.c.schedule.steps import Attend, Compute, Gemm, Sort, Transform
 from rushlight.c.weights.prepacking import Panels
 from rushlight.ir.program import Value
 
@@ -134,6 +134,8 @@ def _cycles(work: Generated, lanes: int) -> int:
             return prod(rows) * seen * (depth + width) // lanes
         case Sort():
             return work.output.size * work.length.bit_length()
+        case Transform():
+            return work.output.size * work.kind.length.bit_length() // lanes
         case Compute():
             each = _operations(work.element, work.position) + 1
             stores = prod(variable.extent for variable in work.variables) * each // (2 * lanes)

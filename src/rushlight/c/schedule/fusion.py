@@ -116,9 +116,8 @@ class _Fusion:
 
     def operation(self, operation: Operation) -> None:
         kind, operands = operation.kind, operation.operands
-        if isinstance(
-            kind, kinds.If | kinds.While | kinds.Call | kinds.ArgSort | kinds.Pack | kinds.Unpack
-        ):
+        routines = kinds.Call | kinds.ArgSort | kinds.Fourier | kinds.Pack | kinds.Unpack
+        if isinstance(kind, kinds.If | kinds.While | routines):
             self.store(*operands, *operation.results)
             return
         value = operation.result

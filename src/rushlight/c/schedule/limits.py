@@ -160,6 +160,8 @@ class Needs:
                 yield without(*axes)
             case kinds.ArgReduce(axis=axis) | kinds.ArgSort(axis):
                 yield without(axis)
+            case kinds.Fourier():
+                yield without(1, 2)
             case kinds.MatMul():
                 rows, has_batch = without(result.rank - 1), operands[1].rank == result.rank
                 yield from (rows, without(result.rank - 2) if has_batch else {}, rows, rows)

@@ -151,6 +151,13 @@ class _StepBuilder:
                 lengths = shape[axis], prod(shape[axis + 1 :])
                 sort = steps.Sort(operation.result, source, *lengths, descending)
                 made.append(Kernel(sort, origin))
+            case kinds.Fourier():
+                source, indexer = self.buffer(operands[0], made, origin), self.indexer()
+                rows = indexer.variables(operation.result.shape[:1])
+                needed = {a: n for a, n in self.needs.of(operation.result).items() if not a}
+                limits = self.limits(indexer, rows, needed)
+                transform = steps.Transform(operation.result, source, kind, rows[0], limits)
+                made.append(Kernel(transform, origin))
             case kinds.Pack() | kinds.Unpack():
                 packs, (x, *counts) = isinstance(kind, kinds.Pack), operands
                 shape = x.shape if packs else operation.result.shape

@@ -114,6 +114,17 @@ class Sort:
 
 
 @dataclass(frozen=True)
+class Transform:
+    """Stores the Fourier transform of each row."""
+
+    output: Value
+    source: Value
+    kind: kinds.Fourier
+    rows: Variable
+    limits: Limits = ()
+
+
+@dataclass(frozen=True)
 class ExternalCall:
     """Calls a custom operator's C function or a TOSA partition, which writes to `written`."""
 
@@ -123,7 +134,7 @@ class ExternalCall:
     partition: int | None = None
 
 
-Work = Compute | Assertion | Attend | Sort | Repack | ExternalCall
+Work = Compute | Assertion | Attend | Sort | Transform | Repack | ExternalCall
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,6 +166,8 @@ class Kernel:
         match work := self.work:
             case Sort():
                 return [work.source]
+            case Transform():
+                return [work.source, *map(source_of, _loads(*(stop for _, stop in work.limits)))]
             case Repack():
                 return [work.source, *map(source_of, _loads(*work.lengths))]
             case ExternalCall():

@@ -8,8 +8,8 @@ from rushlight.frontend.rules import creation, indexing, movement, reductions, s
 from rushlight.frontend.rules.arithmetic import square
 from rushlight.frontend.rules.products import matmul
 from rushlight.frontend.rules.table import COMPLEX_RULES, RULES, Expected, Rule, as_value, rule
-from rushlight.frontend.tensors import Complex, from_pairs, to_pairs
 from rushlight.ir.builder import Builder
+from rushlight.ir.complex_values import Complex, conjugate, from_pairs, product, scale, to_pairs
 from rushlight.ir.program import Value
 from rushlight.ir.simplify import uniform
 from rushlight.ir.types import BOOL, FLOAT32
@@ -107,27 +107,6 @@ def _modulus(b: Builder, z: Complex) -> Value:
 
 
 # ---- Arithmetic ----
-
-
-def conjugate(b: Builder, z: Complex) -> Complex:
-    return Complex(z.real, b.apply("negate", z.imag))
-
-
-def scale(b: Builder, function: str, z: Complex, factor: Value | float) -> Complex:
-    return Complex(b.apply(function, z.real, factor), b.apply(function, z.imag, factor))
-
-
-def product(b: Builder, z: Complex, w: Complex, times: Any = None) -> Complex:
-    """`times` is the product of two real tensors, by default element by element."""
-    times = times or partial(b.apply, "multiply")
-    if uniform(w.imag) == 0:
-        return Complex(times(z.real, w.real), times(z.imag, w.real))
-    if uniform(z.imag) == 0:
-        return Complex(times(z.real, w.real), times(z.real, w.imag))
-    return Complex(
-        b.apply("subtract", times(z.real, w.real), times(z.imag, w.imag)),
-        b.apply("add", times(z.real, w.imag), times(z.imag, w.real)),
-    )
 
 
 def _sum(function: str, b: Builder, out: Expected, x: Any, y: Any, alpha: Any = 1) -> Complex:

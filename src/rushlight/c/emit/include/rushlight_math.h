@@ -48,11 +48,13 @@ RL_VECTOR void v_clear(f32 *p, idx count) {
 }
 
 /* `count` elements that lie `stride` apart. */
+#ifndef RL_HAS_STRIDED_LOADS
 RL_VECTOR vf v_load_strided(const f32 *p, idx stride, int count) {
     float lanes[LANES];
     RL_UNROLL for (int i = 0; i < LANES; i++) lanes[i] = i < count ? p[i * stride] : 0.0f;
     return v_load(lanes);
 }
+#endif
 
 /* `count` elements of a ring of `length`, from `start` on. */
 RL_VECTOR vf v_load_ring(const f32 *ring, idx start, idx length, int count) {
