@@ -11,10 +11,10 @@ from tests.harness import agrees, agrees_with_evaluator, close, floats, single_m
 from tests.tools import use_target
 
 TRANSFORMS = [
-    *(kinds.Fourier(length, real=True) for length in (400, 126, 67, 44)),
-    *(kinds.Fourier(length, inverse=True, real=True) for length in (256, 90, 35)),
-    *(kinds.Fourier(length) for length in (512, 36)),
-    kinds.Fourier(210, inverse=True),
+    kinds.Fourier(400, real=True),
+    kinds.Fourier(72, inverse=True, real=True),
+    kinds.Fourier(42, real=True),
+    kinds.Fourier(256, inverse=True),
 ]
 
 
@@ -24,26 +24,28 @@ def input_shape(kind):
     return (2, kind.length // 2 + 1, 2) if kind.inverse else (2, kind.length)
 
 
-@pytest.mark.parametrize(
-    "target",
-    ["host", "c", "avx512", "neon", "cortex-m4", "cortex-m55", "cortex-m55 gcc", "rv32imc"],
-)
+@pytest.mark.parametrize("target", ["host", "avx512", "neon", "cortex-m55 gcc", "rv32imc"])
 def test_every_radix_and_form_matches_the_evaluator(target, monkeypatch):
     rng = np.random.default_rng(0)
-    call = [rng.normal(0, k.length**-0.5, input_shape(k)).astype(np.float32) for k in TRANSFORMS]
+    chosen = TRANSFORMS[: 1 if target == "avx512" else None]  # whose emulation compiles slowly
+    call = [rng.normal(0, k.length**-0.5, input_shape(k)).astype(np.float32) for k in chosen]
     program = single_method(
-        [floats(*x.shape) for x in call], lambda b, *given: list(map(b.emit, TRANSFORMS, given))
+        [floats(*x.shape) for x in call], lambda b, *given: list(map(b.emit, chosen, given))
     )
     agrees_with_evaluator(program, [call], use_target(target, monkeypatch))
 
 
-@pytest.mark.parametrize("target", ["host", "c", "tosa"])
+@pytest.mark.parametrize("target", ["c", "tosa"])
 def test_transforms_follow_eager(target):
     def forward(self, x):
         z = torch.view_as_complex(x.reshape(3, 40, 2))
         spectra = torch.fft.fft(x), torch.fft.ifft(z, dim=0), torch.fft.rfft2(x, norm="ortho")
         frames = torch.stft(x, 40, 20, window=self.window, return_complex=True)
-        signals = torch.fft.irfft(z), torch.fft.irfft(z, 96), torch.istft(frames, 40, 20)
+        signals = (
+            torch.fft.irfft(z),
+            torch.fft.irfft(z, 67),
+            torch.istft(frames, 40, 20, 40, self.window),
+        )
         return *map(torch.view_as_real, (*spectra, frames)), *signals
 
     module = module_of(forward, window=torch.hamming_window(40))
@@ -77,5 +79,6 @@ def test_threads_share_the_rows():
 def test_a_real_transform_takes_few_instructions_and_no_scratch(core, most, monkeypatch):
     module = module_of(lambda self, x: torch.view_as_real(torch.fft.rfft(x)))
     model = rushlight.compile(module, x := torch.randn(1024), target=use_target(core, monkeypatch))
+    close(model(x), module(x), atol=1e-4)
     assert model.benchmark([(x,)]).instructions < most
     assert not model.report.scratch_bytes

@@ -25,6 +25,7 @@ from rushlight.c.passes.legalize import legalize
 from rushlight.c.passes.legalize_fourier import legalize_fourier
 from rushlight.c.passes.legalize_groups import ActivationType, legalize_groups
 from rushlight.c.passes.legalize_int8 import legalize_int8
+from rushlight.c.passes.sparse_products import skip_zero_weights
 from rushlight.c.passes.thin_convolutions import unroll_thin_convolutions
 from rushlight.c.passes.winograd import choose_winograd
 from rushlight.c.schedule.lower_to_steps import lower_to_steps
@@ -82,6 +83,7 @@ def passes_for(options: Options) -> list[Pass]:
         (hoist_projections, True),
         (make_rings, True),
         (depthwise_in_float, spends_memory),
+        (partial(skip_zero_weights, target=target, weight_dtype=options.weight_dtype), True),
         (legalize_int8, True),
         (legalize, True),
         (partial(encode_weights, dtype=options.weight_dtype), True),

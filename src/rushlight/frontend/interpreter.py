@@ -22,7 +22,6 @@ from rushlight.frontend.rules import Expected, find_rule
 from rushlight.frontend.schemas import bind, is_custom, is_foldable
 from rushlight.frontend.sizes import Sizes, needs_fixed_sizes, shape_depends_on_data
 from rushlight.frontend.tensors import (
-    Complex,
     Unsupported,
     as_learned,
     element_type,
@@ -48,6 +47,7 @@ from rushlight.graph.torch_internals import (
     schema_of,
 )
 from rushlight.ir.builder import Builder
+from rushlight.ir.complex_values import Complex
 from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.program import Value
 from rushlight.ir.sizes import Size, Undecided, varies

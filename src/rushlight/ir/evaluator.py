@@ -163,6 +163,9 @@ def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
             return _tensor(kind, result, floats, weights)
         case kinds.MatMul((first, second)):
             return _centred(x, first) @ _centred(others[0], second)
+        case kinds.SparseMatMul(axis):
+            matrix = _with_zeros(kind, x.shape[axis], *others[:3])
+            return np.moveaxis(_centred(np.moveaxis(x, axis, -1), 0) @ matrix, -1, axis)
         case kinds.Convolution():
             return _convolution(kind, _centred(x, kind.zero_point), others[0], result)
         case kinds.Pool(function, windows):
@@ -181,6 +184,17 @@ def _fourier(kind: kinds.Fourier, x: Array) -> Array:
     forward: Any = np.fft.rfft if kind.real else np.fft.fft
     bins = np.fft.ifft(rows, norm="forward") if kind.inverse else forward(rows)
     return np.stack([bins.real, bins.imag], -1)
+
+
+def _with_zeros(
+    kind: kinds.SparseMatMul, depth: int, weights: Array, offsets: Array, places: Array
+) -> Array:
+    starts, rows = offsets.astype(np.intp) * kind.step, weights.reshape(-1, kind.panel)
+    panels = np.arange(len(starts) - 1).repeat(np.diff(starts))
+    places = (places - starts[:-1])[panels] + np.arange(len(rows)) if kind.banded else places
+    matrix = np.zeros((depth, len(starts) - 1, kind.panel), weights.dtype)
+    matrix[places, panels] = rows
+    return matrix.reshape(depth, -1)
 
 
 def _centred(x: Array, zero_point: int) -> Array:

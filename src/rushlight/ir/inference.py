@@ -175,6 +175,10 @@ def _tensor(kind: Kind, x: TensorType, *others: TensorType) -> TensorType:
             signal, bins = ((length,), (length // 2 + 1, 2)) if real else ((length, 2),) * 2
             require((dtype, shape[1:]) == (FLOAT32, bins if inverse else signal), "the rows fit")
             shape = (shape[0], *(signal if inverse else bins))
+        case kinds.SparseMatMul(axis, panel):
+            require(dtype in (FLOAT32, INT8) and others[0].dtype == dtype, "the weights fit")
+            dtype = FLOAT32 if dtype == FLOAT32 else INT32
+            shape = resized(shape, axis, (others[1].size - 1) * panel)
         case kinds.Pool(windows=windows):
             shape = (*_positions(shape, windows), shape[-1])
         case kinds.Guard():

@@ -341,6 +341,26 @@ class MatMul:
 
 
 @dataclass(frozen=True)
+class SparseMatMul:
+    """`(x, weights, offsets, places)`: `x` along `axis`, by a matrix with most zeros left out.
+
+    The matrix is cut into panels of `panel` columns. `weights` holds the rows that they keep,
+    and those of panel `p` begin at row `step * offsets[p]`. `places` gives each one's number in the
+    matrix, or if it is `banded` only the first for each panel, whose others follow in order.
+
+    Float gives float, and int8 gives int32. An infinity or a NaN gives NaN where it would have met
+    a zero. So floats have a last operand: an int32 for each sum's inputs, 1 only if all are finite.
+    """
+
+    axis: int
+    panel: int
+    step: int
+    banded: bool
+    most_rows: int
+    """That any panel keeps."""
+
+
+@dataclass(frozen=True)
 class Convolution:
     """Channels last, over one or two spatial axes, with the element types of `MatMul`.
 
@@ -453,6 +473,7 @@ Kind = (
     | Softmax
     | Fourier
     | MatMul
+    | SparseMatMul
     | Convolution
     | Pool
     | Attention

@@ -65,6 +65,7 @@ TRAITS: dict[type, Trait] = {
     kinds.Softmax: Trait.ALONG_AXIS,
     kinds.Fourier: _NONE,
     kinds.MatMul: Trait.CONTRACTION,
+    kinds.SparseMatMul: _NONE,
     kinds.Convolution: Trait.CONTRACTION,
     kinds.Pool: Trait.REDUCTION,
     kinds.Attention: _NONE,

@@ -98,6 +98,7 @@ RL_VECTOR vf c_add_turned(vf a, vf b, int sign) {
     return sign > 0 ? vcaddq_rot90_f32(a, b) : vcaddq_rot270_f32(a, b);
 }
 
+#if defined(__clang__) /* the other compilers take the portable form */
 #define RL_HAS_STRIDED_LOADS
 RL_VECTOR vf v_load_strided(const f32 *p, idx stride, int count) {
     const uint32_t step = (uint32_t)stride;
@@ -105,6 +106,7 @@ RL_VECTOR vf v_load_strided(const f32 *p, idx stride, int count) {
     if (count >= LANES) return vldrwq_gather_shifted_offset_f32(p, places);
     return vldrwq_gather_shifted_offset_z_f32(p, places, m_first(count));
 }
+#endif
 
 RL_VECTOR vf v_into_exponent(vf x) { return (vf)vshlq_n_u32((uint32x4_t)x, 23); }
 RL_VECTOR vf v_exponent_field(vf x) { return vcvtq_f32_u32(vshrq_n_u32((uint32x4_t)x, 23)); }

@@ -7,7 +7,7 @@ import numpy as np
 
 from rushlight.bundle.report import Copy, KernelUse, ScratchTensor
 from rushlight.c.emit.renderer import Invocation
-from rushlight.c.index.expression import Computed, Literal, Load, Weight, walk
+from rushlight.c.index.expression import Computed, Literal, Load, Reduction, Weight, walk
 from rushlight.c.kernels.generators import family_of
 from rushlight.c.memory.planning import Plan
 from rushlight.c.schedule.steps import Attend, Compute, Kernel, leaves, writes_of
@@ -22,9 +22,16 @@ def kernel_use(method: str, invocation: Invocation, kernel: Kernel) -> KernelUse
         multiply_adds = sum(prod(g.geometry.shape) * g.geometry.taps * g.depth for g in work.gemms)
     elif isinstance(work, Attend):
         multiply_adds = _attention_multiply_adds(work)
-    elif isinstance(work, Compute) and any(isinstance(n, Computed) for n in walk(work.element)):
+    elif isinstance(work, Compute) and _only_looks_up(work):
         size = min(size, _stored_bytes(work))  # a look-up reads only its rows
     return KernelUse(method, invocation.function, kernel.origin, multiply_adds, size)
+
+
+def _only_looks_up(work: Compute) -> bool:
+    """A sparse product has indices in tables too, and reads all its weights."""
+    nodes = list(walk(work.element))
+    is_sparse = any(isinstance(n, Reduction) and n.stop for n in nodes)
+    return not is_sparse and any(isinstance(n, Computed) for n in nodes)
 
 
 def _attention_multiply_adds(work: Attend) -> int:

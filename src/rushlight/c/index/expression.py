@@ -278,10 +278,15 @@ class Reduction(Expression):
     over: tuple[Variable, ...]
     body: Expression
     locates: bool
+    stop: Index | None = None
+    """In a sparse product: where its only variable stops, after at least one term.
+
+    If it is float, it is a sum and its body is a product.
+    """
 
     @cached_property
     def variables(self) -> frozenset[Variable]:
-        return self.body.variables.difference(self.over)
+        return self.body.variables.union((self.stop or ZERO).variables).difference(self.over)
 
 
 @dataclass(frozen=True, eq=False)
@@ -371,6 +376,8 @@ def _rebuild(node: Node, visit: Callable[[Node], Any]) -> Node:
             return Apply(dtype, function, tuple(map(visit, operands)))
         case When(_, index, below, otherwise):
             return when(visit(index), lambda: visit(below), lambda: visit(otherwise))
+        case Reduction(dtype, function, over, body, locates, Index() as stop):
+            return Reduction(dtype, function, over, visit(body), locates, visit(stop))
         case Reduction(dtype, function, over, body, locates):
             return Reduction(dtype, function, over, visit(body), locates)
     return node

@@ -31,7 +31,7 @@ from rushlight.ir.grouped_weights import batch_axes, is_grouped
 from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.program import Value
 from rushlight.ir.simplify import progression, uniform
-from rushlight.ir.types import BOOL, INDEX, Array, Shape, compact, diagonals
+from rushlight.ir.types import BOOL, INDEX, INT32, Array, Shape, compact, diagonals
 
 Indices = tuple[Index, ...]
 
@@ -170,6 +170,8 @@ class Indexer:
                 return self._pool(kind, x, at)
             case kinds.MatMul() | kinds.Convolution():
                 return self._gemm(value, at)
+            case kinds.SparseMatMul():
+                return self._sparse_product(kind, operands, at)
         raise InvalidProgram(f"{kind} has no index expression")
 
     def _gemm(self, value: Value, at: Indices) -> Expression:
@@ -182,6 +184,42 @@ class Indexer:
         batch = at[: batch_axes(value.kind, weights.shape)]
         summed = [ZERO] * (weights.rank - len(batch) - 1)
         return self._constants.scaled(total, encoded, (*batch, *summed, at[-1]))
+
+    def _sparse_product(
+        self, kind: kinds.SparseMatMul, operands: Sequence[Value], at: Indices
+    ) -> Expression:
+        """Fusion has stored the input, so no view can change the loop over a panel's rows."""
+        (x, weights, offsets, places, *finite), axis = operands, kind.axis
+        buffer = self._buffer_of(x.operands[0] if isinstance(x.kind, kinds.Reshape) else x)
+        assert buffer is not None
+
+        def looked_up(table: Value, index: Index) -> Index:
+            return as_index(self.element(table, [index]))
+
+        def input_at(place: Index) -> Expression:
+            return Load(x.dtype, buffer, flatten(with_index(at, axis, place), x.shape))
+
+        panel, column = at[axis] // kind.panel, at[axis] % kind.panel
+        first, stop = (looked_up(offsets, panel + n) * kind.step for n in (0, 1))
+        kept, every = self.variables([kind.most_rows, x.shape[axis]])
+        row = first + kept.index
+        met = input_at(
+            looked_up(places, panel) + kept.index if kind.banded else looked_up(places, row)
+        )
+        factors = met, self.element(weights, [row * kind.panel + column])
+        if not finite:
+            factors = Apply(INT32, "cast", factors[:1]), Apply(INT32, "cast", factors[1:])
+        dtype = factors[0].dtype
+        term = Apply(dtype, "multiply", factors)
+        total = Reduction(dtype, "add", (kept,), term, False, stop - first)
+        if not finite:
+            return total
+        inside = Reduction(INT32, "add", (kept,), _is_not_finite(met), False, stop - first)
+        anywhere = Reduction(INT32, "add", (every,), _is_not_finite(input_at(every.index)), False)
+        nan, zero = literal(np.nan, dtype), literal(0, dtype)
+        by_zeros = Apply(dtype, "select", (Apply(BOOL, "less", (inside, anywhere)), nan, zero))
+        all_finite = as_index(self.element(finite[0], with_index(at, axis, ZERO)))
+        return Apply(dtype, "add", (total, when(all_finite - 1, lambda: by_zeros, lambda: zero)))
 
     def _concat(self, parts: Sequence[Value], axis: int, at: Indices) -> Expression:
         if len(parts) == 1:
@@ -221,6 +259,12 @@ class Indexer:
         nothing = literal(identity_of(kind.function, x.dtype), x.dtype)
         body = self._padded(x, at, range(1, x.rank - 1), nothing)
         return Reduction(x.dtype, kind.function, taps, body, False)
+
+
+def _is_not_finite(x: Expression) -> Expression:
+    """As an int32."""
+    finite = Apply(BOOL, "less", (Apply(x.dtype, "abs", (x,)), literal(np.inf, x.dtype)))
+    return Apply(INT32, "cast", (Apply(BOOL, "not", (finite,)),))
 
 
 def indices_of(variables: Sequence[Variable]) -> Indices:

@@ -24,6 +24,8 @@ from rushlight.ir.elementwise import identity_of
 from rushlight.ir.types import BOOL, FLOAT32, DType
 
 _LONGEST_PLAIN_SUM = 32
+_LONGEST_PLAIN_PRODUCT = 256
+"""For a sparse product, which may round as much as a GEMM's block does."""
 _CASCADE_BLOCK = 16
 
 
@@ -74,7 +76,8 @@ class Accumulators:
     def loop(self, variable: Variable, step: int, bounds: Bounds) -> AbstractContextManager[Index]:
         node, trips = self.reduction, (bounds[1] - bounds[0]).bounds[1] // step
         rounds = node.function == "add" and node.dtype == FLOAT32 and trips > 1
-        if not rounds or prod(each.extent for each in node.over) <= _LONGEST_PLAIN_SUM * step:
+        longest = _LONGEST_PLAIN_PRODUCT if node.stop else _LONGEST_PLAIN_SUM
+        if not rounds or prod(each.extent for each in node.over) <= longest * step:
             return self.b.loop(variable, step, bounds, parallel=False)
         sizes = [1]
         while trips > _LONGEST_PLAIN_SUM * sizes[0]:

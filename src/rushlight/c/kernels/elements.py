@@ -114,22 +114,30 @@ def _scalar(b: KernelBuilder, node: Expression) -> Local:
 def _reduce(b: KernelBuilder, node: Reduction, lanes: Lanes | None) -> Local:
     """With `lanes`, a vector of reductions. Otherwise one, with vectors along its own terms."""
 
-    fewest = min(b.target.lanes, _FEWEST_VECTOR_TERMS)
+    fewest, has_vectors = min(b.target.lanes, _FEWEST_VECTOR_TERMS), node.dtype == FLOAT32
+    if stop := node.stop:
+        b.limits[node.over[0]] = b.bind(resolved(b, stop), 1, node.over[0].stop + 1)
+        has_vectors = stop % b.target.lanes is ZERO
 
     def vectorises(nodes: Nodes, variable: Variable) -> bool:
-        wide = not lanes and node.dtype == FLOAT32 and variable.extent >= fewest
+        wide = not lanes and has_vectors and variable.extent >= fewest
         return wide and vectorising_pays(nodes[0], variable)
 
     totals = Accumulators(b, node)
     with totals.level() as used:
         for (body,), own in nest(b, node.over, (node.body,), totals.loop, vectorises):
+            form = Form.VECTOR if lanes or own else Form.SCALAR
+            if node.stop and node.dtype == FLOAT32 and (lanes or own or b.target.lanes == 1):
+                factors = (lower_element(b, factor, lanes or own) for factor in body.operands)
+                b.emit(Store(total := totals.total(form), call("v_fma", *factors, total)))
+                continue
             term = lower_element(b, body, lanes or own)
             if own and own.count < b.target.lanes:
                 term = b.let(FLOAT32, call("v_keep", term, own.count, totals.start), Form.VECTOR)
-            totals.add(term, Form.VECTOR if lanes or own else Form.SCALAR)
+            totals.add(term, form)
         if not lanes and Form.VECTOR in used:
-            across = call(_ACROSS_LANES[node.function], used[Form.VECTOR])
-            totals.add(b.let(FLOAT32, across), Form.SCALAR)
+            across = _ACROSS_LANES[node.function] if node.dtype == FLOAT32 else "i_sum"
+            totals.add(b.let(node.dtype, call(across, used[Form.VECTOR])), Form.SCALAR)
         return totals.total(Form.VECTOR if lanes else Form.SCALAR)
 
 
@@ -181,7 +189,8 @@ def _vector(b: KernelBuilder, node: Expression, lanes: Lanes) -> Argument:
         case When(_, index) if lanes.variable not in index.variables:
             return _choose(b, node, Form.VECTOR, lambda side: vector(b, side, lanes))
         case Reduction(dtype, function, locates=False) if function in INTRINSICS.get(dtype, ()):
-            return _reduce(b, node, lanes)
+            if lanes.variable not in (node.stop or ZERO).variables:
+                return _reduce(b, node, lanes)
     return _lane_by_lane(b, node, lanes)
 
 

@@ -4,6 +4,7 @@
                                   %2 = divide %1, (reduce %1 function=add)
 """
 
+import math
 from dataclasses import replace
 
 from rushlight.c.passes.legalize_int8 import FilledConvolution
@@ -13,6 +14,7 @@ from rushlight.ir.decompositions import is_transposed, matmul_by_reduction, soft
 from rushlight.ir.passes.channels_last import reorders
 from rushlight.ir.program import Operation, Program, Value
 from rushlight.ir.rewrite import rewrite
+from rushlight.ir.simplify import uniform
 from rushlight.ir.types import FLOAT32
 
 _MOST_PADDED_TAPS = 7
@@ -28,6 +30,8 @@ def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
     match operation.kind, operands:
         case kinds.Softmax(axis), [x]:
             return softmax(b, x, axis)
+        case kinds.Elementwise("divide"), [x, y] if x.dtype == FLOAT32 and (n := _exact_inverse(y)):
+            return b.apply("multiply", x, n)
         case kinds.Transpose(permutation), [x] if not reorders(permutation, x.shape):
             return b.reshape(x, operation.result.shape)
         case kinds.Convolution() as kind, [x, weights]:
@@ -40,6 +44,13 @@ def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
         case kinds.MatMul(), [rows, columns] if _is_dot_products(rows, columns):
             return matmul_by_reduction(b, rows, columns)
     return None
+
+
+def _exact_inverse(divisor: Value) -> float | None:
+    """That of a power of two. A product with it has the same bits, and takes less time."""
+    number = float(uniform(divisor) or 0)
+    fraction, exponent = math.frexp(number)
+    return 1 / number if abs(fraction) == 0.5 and abs(exponent) < 126 else None
 
 
 def _convolution(b: Builder, kind: kinds.Convolution, x: Value, weights: Value) -> Value | None:

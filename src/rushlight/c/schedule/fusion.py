@@ -154,6 +154,8 @@ class _Fusion:
         if len(demands) != 1 or demands[0].repeats:
             return False
         (demand,) = demands
+        if isinstance(value.kind, kinds.SparseMatMul):  # stored floats let their reader use vectors
+            return value.dtype.kind != "f"
         if has_trait(value.kind, Trait.CONTRACTION):
             return demand.path is None and self.try_add_gemm(demand.kernel, _nest_of(value))
         # If its GEMMs cannot be fused too, an int8 value is stored, being smaller than their sums.
@@ -177,6 +179,9 @@ class _Fusion:
 
     def propagate(self, operation: Operation, demand: _Demand) -> None:
         kind = operation.kind
+        if isinstance(kind, kinds.SparseMatMul):
+            self.store(*operation.operands)
+            return
         for number, operand in enumerate(operation.operands):
             if number and isinstance(kind, kinds.Truncate):
                 self.add_demand(operand, replace(demand, repeats=True))

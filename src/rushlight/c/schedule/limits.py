@@ -162,6 +162,8 @@ class Needs:
                 yield without(axis)
             case kinds.Fourier():
                 yield without(1, 2)
+            case kinds.SparseMatMul(axis):
+                yield from (without(axis), {}, {}, {}, without(axis))
             case kinds.MatMul():
                 rows, has_batch = without(result.rank - 1), operands[1].rank == result.rank
                 yield from (rows, without(result.rank - 2) if has_batch else {}, rows, rows)

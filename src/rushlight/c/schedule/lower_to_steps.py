@@ -154,8 +154,8 @@ class _StepBuilder:
             case kinds.Fourier():
                 source, indexer = self.buffer(operands[0], made, origin), self.indexer()
                 rows = indexer.variables(operation.result.shape[:1])
-                needed = {a: n for a, n in self.needs.of(operation.result).items() if not a}
-                limits = self.limits(indexer, rows, needed)
+                needed = self.needs.of(operation.result)
+                limits = self.limits(indexer, rows, {0: needed[0]} if 0 in needed else {})
                 transform = steps.Transform(operation.result, source, kind, rows[0], limits)
                 made.append(Kernel(transform, origin))
             case kinds.Pack() | kinds.Unpack():

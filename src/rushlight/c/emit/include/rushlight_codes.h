@@ -88,6 +88,14 @@ RL_VECTOR vi i_from_bits(vf x) {
     return bits;
 }
 
+RL_VECTOR int32_t i_sum(vi x) {
+    i32 lanes[LANES];
+    uint32_t sum = 0;
+    i_write_i32(lanes, x);
+    RL_UNROLL for (int i = 0; i < LANES; i++) sum += (uint32_t)lanes[i];
+    return (int32_t)sum;
+}
+
 /* The entries of a table that has one for each code, from -128 on. */
 RL_VECTOR vi i_look_up(const i8 *table, vi codes) {
     i32 lanes[LANES];
