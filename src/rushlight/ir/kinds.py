@@ -307,6 +307,19 @@ class Softmax:
     axis: int
 
 
+@dataclass(frozen=True)
+class Fourier:
+    """The discrete Fourier transform of each row, unscaled. A complex number is a pair of floats.
+
+    `[rows, length, 2]` gives the same shape. If the signal is `real`, it is `[rows, length]`, and
+    its spectrum is `[rows, length // 2 + 1, 2]`.
+    """
+
+    length: int
+    inverse: bool = False
+    real: bool = False
+
+
 # ---- Products and windows ----
 
 
@@ -338,6 +351,26 @@ class MatMul:
     """
 
     zero_points: tuple[int, int] = (0, 0)
+
+
+@dataclass(frozen=True)
+class SparseMatMul:
+    """`(x, weights, offsets, places)`: `x` along `axis`, by a matrix with most zeros left out.
+
+    The matrix is cut into panels of `panel` columns. `weights` holds the rows that they keep,
+    and those of panel `p` begin at row `step * offsets[p]`. `places` gives each one's number in the
+    matrix, or if it is `banded` only the first for each panel, whose others follow in order.
+
+    Float gives float, and int8 gives int32. An infinity or a NaN gives NaN where it would have met
+    a zero. So floats have a last operand: an int32 for each sum's inputs, 1 only if all are finite.
+    """
+
+    axis: int
+    panel: int
+    step: int
+    banded: bool
+    most_rows: int
+    """That any panel keeps."""
 
 
 @dataclass(frozen=True)
@@ -452,7 +485,9 @@ Kind = (
     | Cumulate
     | ArgSort
     | Softmax
+    | Fourier
     | MatMul
+    | SparseMatMul
     | Convolution
     | Pool
     | Attention

@@ -61,14 +61,15 @@ def bits_of(subject: Subject, annotation: Annotation, node: Node) -> int:
 
 def saving(subject: Subject, annotation: Annotation, nodes: set[Node]) -> float:
     """How many instructions these integer operators save against float, conversions included."""
-    elements, total = subject.calibration.elements, 0.0
+    flow, elements, total = subject.flow, subject.calibration.elements, 0.0
     for node in nodes:
         bits = bits_of(subject, annotation, node)
         total += operator_cost(subject, node, FLOAT) - operator_cost(subject, node, bits)
     for node, readers in annotation.readers.items():
         is_computed = node in annotation.computed
         enters = not is_computed and not nodes.isdisjoint(readers)
-        leaves = is_computed and node in nodes and len(readers) < max(len(node.users), 1)
+        is_read_as_float = node in flow.outputs or not nodes.issuperset(flow.readers[node])
+        leaves = is_computed and node in nodes and is_read_as_float
         total -= elements.get(node, 0) * _CONVERSION * (enters or leaves)
     return total
 

@@ -138,9 +138,8 @@ class _Fusion:
 
     def operation(self, operation: Operation) -> None:
         kind, operands = operation.kind, operation.operands
-        if isinstance(
-            kind, kinds.If | kinds.While | kinds.Call | kinds.ArgSort | kinds.Pack | kinds.Unpack
-        ):
+        routines = kinds.Call | kinds.ArgSort | kinds.Fourier | kinds.Pack | kinds.Unpack
+        if isinstance(kind, kinds.If | kinds.While | routines):
             self.store(*operands, *operation.results)
             return
         value = operation.result
@@ -182,6 +181,8 @@ class _Fusion:
         if len(demands) != 1 or repeats:
             return False
         (demand,) = demands
+        if isinstance(value.kind, kinds.SparseMatMul):  # stored floats let their reader use vectors
+            return value.dtype.kind != "f"
         if has_trait(value.kind, Trait.CONTRACTION):
             return demand.path is None and self.try_add_gemm(demand.kernel, _nest_of(value))
         # If its GEMMs cannot be fused too, codes are stored, being smaller than their sums.
@@ -203,6 +204,9 @@ class _Fusion:
 
     def propagate(self, operation: Operation, demand: _Demand) -> None:
         kind = operation.kind
+        if isinstance(kind, kinds.SparseMatMul):
+            self.store(*operation.operands)
+            return
         for number, operand in enumerate(operation.operands):
             if number and isinstance(kind, kinds.Truncate):
                 self.add_demand(operand, replace(demand, repeats=True))
