@@ -169,9 +169,14 @@ RL_INLINE int32_t rescale(int32_t x, int32_t multiplier, int32_t shift) {
     return (int32_t)((((int64_t)x * multiplier >> (shift - 1)) + 1) >> 1);
 }
 
-/* The same for a shift of 32 - n, where n is negative. */
+/* The same for a shift of 32 - n, where n is negative, plus a zero point. That is added before the
+ * last shift, or Clang would move it past a clamp, which could then not be one SSAT. */
+RL_INLINE int32_t rescale_high_plus(int32_t x, int32_t multiplier, int32_t n, int32_t zero_point) {
+    return (((int32_t)((int64_t)x * multiplier >> 32) >> ~n) + (2 * zero_point + 1)) >> 1;
+}
+
 RL_INLINE int32_t rescale_high(int32_t x, int32_t multiplier, int32_t n) {
-    return (((int32_t)((int64_t)x * multiplier >> 32) >> ~n) + 1) >> 1;
+    return rescale_high_plus(x, multiplier, n, 0);
 }
 
 /* Integer operations that are defined for every operand. They wrap around, as PyTorch's do. */
@@ -190,5 +195,20 @@ RL_INLINE int32_t rescale_high(int32_t x, int32_t multiplier, int32_t n) {
 RL_INTEGER_OPERATIONS(i32, uint32_t) /* also for the narrower types */
 RL_INTEGER_OPERATIONS(i64, uint64_t)
 RL_INTEGER_OPERATIONS(idx, size_t)
+
+/* The nearest whole number, plus a zero point, and clamped. A NaN gives zero. */
+RL_INLINE int32_t f_quantize(float x, int32_t zero_point, int32_t low, int32_t high) {
+#if defined(RL_GNU_C) && defined(__thumb2__) && defined(__ARM_FP) && defined(__ARM_FEATURE_DSP)
+    float whole; /* both instructions saturate */
+    int32_t code;
+    __asm__("vcvtr.s32.f32 %0, %1" : "=t"(whole) : "t"(x));
+    __asm__("qadd %0, %1, %2" : "=r"(code) : "r"(f_bits(whole)), "r"(zero_point));
+    return f_equal(x, x) ? i32_minimum(i32_maximum(code, low), high) : 0;
+#else
+    float code = f_rint(x) + (float)zero_point;
+    code = code < (float)low ? (float)low : code;
+    return f_to_small(code > (float)high ? (float)high : code);
+#endif
+}
 
 #endif

@@ -54,6 +54,8 @@ _INTEGER = {
     "shift_round": "rescale({0}, 2, {1} + 1)",
     "rescale_high": "rescale_high({0}, {1}, {2})",
     "not": "~{0}",
+    "rescale_high_plus": "rescale_high_plus({0}, {1}, {2}, {3})",
+    "quantize": "f_quantize({0}, {1}, {2}, {3})",
     "and": "{0} & {1}",
     "or": "{0} | {1}",
     "xor": "{0} ^ {1}",

@@ -24,6 +24,7 @@ from rushlight.c.kernels.accumulators import Accumulators, identity, splat
 from rushlight.c.kernels.kernel_builder import KernelBuilder
 from rushlight.c.kernels.loop_ir import Address, Argument, Form, Let, Local, Store, call, offset_of
 from rushlight.c.kernels.loop_nest import Lanes, Nodes, nest
+from rushlight.c.kernels.peepholes import combined
 from rushlight.c.kernels.vectorisation import (
     INTEGER_TYPES,
     INTRINSICS,
@@ -101,8 +102,9 @@ def _scalar(b: KernelBuilder, node: Expression) -> Local:
             return b.let(dtype, Iota(dtype, resolved(b, index)))
         case Load(dtype, source, position):
             return b.let(dtype, Load(dtype, source, resolved(b, position)))
-        case Apply(dtype, _, operands):
-            operands = tuple(scalar(b, operand) for operand in operands)
+        case Apply(dtype):
+            node = combined(node)
+            operands = tuple(scalar(b, operand) for operand in node.operands)
             return b.let(dtype, Apply(dtype, specialised(node), operands))
         case When():
             return _choose(b, node, Form.SCALAR, partial(scalar, b))

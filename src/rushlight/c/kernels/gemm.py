@@ -7,11 +7,11 @@
 So the epilogue is generated once however large the tile is. There is no im2col buffer.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from rushlight.c.index.expression import ZERO, GemmResult, Index, Load, Node, substitute
+from rushlight.c.index.expression import ZERO, GemmResult, Index, Load, Node, Variable, substitute
 from rushlight.c.kernels.float_microkernel import FloatMicrokernel
 from rushlight.c.kernels.grouped_microkernel import GroupedMicrokernel
 from rushlight.c.kernels.int8_microkernel import Int8Microkernel
@@ -23,6 +23,7 @@ from rushlight.c.kernels.tiling import Tile, Tiling, choose_tiling
 from rushlight.c.kernels.winograd_microkernel import WinogradMicrokernel
 from rushlight.c.schedule.steps import Compute, Gemm
 from rushlight.c.weights.grouped_panels import GroupedPanels
+from rushlight.ir.types import INT32
 
 _Generator = FloatMicrokernel | WinogradMicrokernel | Int8Microkernel | GroupedMicrokernel
 
@@ -112,12 +113,22 @@ def _tile_extent(b: KernelBuilder, tiling: Tiling, number: Index) -> tuple[Index
 
 
 def _epilogue(b: KernelBuilder, work: Compute, tile: Tile, sums: list[Local]) -> None:
-    for lane, y, x in tile.each_pixel(b):
-        column = b.variable(0, tile.columns)
-        at = (tile.batch, y, x, tile.group, tile.column + column.index)
+    def store(pixel: Sequence[Index], column: Index, variables: tuple[Variable, ...]) -> None:
+        lane, y, x = pixel
+        at = (tile.batch, y, x, tile.group, tile.column + column)
         new: dict[Node, Node] = dict(zip(work.variables, at, strict=True))
         for number, array in enumerate(sums):
-            position = lane * tile.tiling.columns + column.index
+            position = lane * tile.tiling.columns + column
             new[GemmResult(array.dtype, number)] = Load(array.dtype, array, position)
         position, element = substitute(work.position, new), substitute(work.element, new)
-        build_stores(b, replace(work, variables=(column,), position=position, element=element))
+        build_stores(b, replace(work, variables=variables, position=position, element=element))
+
+    if b.target.lanes == 1 and sums[0].dtype == INT32 and tile.pixels.bounds[1] > 1:
+        # The pixels go innermost, and so share the loads of each column's bias and scale.
+        with b.each(tile.columns, parallel=True) as number:
+            for pixel in tile.unrolled_pixels(b):
+                store(pixel, number, ())
+        return
+    for pixel in tile.each_pixel(b):
+        column = b.variable(0, tile.columns)
+        store(pixel, column.index, (column,))

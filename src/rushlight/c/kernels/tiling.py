@@ -1,10 +1,11 @@
 """Cuts a GEMM into tiles that fit the registers, and blocks of tiles that fit the cache."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby
 
-from rushlight.c.index.expression import Index, unflatten
+from rushlight.c.index.expression import ZERO, Index, unflatten
 from rushlight.c.index.operands import Geometry
 from rushlight.c.kernels.kernel_builder import KernelBuilder
 from rushlight.c.schedule.steps import Gemm
@@ -114,6 +115,14 @@ class Tile:
                 b.within((y * 2 + down, height), (x * 2 + across, width)) as (pixel, _),
             ):
                 yield lane * 4 + down * 2 + across, pixel[0], pixel[1]
+
+    def unrolled_pixels(self, b: KernelBuilder) -> Iterator[tuple[Index, Index, Index]]:
+        """As `each_lane`, with no loop. What is computed for one pixel stays in scope."""
+        with ExitStack() as branches:
+            for lane in range(self.pixels.bounds[1]):
+                branches.enter_context(b.when(ZERO + lane - self.pixels))
+                y, x = self.place(b.bind(self.first_pixel + lane, 0, self.tiling.width))
+                yield ZERO + lane, y, x
 
     def each_run(self, b: KernelBuilder, skipped: int = 0) -> Iterator[tuple[TileRun, Index]]:
         """Yields inside a branch for each run, with the tile's first pixel."""

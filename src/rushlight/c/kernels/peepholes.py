@@ -1,0 +1,31 @@
+"""Runs of scalar operations for which one function of the headers takes fewer instructions."""
+
+from rushlight.c.index.expression import Apply, Expression, Literal, literal
+from rushlight.ir.types import FLOAT32, INT8, INT16, INT32
+
+_LARGEST_CODE = 2**16
+
+
+def combined(node: Apply) -> Apply:
+    """The node itself, unless it ends such a run."""
+    match node:
+        case Apply(dtype, "add", (Apply(_, "rescale_high", rescaling), zero)) if _is_code(zero):
+            return Apply(dtype, "rescale_high_plus", (*rescaling, zero))
+        case Apply(dtype, "cast", (x,)) if x.dtype == FLOAT32 and dtype in (INT8, INT16):
+            numbers: list[Expression] = []
+            for function in ("minimum", "maximum", "add"):
+                if not (isinstance(x, Apply) and x.function == function):
+                    return node
+                x, number = x.operands
+                if not isinstance(number, Literal) or not _is_code(number):
+                    return node
+                numbers.insert(0, literal(number.number, INT32))
+            if isinstance(x, Apply) and x.function == "rint":
+                return Apply(dtype, "quantize", (*x.operands, *numbers))
+    return node
+
+
+def _is_code(node: Expression) -> bool:
+    """Whether it is a small whole number."""
+    number = float(node.number) if isinstance(node, Literal) else None
+    return number is not None and number.is_integer() and abs(number) <= _LARGEST_CODE
