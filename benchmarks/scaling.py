@@ -123,7 +123,7 @@ def main() -> None:
     for name, recipe in workloads.ALL.items():
         model, _, seconds = compiled(recipe)
         report = model.report
-        scratch = f"scratch {report.scratch_bytes:,} of at least {report.scratch_bound_bytes:,}"
+        scratch = f"scratch {report.scratch_bytes:,} for {report.scratch_bound_bytes:,} live"
         print(f"{name}: {seconds:.1f} s from module to running model, {scratch}")
     for title, deepened in (
         ("streaming_tcn", lambda n: (Tcn(64, DILATIONS * n), noise(1, 40, 1))),

@@ -1,7 +1,7 @@
 """Everything that is needed to run a compiled model, beside its files."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import IntEnum
 from pathlib import PurePath
 from typing import Any, Protocol
@@ -103,6 +103,19 @@ class Manifest:
     """The most that one call may use."""
     extension: str | None = None
     """An instruction set beyond `target`, for which the code has a second set of kernels."""
+
+    def __post_init__(self) -> None:
+        """The report takes its inputs and outputs from the signatures, which every folder has."""
+        sizes = (
+            [
+                sum(p.type.nbytes for p in ports)
+                for ports in (each.tensor_inputs, each.tensor_outputs)
+            ]
+            for each in self.signatures
+        )
+        inputs, outputs = max(sizes, key=sum, default=(0, 0))
+        report = replace(self.report, input_bytes=inputs, output_bytes=outputs)
+        object.__setattr__(self, "report", report)
 
     @property
     def pool_file(self) -> str | None:

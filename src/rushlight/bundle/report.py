@@ -61,7 +61,7 @@ class Report:
     state_bytes: int
     scratch_bytes: int
     scratch_bound_bytes: int
-    """The peak of live bytes, which no placement in the arena could beat."""
+    """The most bytes that are live at once, with the steps as they are. Others may need fewer."""
     weight_bytes: int
     copies: tuple[Copy, ...] = ()
     kernels: tuple[KernelUse, ...] = ()
@@ -71,6 +71,9 @@ class Report:
     streams: tuple[CommandStream, ...] = ()
     image: Footprint | None = None
     """Set for a microcontroller, if a cross compiler was there to link it."""
+    input_bytes: int = 0
+    output_bytes: int = 0
+    """The caller's own tensors, for the method that has most. They lie outside the scratch."""
 
     @property
     def copied_bytes(self) -> int:
@@ -81,15 +84,19 @@ class Report:
         distinct = len({kernel.function for kernel in self.kernels})
         sizes = [
             ("state", f"{self.state_bytes:,}", ""),
-            ("scratch", f"{self.scratch_bytes:,}", f"at least {self.scratch_bound_bytes:,}"),
+            ("scratch", f"{self.scratch_bytes:,}", f"{self.scratch_bound_bytes:,} live at most"),
+            ("inputs", f"{self.input_bytes:,}", ""),
+            ("outputs", f"{self.output_bytes:,}", ""),
             ("weights", f"{self.weight_bytes:,}", ""),
         ]
         if image := self.image:
+            with_ports = image.ram_bytes + self.input_bytes + self.output_bytes
             sizes += [
                 ("code", f"{image.code_bytes:,}", f"as linked by {image.compiler}"),
                 ("stack", f"{image.stack_bytes:,}", "at its deepest"),
                 ("flash", f"{image.flash_bytes:,}", "code and embedded weights"),
                 ("RAM", f"{image.ram_bytes:,}", "state, scratch and stack"),
+                ("all RAM", f"{with_ports:,}", "with inputs and outputs"),
             ]
         parts = [table(("memory", "bytes", ""), sizes, right=[1])]
         if self.kernels:
@@ -97,7 +104,8 @@ class Report:
         copies = [(c.what, f"{c.bytes:,}", c.origin.place, c.reason) for c in self.copies]
         parts.append(table(("copy", "bytes", "at", "why"), copies, [1]) if copies else "no copies")
         if self.graphs and not self.kernels:  # the device then manages scratch and copies
-            parts = [table(("memory", "bytes"), [row[:2] for row in sizes[:3:2]], right=[1])]
+            known = [(name, size) for name, size, _ in sizes if name != "scratch"]
+            parts = [table(("memory", "bytes"), known, right=[1])]
         return "\n\n".join([*parts, *self._tosa_tables()])
 
     def _tosa_tables(self) -> Iterator[str]:

@@ -78,7 +78,9 @@ def _totals(report: Report) -> str:
     totals = {
         "state": report.state_bytes,
         "scratch": report.scratch_bytes,
-        "least possible scratch": report.scratch_bound_bytes,
+        "most live in scratch": report.scratch_bound_bytes,
+        "inputs": report.input_bytes,
+        "outputs": report.output_bytes,
         "weights": report.weight_bytes,
         "copied": report.copied_bytes,
     }
