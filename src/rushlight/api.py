@@ -27,7 +27,7 @@ from rushlight.ir.printer import format_program
 from rushlight.ir.program import Program
 from rushlight.ir.rewrite import run_passes
 from rushlight.progress import progress
-from rushlight.runtime.footprint import OverLimit, with_footprint
+from rushlight.runtime.fitting import fit
 from rushlight.runtime.loading import start
 from rushlight.runtime.model import Model
 from rushlight.runtime.selection import host_target
@@ -71,7 +71,8 @@ def compile(
     unless `activation_dtype` is int8. Products then quantise their inputs, and multiply integers.
     `delegate` moves what TOSA supports out of the C. `vela` names an NPU, such as `ethos-u85-256`,
     for which the TOSA is then compiled.
-    `max_ram` and `max_flash` are limits in bytes, beyond which the compile fails.
+    `max_ram` and `max_flash` are limits in bytes. The model gives up speed to fit them, and if it
+    cannot, the compile fails.
     `trust` allows a `.pt2` file whose loading may run code from it.
     With a `seed`, random operators draw from a generator that is part of the state.
     `dump` names a folder for what each stage of the compiler gives, as text.
@@ -128,10 +129,11 @@ def compile(
             _check_narrow_weights(program, weight_dtype)
             quantized = True
 
-        def generate(saves_memory: bool) -> Bundle:
+        def generate(max_scratch: int | None) -> Bundle:
             stage("planning memory and generating code")
+            device = npu and replace(npu, saves_memory=max_scratch is not None)
             if instruction_set is None:
-                bundle = compile_to_tosa(program, name, npu)
+                bundle = compile_to_tosa(program, name, device)
             else:
                 options = Options(
                     name,
@@ -142,20 +144,14 @@ def compile(
                     threads=threads,
                     with_baseline=target == "host",
                     activation_dtype=activation_dtype,
-                    saves_memory=saves_memory,
+                    max_scratch=max_scratch,
                 )
                 to_c = partial(compile_to_c, options=options, dump=dumped)
-                bundle = compile_with_delegate(program, npu, to_c) if delegate else to_c(program)
+                bundle = compile_with_delegate(program, device, to_c) if delegate else to_c(program)
             stage("building")
-            bundle = replace(bundle, manifest=replace(bundle.manifest, quantized=quantized))
-            return with_footprint(bundle, max_ram, max_flash)
+            return replace(bundle, manifest=replace(bundle.manifest, quantized=quantized))
 
-        try:
-            return start(generate(saves_memory=False))
-        except OverLimit:
-            if not (instruction_set and instruction_set.is_large_core):
-                raise
-        return start(generate(saves_memory=True))
+        return start(fit(generate, max_ram, max_flash))
 
 
 def _format_programs(programs: Mapping[str, object]) -> str:

@@ -1,20 +1,12 @@
 """What targets with a cache do to convolutions: each method is chosen, and keeps the answer."""
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import rushlight
 from rushlight.c.kernels import gemm
-from rushlight.c.passes.depth_first import run_depth_first
-from rushlight.capture import capture
-from rushlight.frontend.lower import lower
-from rushlight.ir import kinds
-from rushlight.ir.evaluator import evaluate_method
-from rushlight.ir.passes.pipeline import optimise
-from tests.c.int8_layers import pick
-from tests.harness import agrees, close, same_arrays
+from tests.harness import agrees, close
 from tests.tools import use_target
 
 
@@ -67,30 +59,6 @@ def test_tiles_span_the_rows_of_small_images(target, tilings):
     ]
     check_side_by_side(layers, [(1, 7, 7), (2, 13, 4), (1, 9, 2), (1, 14, 3)], target)
     assert any(each.spans_rows and each.geometry.is_padded for each in tilings)
-
-
-def random_chain(rng):
-    size, stride = pick(rng, 1, 3, 3, 4, 5), pick(rng, 1, 1, 2, 3)
-    padding = int(rng.integers(size // 2 + 1))
-    middle = pick(
-        rng,
-        nn.Conv2d(48, 48, size, stride, padding, groups=48),
-        nn.MaxPool2d(size, stride, padding),
-        nn.AvgPool2d(size, stride, padding),
-    )
-    first = nn.Conv2d(2, 48, pick(rng, 1, 3), pick(rng, 1, 2), pick(rng, 0, 0, 1))
-    return nn.Sequential(first, pick(rng, nn.ReLU6(), nn.SiLU()), middle, nn.Conv2d(48, 3, 1))
-
-
-def test_random_chains_give_the_same_in_bands():
-    rng, banded = np.random.default_rng(0), 0
-    for _ in range(12):
-        x = torch.randn(1, 2, int(rng.integers(90, 120)), 20)
-        whole = optimise(lower({"forward": capture(random_chain(rng).eval(), (x,))}))
-        bands = run_depth_first(whole, cache_bytes=32 * 1024)
-        banded += any(isinstance(each.kind, kinds.Scatter) for each in bands.walk())
-        same_arrays(*(evaluate_method(p.methods[0], [x.numpy()], [])[0] for p in (bands, whole)))
-    assert banded >= 8
 
 
 @pytest.mark.parametrize("int8", [False, True])

@@ -7,6 +7,7 @@ from typing import Literal
 
 from rushlight.bundle.manifest import Bundle, Contents, Manifest, StoredState
 from rushlight.bundle.report import Report
+from rushlight.c.depth_first.loops import run_depth_first
 from rushlight.c.emit.accounting import arena_of, copies_of
 from rushlight.c.emit.build_files import Variant, cmake_file, pool_files, source_files
 from rushlight.c.emit.function_bodies import Emitter
@@ -19,11 +20,12 @@ from rushlight.c.listings import format_plan, format_steps
 from rushlight.c.memory.bufferization import bufferize
 from rushlight.c.memory.checker import check
 from rushlight.c.memory.planning import Plan, plan
-from rushlight.c.passes.depth_first import run_depth_first
 from rushlight.c.passes.depthwise_in_float import depthwise_in_float
 from rushlight.c.passes.legalize import legalize
 from rushlight.c.passes.legalize_groups import ActivationType, legalize_groups
 from rushlight.c.passes.legalize_int8 import legalize_int8
+from rushlight.c.passes.merge_groups import merge_groups
+from rushlight.c.passes.requantize_first import requantize_first
 from rushlight.c.passes.thin_convolutions import unroll_thin_convolutions
 from rushlight.c.passes.winograd import choose_winograd
 from rushlight.c.schedule.lower_to_steps import lower_to_steps
@@ -63,8 +65,9 @@ class Options:
     """Whether the code also has kernels for the target's baseline, over the same weights."""
     activation_dtype: ActivationType = "float32"
     """What the inputs of products with int8 or int4 weights are rounded to."""
-    saves_memory: bool = False
-    """Whether to do without the methods that take more weights or scratch for their speed."""
+    max_scratch: int | None = None
+    """What to aim for, at some cost in time. With any number, no method takes more weights or
+    scratch for its speed."""
 
 
 def early_passes(target: Target) -> list[Pass]:
@@ -74,18 +77,20 @@ def early_passes(target: Target) -> list[Pass]:
 
 def passes_for(options: Options) -> list[Pass]:
     target = options.target
-    spends_memory = target.is_large_core and not options.saves_memory
+    spends_memory = target.is_large_core and options.max_scratch is None
     in_order: list[tuple[Pass, bool]] = [
         (fuse_attention, True),
         (hoist_projections, True),
         (make_rings, True),
         (depthwise_in_float, spends_memory),
+        (partial(merge_groups, target=target), True),
+        (requantize_first, True),
         (legalize_int8, True),
         (legalize, True),
         (partial(encode_weights, dtype=options.weight_dtype), True),
         (partial(legalize_groups, activations=options.activation_dtype), True),
-        (partial(run_depth_first, cache_bytes=target.cache_bytes), target.is_large_core),
         (choose_winograd, spends_memory),
+        (partial(run_depth_first, target=target, max_scratch=options.max_scratch), True),
     ]
     return [each for each, runs in in_order if runs]
 

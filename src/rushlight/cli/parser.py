@@ -173,7 +173,7 @@ def _taking_a_model(parser: ArgumentParser) -> ArgumentParser:
     add("--delegate", choices=["tosa"], help="move what TOSA supports out of the C")
     add("--vela", metavar="NPU", help="compile the TOSA for an NPU, as in ethos-u85-256")
     add("--dump", type=Path, metavar="DIR", help="write what each stage of the compiler gives")
-    add("--max-ram", type=_byte_count, metavar="BYTES", help="fail beyond this, as in 64K")
+    add("--max-ram", type=_byte_count, metavar="BYTES", help="fit in this or fail, as in 64K")
     add("--max-flash", type=_byte_count, metavar="BYTES", help="fail beyond this, as in 1M")
     add("--trust", action="store_true", help="load a .pt2 file even if that can run code from it")
     return parser

@@ -58,6 +58,8 @@ class Npu:
     system: str
     memory_mode: str
     """With `system`, a section of the `vela.ini` that comes with Vela."""
+    saves_memory: bool = False
+    """Whether Vela aims for the least SRAM, and not for speed."""
 
     @property
     def family(self) -> str:

@@ -64,6 +64,7 @@ def _run(folder: Path, path: str, npu: Npu) -> None:
     command += ["--output-format", "raw", "--accelerator-config", npu.name]
     command += ["--config", "Arm/vela.ini", "--system-config", npu.system]
     command += ["--memory-mode", npu.memory_mode, "--verbose-cycle-estimate"]
+    command += ["--optimise", "Size"] * npu.saves_memory
     try:
         done = subprocess.run(
             command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=_SECONDS

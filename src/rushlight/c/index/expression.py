@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import gcd
 from typing import Any, ClassVar, TypeVar, cast
 from weakref import WeakValueDictionary
 
@@ -131,7 +132,17 @@ class Index(Node):
             return whole + low // divisor, rest - low // divisor * divisor
         if low < 0:  # C would round a negative rest the wrong way
             whole, rest = ZERO, self
+        elif (unit := gcd(divisor, rest.terms[0][1])) > 1:  # (4 * i + 3) / 8 is i / 2
+            units, part = rest._in_units(unit)
+            if part.bounds[0] >= 0 and part.bounds[1] < unit:
+                quotient, remainder = units._divided(divisor // unit)
+                return whole + quotient, remainder * unit + part
         return whole + _atom(Division("/", rest, divisor)), _atom(Division("%", rest, divisor))
+
+    def _in_units(self, unit: int) -> tuple["Index", "Index"]:
+        """The terms that are multiples of the unit, divided by it, and what is left."""
+        units = _sum([(a, f // unit) for a, f in self.terms if not f % unit], self.offset // unit)
+        return units, self - units * unit
 
 
 ZERO = Index((), 0)

@@ -5,6 +5,8 @@ one piece already. The routine then multiplies the patch by a block of columns, 
 kernel is little more than its epilogue. Depthwise layers gather pointers instead.
 """
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 
 from rushlight.c.index.expression import ZERO, Index, Load, unflatten
@@ -16,6 +18,8 @@ from rushlight.c.kernels.tiling import Tile, Tiling
 from rushlight.c.schedule.steps import Gemm
 from rushlight.c.weights.prepacking import Chunks, Panels, round_up
 from rushlight.ir.types import INT8, INT32, DType
+
+_Finder = Callable[[Index, Index], Argument]
 
 
 class Int8Microkernel:
@@ -136,21 +140,37 @@ class Int8Microkernel:
             else:
                 one_by_one(row)
 
+    def each_tap(self, tile: Tile, y: Index) -> Iterator[tuple[Index, Index, _Finder]]:
+        """Yields inside loops over a window's rows and taps, with what points to an input."""
+        b, geometry, x = self.b, self.gemm.geometry, self.gemm.input
+
+        def find(top: Index, left: Index) -> Argument:
+            return address(b, x.at(tile.batch, top, left, tile.column))
+
+        def in_row(start: Local, stride: int, top: Index, left: Index) -> Argument:
+            return offset_of(start, left * stride)
+
+        with b.each(geometry.y_window.size, parallel=False) as row:
+            finder: _Finder = find
+            top = tap_position(geometry.y_window, y, row)
+            is_inside = top.bounds[0] >= 0 and top.bounds[1] < geometry.height
+            if is_inside and x.stride(1) is None and (stride := x.stride(2)):
+                # A row of a ring is found once, since C would do so again in each tap's branch.
+                start = b.let(x.element.dtype, find(top, ZERO), Form.POINTER)
+                finder = partial(in_row, start, stride)
+            with b.each(geometry.x_window.size, parallel=False) as tap:
+                yield row, tap, finder
+
     def depthwise(self, tile: Tile) -> None:
         b, geometry, size = self.b, self.gemm.geometry, self.gemm.geometry.x_window.size
         for _, y, x in tile.each_pixel(b):
-            with (
-                b.each(geometry.y_window.size, parallel=False) as row,
-                b.each(size, parallel=False) as tap,
-            ):
+            for row, tap, find in self.each_tap(tile, y):
                 slot, (top, left) = (
                     Load(INT8, self.taps, row * size + tap),
                     self.tap(y, x, row, tap),
                 )
                 with b.within((top, geometry.height), (left, geometry.width)) as (seen, fails):
-                    b.emit(
-                        Store(slot, address(b, self.gemm.input.at(tile.batch, *seen, tile.column)))
-                    )
+                    b.emit(Store(slot, find(*seen)))
                 if fails:
                     with b.otherwise():
                         b.emit(Store(slot, self.padding))
