@@ -116,6 +116,7 @@ def test_there_is_a_released_folder_of_the_present_format(folder):
 def test_a_released_folder_loads_and_computes_what_pytorch_did(manifest):
     """Never regenerate these folders: add one when the format changes."""
     model = rushlight.load(manifest.parent)
+    assert model.report.input_bytes > 0
     with np.load(manifest.parent.with_suffix(".npz")) as recorded:
         model.load_state_dict({name: recorded[name] for name in ("cache", "history", "count")})
         outputs = model.run(list(zip(recorded["x"], recorded["position"], strict=True)))

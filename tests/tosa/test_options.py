@@ -39,3 +39,13 @@ def test_limits_count_what_the_device_needs(route):
     program = rushlight.quantize(layer, [(X,), (-X,)], int8_io=True)
     with pytest.raises(RushlightError, match=r"bytes of RAM \(.*NPU \d+"):
         rushlight.compile(program, vela="ethos-u55-128", max_ram=16, **route)
+
+
+def test_vela_gives_up_speed_to_fit_a_limit():
+    layers = nn.Conv2d(4, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 4, 3)
+    x, npu = torch.randn(1, 4, 32, 32), {"target": "tosa", "vela": "ethos-u55-128"}
+    program = rushlight.quantize(nn.Sequential(*layers).eval(), [(x,)], int8_io=True)
+    (stream,) = rushlight.compile(program, max_ram=50_000, **npu).report.streams
+    assert (
+        stream.sram_bytes <= 50_000 < rushlight.compile(program, **npu).report.streams[0].sram_bytes
+    )

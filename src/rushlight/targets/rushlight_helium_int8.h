@@ -23,6 +23,11 @@ RL_VECTOR vi i_from_floats(vf x) { /* to Clang, the intrinsic is undefined for a
 }
 RL_VECTOR vf i_to_floats(vi x) { return v_unknown(vcvtq_f32_s32(x)); } /* as f_apart */
 
+#define RL_HAS_LOOK_UP
+RL_VECTOR vi i_look_up(const i8 *table, vi codes) {
+    return vldrbq_gather_offset_s32(table, vreinterpretq_u32_s32(vaddq_n_s32(codes, 128)));
+}
+
 /* Only the even registers can take these sums, and compilers copy them about. */
 RL_ROUTINE RL_APART void q_dots_1(i32 *sums, const i8 *x, const i8 *w, idx depth, idx columns) {
     const i8 *at;

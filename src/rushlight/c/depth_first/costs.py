@@ -20,6 +20,7 @@ _CYCLES_PER_KERNEL = 1000
 _UNCACHED_BYTES_PER_CYCLE = 4
 _CACHE_SLACK = 1.5
 """A ring is longer than the rows that one band reads."""
+_WRAP_CYCLES = 5
 _TILE_PIXELS = 4
 _EPILOGUE_CYCLES = 16
 
@@ -61,6 +62,9 @@ def _overhead(link: Link, chain: Chain, target: Target) -> float:
     for gemm in _gemms(stage)[:1]:
         geometry, row_cycles = geometry_of(gemm), work_cycles(stage, target) / stage.height
         width = max(prod(geometry.shape[1:3]) // stage.height, 1)
+        if chain.band_rows > 1:  # each pixel finds its own rows in the ring
+            reach = max((read.reach for read in stage.reads), default=1)
+            cycles += stage.height * width * reach * _WRAP_CYCLES
         for run in () if geometry.depthwise else runs:
             rows = run.rows + run.rows % 2 * geometry.winograd
             tiled_rows = -(-rows * width // _TILE_PIXELS) * _TILE_PIXELS / width

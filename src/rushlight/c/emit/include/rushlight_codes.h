@@ -71,6 +71,7 @@ RL_VECTOR vi i_from_bits(vf x) {
 }
 
 /* The entries of a table that has one for each code, from -128 on. */
+#ifndef RL_HAS_LOOK_UP
 RL_VECTOR vi i_look_up(const i8 *table, vi codes) {
     i32 lanes[LANES];
     i8 entries[LANES];
@@ -78,6 +79,7 @@ RL_VECTOR vi i_look_up(const i8 *table, vi codes) {
     RL_UNROLL for (int i = 0; i < LANES; i++) entries[i] = table[128 + (i8)lanes[i]];
     return i_read_i8(entries);
 }
+#endif
 #endif
 
 #endif
