@@ -119,11 +119,17 @@ class InvertedResidual(nn.Module):
         return x + self.shrink(y * self.gate(y.mean((2, 3), True)).sigmoid() if self.gate else y)
 
 
+def in_integers(module, x):
+    """The program, and some codes for it."""
+    program = rushlight.quantize(module.eval(), [(x,)], integer_only=True)
+    return program, torch.randint(-128, 128, x.shape, dtype=torch.int8)
+
+
 def bottleneck(**options):
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 8, 3, padding=1), InvertedResidual(8, 64, **options)
-    module, x = nn.Sequential(*layers, nn.Conv2d(8, 2, 3, 2)).eval(), torch.randn(1, 3, 24, 24)
-    return rushlight.quantize(module, [(x,)]), x
+    module, x = nn.Sequential(*layers, nn.Conv2d(8, 2, 3, 2)), torch.randn(1, 3, 24, 24)
+    return in_integers(module, x)
 
 
 def test_a_microcontroller_holds_no_wide_tensor_and_loses_no_time(monkeypatch):
@@ -143,8 +149,8 @@ def test_squeeze_excite_holds_one_wide_tensor_as_codes():
 
 
 def test_a_transposed_convolution_stores_no_sums():
-    layer, x = nn.ConvTranspose2d(8, 8, 3, 2, 1, groups=4).eval(), torch.randn(1, 8, 9, 9)
-    program = rushlight.quantize(nn.Sequential(layer, nn.ReLU(), nn.Conv2d(8, 1, 1)), [(x,)])
+    layer, x = nn.ConvTranspose2d(8, 8, 3, 2, 1, groups=4), torch.randn(1, 8, 9, 9)
+    program, x = in_integers(nn.Sequential(layer, nn.ReLU(), nn.Conv2d(8, 1, 1)), x)
     model = rushlight.compile(program, target="c")
     rushlight.verify(model, program, [(x,)])
     assert not [each for each in model.report.arena if each.type.startswith("i32")]

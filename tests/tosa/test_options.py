@@ -45,7 +45,5 @@ def test_vela_gives_up_speed_to_fit_a_limit():
     layers = nn.Conv2d(4, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 4, 3)
     x, npu = torch.randn(1, 4, 32, 32), {"target": "tosa", "vela": "ethos-u55-128"}
     program = rushlight.quantize(nn.Sequential(*layers).eval(), [(x,)], int8_io=True)
-    (stream,) = rushlight.compile(program, max_ram=50_000, **npu).report.streams
-    assert (
-        stream.sram_bytes <= 50_000 < rushlight.compile(program, **npu).report.streams[0].sram_bytes
-    )
+    small, fast = (rushlight.compile(program, max_ram=n, **npu).report for n in (50_000, None))
+    assert small.streams[0].sram_bytes <= 50_000 < fast.streams[0].sram_bytes
