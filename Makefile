@@ -5,7 +5,7 @@ BIN := .venv/bin
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 CORE_TESTS := $(addprefix tests/,bundle c/test_corpus.py capture cli frontend graph ir runtime/test_model.py streaming)
 
-.PHONY: setup tools demo test lint openvino bench bench-large bench-scaling bench-cortex-m fuzz opinfo models test-newest-torch clean
+.PHONY: setup tools demo test lint openvino bench bench-large bench-scaling bench-cortex-m bench-speech fuzz opinfo models test-newest-torch clean
 
 setup: .venv/installed
 
@@ -46,6 +46,10 @@ bench-scaling: setup
 
 bench-cortex-m: setup tools
 	$(BIN)/python -m benchmarks.cortex_m
+
+# It needs the program espeak-ng.
+bench-speech: setup tools
+	$(BIN)/python -m benchmarks.quantized_speech
 
 fuzz: setup
 	$(BIN)/python -m tests.fuzz.campaign --programs $(PROGRAMS) --seed $(SEED)

@@ -2,7 +2,8 @@
 
     python -m benchmarks.quantized_speech [MAX_ERROR ...]
 
-espeak-ng speaks the sentences. Calibration and the test share no sentence, voice or noise.
+A limit of 0.9 gives plain int8.
+The program espeak-ng speaks the sentences. Calibration and the test share no sentence, voice or noise.
 """
 
 import io
@@ -73,7 +74,7 @@ def main():
     expected = {levels: decisions(exact, calls) for levels, calls in tests.items()}
     floats = rushlight.compile(module, example, target="cortex-m4").benchmark(calibration[:2])
     print(f"{len(calibration):,} calls calibrate, and {sum(map(len, tests.values())):,} test.")
-    for limit in [float(each) for each in sys.argv[1:]] or [None, 0.03]:
+    for limit in [float(each) for each in sys.argv[1:]] or [0.9, None, 0.045]:
         program = rushlight.quantize(module, calibration, max_error=limit)
         model, device = (rushlight.compile(program, target=t) for t in ("host", "cortex-m4"))
         agreed = [decisions(model, tests[levels]) == each for levels, each in expected.items()]

@@ -16,7 +16,8 @@ compile(source, args=(), kwargs=None, *, target='host', name=None, kernels=(), w
     seed=None, dump=None, threads=1, activation_dtype='float32', dynamic_shapes=None)
 load(path)
 verify(model, source, calls, *, rtol=None, atol=None, trust=False)
-quantize(source, calls, *, keep_float=(), int8_io=False, dynamic_shapes=None, max_error=None, integer_only=False)
+quantize(source, calls, *, keep_float=(), int8_io=False, dynamic_shapes=None, max_error=None,
+    integer_only=False)
 quantization_error(program, source, calls)
 stream(source, args=(), *, axis=-1, chunk=1)
 to_executorch(program, partitioner=None, *, passes=(), config=None)
@@ -43,7 +44,7 @@ graph.buffer_aliases(program)
 
 COMPILE_OPTIONS = """--help --json --target --name --weights --weight-dtype --stream --int8
     --keep-float --int8-io --delegate --vela --max-ram --max-flash --dump --trust --seed
-    --threads --activation-dtype --dynamic"""
+    --threads --activation-dtype --dynamic --max-error --integer-only"""
 FLAGS = {
     "compile": f"{COMPILE_OPTIONS} -o --output",
     "verify": f"{COMPILE_OPTIONS} --inputs --rtol --atol",

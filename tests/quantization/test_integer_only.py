@@ -13,6 +13,8 @@ import rushlight
 from rushlight import RushlightError
 from tests.graph.harness import module_of, reloaded
 from tests.harness import close, relative_error
+from tests.runtime.images import soft_float_routines
+from tests.tools import use_target
 from tests.tosa.checks import validated
 
 
@@ -64,7 +66,7 @@ def sine_branch(self, x):
 
 
 def from_samples(self, pcm):
-    return self.layer(((pcm.float() / 32768).square().mean(-1) + 1e-3).log())
+    return self.layer(((pcm / 32768).square().mean(-1) + 1e-3).log())
 
 
 MODELS = {
@@ -160,6 +162,39 @@ def test_state_has_16_bits_and_does_not_drift_over_ten_thousand_steps(name):
     twin = rushlight.compile(program)
     twin.load_state_dict(model.state_dict())
     assert np.array_equal(twin(*as_codes(model, calls)[0]), model(*as_codes(model, calls)[0]))
+
+
+def test_a_counter_is_refused_as_a_float_and_taken_as_an_index():
+    def build(angles):
+        def forward(self, x):
+            self.position += 1
+            return x * angles(self)
+
+        rates = torch.tensor([0.1, 0.7])
+        table = (torch.arange(100)[:, None] * rates).cos()
+        return module_of(
+            forward, position=torch.zeros(1, dtype=torch.int64), rates=rates, table=table
+        )
+
+    with pytest.raises(RushlightError, match="a counter in the state becomes a float"):
+        rushlight.quantize(
+            build(lambda s: (s.position * s.rates).cos()), noise(2), integer_only=True
+        )
+    module, calls = build(lambda s: s.table[s.position][0]), noise(2, calls=90)
+    model = rushlight.compile(rushlight.quantize(module, calls[:30], integer_only=True))
+    assert (
+        relative_error(as_reals(model, model.run(as_codes(model, calls))), eager(module, calls))
+        < 0.1
+    )
+
+
+@pytest.mark.parametrize("name", ["lstm_cell", "encoder"])
+def test_a_core_without_an_fpu_gives_the_same_bits_and_links_no_soft_float(name, monkeypatch):
+    _, calls, program = in_integers(name)
+    model = rushlight.compile(program, target=use_target("cortex-m0plus", monkeypatch))
+    codes = as_codes(model, calls[:3])
+    close(model.run(codes), rushlight.compile(program).run(codes), rtol=0, atol=0)
+    assert not soft_float_routines(model)
 
 
 @pytest.mark.parametrize(

@@ -19,11 +19,13 @@ FLOAT = 32
 """Stands beside 8 and 16 as a number of bits."""
 
 # By the bits of the operands.
-_MULTIPLY_ADD = {8: 0.17, 16: 0.3, FLOAT: 0.5}
-_DEPTHWISE_MULTIPLY_ADD = {8: 0.9, 16: 1.2, FLOAT: 0.7}
-_PRODUCT_RESULT = {8: 7.0, 16: 7.0, FLOAT: 1.5}
+_MULTIPLY_ADD = {8: 0.17, 16: 0.3, FLOAT: 0.6}
+_DEPTHWISE_MULTIPLY_ADD = {8: 1.0, 16: 1.2, FLOAT: 0.7}
+_PRODUCT_RESULT = {8: 7.0, 16: 7.0, FLOAT: 2.0}
 _OTHER_RESULT = {8: 4.0, 16: 8.0, FLOAT: 1.5}
 _CONVERSION = 2.5
+_GATHER = 50
+"""To collect the codes in one pixel's window."""
 _DEPTH_STEP = 16
 """Integer sums are padded to a multiple of so many terms."""
 _COSTLY = (Role.ADD, Role.MULTIPLY, Role.TABLE, Role.STEEP, Role.SOFTMAX)
@@ -47,10 +49,15 @@ def operator_cost(subject: Subject, node: Node, bits: int) -> float:
     if role is not Role.PRODUCT:
         return elements * _OTHER_RESULT[bits] * (role in _COSTLY)
     depth, is_depthwise = depth_of(subject, node)
+    around = _PRODUCT_RESULT[bits]
     if bits != FLOAT and not is_depthwise:
         depth += -depth % _DEPTH_STEP
+        window = factors_of(node)[1].meta["val"].shape[2:] if "conv" in name_of(node) else ()
+        if prod(window) > 1:
+            columns = node.meta["val"].shape[-len(window) - 1] / arguments_of(node)["groups"]
+            around += _GATHER / columns
     each = (_DEPTHWISE_MULTIPLY_ADD if is_depthwise else _MULTIPLY_ADD)[bits]
-    return elements * (depth * each + _PRODUCT_RESULT[bits])
+    return elements * (depth * each + around)
 
 
 def bits_of(subject: Subject, annotation: Annotation, node: Node) -> int:
@@ -76,7 +83,7 @@ def saving(subject: Subject, annotation: Annotation, nodes: set[Node]) -> float:
 
 def islands(subject: Subject, annotation: Annotation) -> Iterator[set[Node]]:
     """The integer operators, in sets between which no codes pass."""
-    flow, pending = subject.flow, {*annotation.anchors, *annotation.followers}
+    flow, integer = subject.flow, {*annotation.anchors, *annotation.followers}
 
     def neighbours(node: Node) -> Iterator[Node]:
         for source in subject.operands[node]:
@@ -84,8 +91,9 @@ def islands(subject: Subject, annotation: Annotation) -> Iterator[set[Node]]:
             yield from [source] * (source in annotation.computed)
         yield from flow.readers[node] * (node in annotation.computed)
 
+    placed: set[Node] = set()
     for anchor in annotation.anchors:
-        if anchor in pending:
-            island = reachable([anchor], lambda node: pending.intersection(neighbours(node)))
-            pending -= island
+        if anchor not in placed:
+            island = reachable([anchor], lambda node: integer.intersection(neighbours(node)))
+            placed |= island
             yield island

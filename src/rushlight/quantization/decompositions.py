@@ -27,6 +27,7 @@ from rushlight.quantization.recurrence import RECURRENT, Nodes, aten
 
 _HIDDEN = -1e9
 """Minus infinity would make NaN of a query that sees nothing."""
+_PROMOTING = (Role.ADD, Role.SCALE, Role.MULTIPLY, Role.TABLE, Role.STEEP)
 _MOST_ROUNDS = 6
 """A decomposition may call operators that need one too."""
 
@@ -117,6 +118,16 @@ def _as_pytorch_does(call: CallBuilder) -> Nodes | None:
     return [copies[each] for each in outputs_of(traced.graph)]
 
 
+def _with_float_operands(call: CallBuilder, flow: Dataflow) -> Nodes | None:
+    """Spells out PyTorch's promotion, as in `samples / 32768`, so that the integers get a scale."""
+    node = call.like
+    tensors = (x for x in node.all_input_nodes if isinstance(x.meta["val"], torch.Tensor))
+    integers = [x for x in tensors if not holds_floats(x) and x not in flow.constants]
+    casts = {x: call(aten._to_copy.default, x, dtype=torch.float32) for x in integers}
+    args, kwargs = map_arg((node.args, node.kwargs), lambda each: casts.get(each, each))
+    return [call(node.target, *args, **kwargs)] if casts else None
+
+
 def _replacement(call: CallBuilder, flow: Dataflow, integer_only: bool) -> Nodes | None:
     node = call.like
     if node in flow.constants or not overload_of(node) or not holds_floats(node):
@@ -125,6 +136,8 @@ def _replacement(call: CallBuilder, flow: Dataflow, integer_only: bool) -> Nodes
         return RECURRENT[node.target](call, *arguments_of(node).values())
     if not integer_only or role_of(node, flow) not in (Role.FLOAT, Role.ATTENTION):
         return None
+    if role_of_operator(name_of(node)) in _PROMOTING and (cast := _with_float_operands(call, flow)):
+        return cast
     if node.target in _OWN:
         return _OWN[node.target](call, *arguments_of(node).values())
     reads_floats = any(map(holds_floats, set(node.all_input_nodes) - flow.constants))

@@ -1,4 +1,4 @@
-"""`rushlight.quantization_error`: a quantised program beside the float one, overall and by layer."""
+"""`rushlight.quantization_error`: a quantised program beside its source, overall and by layer."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -60,7 +60,7 @@ class QuantizationError:
         return sorted(self.layers, key=lambda name: -self.layers[name].gain)
 
     def __str__(self) -> str:
-        rows = []
+        rows: list[tuple[str, ...]] = []
         for name in self.ranking:
             layer, note = self.layers[name], "" if rows else "the largest"
             figures = (f"{each:.2%}" for each in (layer.gain, layer.own, layer.accumulated))

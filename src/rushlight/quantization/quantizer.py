@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Collection, Iterable
-from math import isfinite
 from numbers import Real
 from typing import Any
 
@@ -10,16 +9,17 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from rushlight.capture import Source
-from rushlight.errors import RushlightError, describe, refusal
-from rushlight.graph.operators import regions_of
-from rushlight.graph.origins import origin_of
-from rushlight.graph.signature import inputs_of
+from rushlight.errors import RushlightError
 from rushlight.graph.torch_internals import register_quantized_operators
 from rushlight.quantization.annotation import annotate
-from rushlight.quantization.float_check import refuse_floats
+from rushlight.quantization.checks import (
+    check_numbers,
+    check_regions,
+    refuse_counters,
+    refuse_floats,
+)
 from rushlight.quantization.insertion import insert
 from rushlight.quantization.layers import check_layers, prefixes_of
-from rushlight.quantization.node_roles import holds_floats, weights_of
 from rushlight.quantization.plan import Plan, write_record
 from rushlight.quantization.running import as_calls
 from rushlight.quantization.scales import observers
@@ -27,6 +27,7 @@ from rushlight.quantization.selection import within, without_ruinous_rounding, w
 from rushlight.quantization.subject import Subject, places_of, prepare
 
 _LARGE_ERROR = 0.1
+_NO_LAYERS = "the model has no float32 layer with weights that can be"
 
 
 def quantize(
@@ -62,8 +63,10 @@ def quantize(
     subject = prepare(source, as_calls(calls), integer_only, dynamic_shapes)
     plan = Plan(bool(int8_io), bool(integer_only))
     plan = plan.keeping(_kept(subject, layers), "keep_float names it")
-    _check_numbers(subject, plan)
-    _check_regions(subject, plan)
+    check_numbers(subject, plan)
+    check_regions(subject, plan)
+    if integer_only:
+        refuse_counters(subject)
 
     plan = plan if plan.has_ports else without_slow_layers(subject, plan)
     if max_error is None:
@@ -83,44 +86,11 @@ def quantize(
     return program
 
 
-_NO_LAYERS = "the model has no float32 layer with weights that can be"
-
-
 def _kept(subject: Subject, keep_float: list[str]) -> set[Node]:
     """The nodes that `keep_float` names. A folded batch norm's name stands for its layer."""
     names = [*subject.names.items(), *subject.folded.items()]
     check_layers(keep_float, (name for _, name in names))
     return {node for node, name in names if not set(keep_float).isdisjoint(prefixes_of(name))}
-
-
-def _check_numbers(subject: Subject, plan: Plan) -> None:
-    flow, ranges, specs = subject.flow, subject.calibration.ranges, inputs_of(subject.program)
-    for node in filter(holds_floats, flow.inputs):
-        if not all(map(isfinite, ranges[node])):
-            raise RushlightError(f"The input `{node.name}` has a NaN or infinity in `calls`.")
-    for node in ranges.keys() - plan.kept.keys():
-        for weight in map(flow.outermost, weights_of(node, subject.roles[node], flow)):
-            if not flow.value_of(weight).isfinite().all():
-                name = specs[weight].target if weight in specs else weight.name
-                raise RushlightError(f"The weight `{name}` has a NaN or infinity.")
-    for node in flow.nodes if plan.integer_only else ():
-        if not all(map(isfinite, ranges.get(node, ()))):
-            problem = "this gives a NaN or infinity on `calls`, which no integer stands for."
-            raise refusal(origin_of(node), problem, "Clamp its operand, or leave integer_only out.")
-
-
-def _check_regions(subject: Subject, plan: Plan) -> None:
-    ranges = subject.calibration.ranges
-    for call in subject.flow.nodes:
-        for region in regions_of(call) if call in ranges else ():
-            nodes = [node for node in region.graph.nodes if node.op == "call_function"]
-            if nodes and nodes[0] not in ranges:
-                origin = origin_of(nodes[0]) if origin_of(nodes[0]).file else origin_of(call)
-                problem = "this branch or loop never ran during calibration, so it stays float."
-                fix = "To quantise it, add calls that reach it."
-                if plan.integer_only and any(map(holds_floats, nodes)):
-                    raise refusal(origin, problem, fix)
-                warnings.warn(describe(origin, problem, fix), stacklevel=3)
 
 
 def _warn_of_error(overall: float, worst: float) -> None:

@@ -141,7 +141,7 @@ def _while_loop(test: Any, body: Any, carries: Sequence[Any], captured: Sequence
 
 
 def _scan(body: Any, carries: Sequence[Any], sequences: Any, captured: Sequence[Any]) -> Any:
-    rows, count = [], len(carries)
+    rows, count = list[Any](), len(carries)
     for row in zip(*sequences, strict=True):
         results = pytree.tree_leaves(body(*carries, *row, *captured))
         carries, rows = results[:count], [*rows, results[count:]]

@@ -97,7 +97,9 @@ def without_ruinous_rounding(subject: Subject, plan: Plan) -> tuple[Plan, Output
 def _outliers(errors: dict[Source, float]) -> list[tuple[Source, float]]:
     ranked = sorted(errors.items(), key=lambda pair: -pair[1])
     sizes = [error for _, error in ranked]
-    cuts = (n + 1 for n, error in enumerate(sizes) if error > max(_HARMLESS, hypot(*sizes[n + 1 :])))
+    cuts = (
+        n + 1 for n, error in enumerate(sizes) if error > max(_HARMLESS, hypot(*sizes[n + 1 :]))
+    )
     return ranked[: max((n for n in cuts if n < len(sizes) or n == 1), default=0)]
 
 
@@ -169,8 +171,8 @@ def _moves(
 
     def to_float(nodes: set[Node]) -> _Move:
         read = {annotation.groups.get(each) for n in nodes for each in subject.operands[n]}
-        gone = [g for g in read if g and groups[g] <= nodes and not g.ports]
-        gain = sum(errors.get(each, 0) ** 2 for each in (*gone, *nodes))
+        gone: list[Source] = [g for g in read if g and groups[g] <= nodes and not g.ports]
+        gain = sum(errors.get(each, 0) ** 2 for each in [*gone, *nodes])
         floor = cost(nodes, 16)  # so that float is never the cheap way out
         price = max(cost(nodes, FLOAT), 2 * floor)
         return _Move(gain, price, lambda plan: plan.keeping(nodes, "max_error needs it"))

@@ -75,7 +75,7 @@ def int8_dots(
 
 
 def for_int16(dots: Microkernel) -> Microkernel:
-    """The same tile and packing for int16 inputs, in `q_dots16_<pixels>` and `q_widen16_<pixels>`."""
+    """The same tile for int16 inputs, in `q_dots16_<pixels>` and `q_widen16_<pixels>`."""
     pixels = dots.tiles[0][0]
     widen = dots.widen and f"q_widen16_{pixels}"
     return replace(dots, inputs="int16", intrinsic=f"q_dots16_{pixels}", widen=widen)

@@ -25,7 +25,18 @@ from rushlight.ir.program import Operation, Region, Value, types_of
 from rushlight.ir.quantization import CODE_TYPES
 from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.simplify import uniform
-from rushlight.ir.types import BOOL, FLOAT32, INDEX, INT8, INT16, INT32, UINT8, Array, Shape, resized
+from rushlight.ir.types import (
+    BOOL,
+    FLOAT32,
+    INDEX,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    Array,
+    Shape,
+    resized,
+)
 from rushlight.tosa.composed_functions import COMPOSED, power
 from rushlight.tosa.patterns import per_channel
 
@@ -115,7 +126,9 @@ def _wide_table(b: Builder, entries: Array, x: Value) -> Value:
 
 def _integer_function(b: Builder, function: str, operands: list[Value]) -> Value | None:
     x, last = operands[0], operands[-1]
-    clamps = function in ("maximum", "minimum") and x.dtype in CODE_TYPES and uniform(last) is not None
+    clamps = (
+        function in ("maximum", "minimum") and x.dtype in CODE_TYPES and uniform(last) is not None
+    )
     if function in _ON_ANY_WIDTH or clamps:
         return None
     if x.dtype in _NARROW:
@@ -229,7 +242,12 @@ def _pool(b: Builder, kind: kinds.Pool, x: Value) -> Value | None:
         ones = b.full((*(window.size for window in windows), 1, channels), 1, FLOAT32)
         return b.emit(kinds.Convolution(windows, channels), x, ones)
     plain = all(w.dilation == 1 and max(w.before, w.after) < w.size for w in windows)
-    if len(windows) <= 2 and kind.function == "maximum" and x.dtype in (FLOAT32, *CODE_TYPES) and plain:
+    if (
+        len(windows) <= 2
+        and kind.function == "maximum"
+        and x.dtype in (FLOAT32, *CODE_TYPES)
+        and plain
+    ):
         return None
     neutral = identity_of(kind.function, x.dtype if x.dtype.itemsize < 8 else INT32)
     for axis, window in enumerate(windows, 1):

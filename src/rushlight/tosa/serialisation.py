@@ -14,7 +14,14 @@ from rushlight.errors import RushlightError, missing_extra
 from rushlight.ir.types import BOOL, FLOAT32, INT8, INT16, INT32, INT64
 from rushlight.tosa.graph import INT48, BasicBlock, Operator, Tensor
 
-_TYPES = {BOOL: "BOOL", INT8: "INT8", INT16: "INT16", INT32: "INT32", INT48: "INT48", FLOAT32: "FP32"}
+_TYPES = {
+    BOOL: "BOOL",
+    INT8: "INT8",
+    INT16: "INT16",
+    INT32: "INT32",
+    INT48: "INT48",
+    FLOAT32: "FP32",
+}
 _ENUMERATIONS = {"nan_mode": "NanPropagationMode", "rounding_mode": "RoundingMode"}
 _REGIONS = {"COND_IF": ("then", "else"), "WHILE_LOOP": ("test", "body")}
 _LARGEST_FILE_BYTES = 2**31 - 1

@@ -103,7 +103,13 @@ def _narrowed(g: Graph, sums: Tensor) -> Tensor:
     inputs = [sums, *one, g.constant(0, INT48), g.constant(0, INT32)]
     settings = dict.fromkeys(("per_channel", "input_unsigned", "output_unsigned"), False)
     return g.emit(
-        "RESCALE", inputs, INT32, sums.shape, scale32=False, rounding_mode="SINGLE_ROUND", **settings
+        "RESCALE",
+        inputs,
+        INT32,
+        sums.shape,
+        scale32=False,
+        rounding_mode="SINGLE_ROUND",
+        **settings,
     )
 
 

@@ -95,7 +95,9 @@ def verify(
     return errors
 
 
-def _check_integers(model: Model, programs: Mapping[str, ExportedProgram], calls: list[Call]) -> str:
+def _check_integers(
+    model: Model, programs: Mapping[str, ExportedProgram], calls: list[Call]
+) -> str:
     """Raises if the integer arithmetic is wrong. Gives what to add to any later complaint."""
     if not (program := integer_program(model, programs)):
         return ""
@@ -127,7 +129,9 @@ def _spreads(
         for first, second in zip(plain, _side_by_side(model, noisy, calls), strict=True):
             for label in first.keys() & second.keys():
                 if _alike(*(pair := (first[label][1], second[label][1]))):
-                    found[label] = max(found.get(label, 0), tolerances.peak(tolerances.distances(*pair)))
+                    found[label] = max(
+                        found.get(label, 0), tolerances.peak(tolerances.distances(*pair))
+                    )
     return found
 
 

@@ -24,21 +24,18 @@ def dithered(program: ExportedProgram, seed: int) -> Callable[..., Any]:
         module = capture(program).module()
     for each in modules_in(module):
         for node in each.graph.nodes:
-            source = node.args[0] if node.args else None
             is_rounding = name_of(node) == "quantized_decomposed::quantize_per_tensor"
-            if is_rounding and not _is_exact(source):
+            # An input or a state is rounded alike everywhere.
+            if is_rounding and node.all_input_nodes[0].op == "call_function":
                 node.target = _with_noise(node.target, rng)
         each.recompile()
     return module
 
 
-def _is_exact(node: Any) -> bool:
-    """An input or a state is rounded alike everywhere."""
-    return node.op != "call_function"
-
-
 def _with_noise(quantize: Any, rng: torch.Generator) -> Callable[..., Any]:
-    def quantize_with_noise(x: torch.Tensor, scale: Any, zero: Any, low: int, high: int, dtype: Any) -> Any:
+    def quantize_with_noise(
+        x: torch.Tensor, scale: Any, zero: Any, low: int, high: int, dtype: Any
+    ) -> Any:
         size = scale * _NOISE[high - low < 256]
         is_on_a_code = torch.remainder(x, scale) == 0  # as a zero after ReLU is
         noise = torch.empty(x.shape).uniform_(-1, 1, generator=rng) * size * ~is_on_a_code

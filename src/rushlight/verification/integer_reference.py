@@ -97,7 +97,9 @@ def _differences(
 ) -> Iterator[str]:
     before, signature = model.state_dict(), method.signature
     given = BoundCall(signature, args, {}).arrays[: len(method.inputs)]
-    inputs = [np.resize(array, value.shape) for array, value in zip(given, method.inputs, strict=True)]
+    inputs = [
+        np.resize(array, value.shape) for array, value in zip(given, method.inputs, strict=True)
+    ]
     states = [each.format.to_stored(before[each.format.names[0]]) for each in program.states]
     with np.errstate(all="ignore"):
         results = evaluate_region(method.body, [*inputs, *states], ties)
@@ -118,5 +120,5 @@ def _differences(
             at = int(wrong.argmax())
             yield (
                 f"{label} differs from the integer reference in {wrong.sum()} of {wrong.size} "
-                f"elements. Element {at} is {actual.flat[at]!s} and should be {expected.flat[at]!s}."
+                f"elements. Element {at} is {actual.flat[at]!s}, not {expected.flat[at]!s}."
             )

@@ -186,4 +186,6 @@ class Int8Microkernel:
             )
         if whole < tile.columns:
             rest = self.weights(ZERO, tile.column + whole)
-            b.emit(call(f"{self.gemm.microkernel.intrinsic}_rest", *common, rest, whole, tile.columns))
+            b.emit(
+                call(f"{self.gemm.microkernel.intrinsic}_rest", *common, rest, whole, tile.columns)
+            )

@@ -26,7 +26,9 @@ class FilledConvolution(kinds.Convolution):
 
 
 def legalize_int8(program: Program) -> Program:
-    has_codes = any(v.dtype in CODE_TYPES for op in program.walk() for v in (*op.operands, *op.results))
+    has_codes = any(
+        v.dtype in CODE_TYPES for op in program.walk() for v in (*op.operands, *op.results)
+    )
     return rewrite(program, _rule) if has_codes else program
 
 

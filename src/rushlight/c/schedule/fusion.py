@@ -107,7 +107,9 @@ class _Fusion:
             if has_trait(operation.kind, Trait.CONTRACTION):
                 self.source_gemms[operation.result] = {_nest_of(operation.result)}
             elif _keeps_order(operation.kind):
-                wide = (self.source_gemms[v] for v in operation.operands if v.dtype not in CODE_TYPES)
+                wide = (
+                    self.source_gemms[v] for v in operation.operands if v.dtype not in CODE_TYPES
+                )
                 self.source_gemms[operation.result] = set().union(*wide)
             level = max((self.levels[value] for value in operation.uses), default=0)
             level += has_trait(operation.kind, Trait.CONTRACTION)

@@ -85,16 +85,20 @@ def rounded(b: Builder, dtype: DType, x: Value, *parameters: Operand) -> Value:
     codes = b.apply("add", b.apply("rint", b.apply("multiply", x, inverse)), zero)
     if dtype not in _OFFSETS or x.is_constant or isinstance(low, Value) or isinstance(high, Value):
         return b.apply("minimum", b.apply("maximum", codes, least), most)
-    unscaled = Quantization(1.0, -_OFFSETS[dtype], *(int(n) - _OFFSETS[dtype] for n in (low, high)))
+    offset = _OFFSETS[dtype]
+    unscaled = Quantization(1.0, -offset, int(low) - offset, int(high) - offset)
     codes = b.emit(kinds.Quantize(unscaled), codes)
-    return _moved(b, codes, _OFFSETS[dtype], dtype)
+    return _moved(b, codes, offset, dtype)
 
 
 def dequantized(b: Builder, codes: Value, scale: Operand, zero_point: Operand) -> Value:
     """In float, and from int8 if the codes have eight bits."""
     zero = as_value(b, zero_point, FLOAT32)
     if codes.dtype == UINT8:
-        codes, zero = _moved(b, codes, -_OFFSETS[UINT8], INT8), b.apply("subtract", zero, _OFFSETS[UINT8])
+        codes, zero = (
+            _moved(b, codes, -_OFFSETS[UINT8], INT8),
+            b.apply("subtract", zero, _OFFSETS[UINT8]),
+        )
     return _scaled(b, b.cast(codes, FLOAT32), scale, zero)
 
 
@@ -104,7 +108,7 @@ def _scaled(b: Builder, codes: Value, scale: Operand, zero_point: Operand) -> Va
 
 
 def _moved(b: Builder, codes: Value, step: int, dtype: DType) -> Value:
-    """The codes plus `step`, in another type. It undoes itself, so a dequantise meets its quantise."""
+    """The codes plus `step`, in another type. It undoes itself, so that markers meet."""
 
     def move(x: Value, step: int, dtype: DType) -> Value:
         return b.cast(b.apply("add", b.cast(x, INT32), step), dtype)

@@ -16,7 +16,7 @@ LONGEST_ROW = 2**13
 _MANTISSA_BITS = 14
 """The product of two such numbers, each under two, fits in int32."""
 _GAPS = Quantization(2.0**-11, 0, -(2**15), 0, 16)
-"""How far an int16 score lies below the largest. Beyond 16, its exponential counts as that of 16."""
+"""How far an int16 score lies below the largest. Any gap beyond 16 counts as 16."""
 
 
 def softmax(b: Builder, codes: Value, scale: float, axis: int, largest: float) -> Sum:
@@ -53,7 +53,7 @@ def _exponentials(b: Builder, below: Value, scale: float, bits: int) -> Value:
 
 
 def _wide_exponentials(b: Builder, below: Value, scale: float, bits: int) -> Value:
-    """The same for int16. A table gives the square root, so that small results keep their digits."""
+    """The same for int16. A table gives the square root, so small results keep their digits."""
     gaps = requantize(b, Sum.of(below, scale, 2**16), _GAPS)
     assert gaps is not None
     knots = np.minimum(np.arange(-256, 257), 0) * kinds.Interpolate.SPACING * _GAPS.scale

@@ -127,7 +127,9 @@ def totalled(b: Builder, x: Sum, operation: Operation) -> Sum | None:
     if count > _MOST_ADDED and any(t.bound * count >= INT32_LIMIT for t in x.terms):
         return None
     fitted = (_below(b, t, INT32_LIMIT / count) for t in x.terms)
-    terms = (ScaledTerm(b.emit(kind, t.integers), minimal(t.scale), t.bound * count) for t in fitted)
+    terms = (
+        ScaledTerm(b.emit(kind, t.integers), minimal(t.scale), t.bound * count) for t in fitted
+    )
     return Sum(tuple(terms), minimal(x.offset) * count)
 
 

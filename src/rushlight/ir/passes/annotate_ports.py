@@ -19,7 +19,9 @@ def annotate_ports(program: Program) -> Program:
 def _annotated(method: Method) -> Method:
     signature, users = method.signature, method.body.users()
     inputs = (
-        replace(port, quantization=_only(_read_as(value, users))) if value.dtype in CODE_TYPES else port
+        replace(port, quantization=_only(_read_as(value, users)))
+        if value.dtype in CODE_TYPES
+        else port
         for port, value in zip(signature.inputs, method.inputs, strict=True)
     )
     outputs = (

@@ -34,7 +34,7 @@ from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import BOOL, FLOAT32, INT8, Array, TensorType
 
 ARITHMETIC_VERSION = 1
-"""Raise it with any change to the bits that this pass gives, so that `verify` knows older models."""
+"""Raise it whenever this pass gives other bits, so that `verify` can tell older models."""
 _MOST_TERMS = 16
 _SEARCH_DEPTH = 12
 
@@ -299,7 +299,7 @@ class _QuantizedLowering(Rewriter):
         around, b.origin = b.origin, operation.origin
         found = self.moved(operation, quantization, depth - 1)
         for form in () if found else self.sums_for(operation, quantization):
-            if found := form and sums.requantize(b, form, quantization):
+            if form and (found := sums.requantize(b, form, quantization)):
                 break
         b.origin = around
         return found
