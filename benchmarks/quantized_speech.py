@@ -2,8 +2,8 @@
 
     python -m benchmarks.quantized_speech [MAX_ERROR ...]
 
-A limit of 0.9 gives plain int8.
-The program espeak-ng speaks the sentences. Calibration and the test share no sentence, voice or noise.
+A limit of 0.9 gives plain int8. The program espeak-ng speaks the sentences.
+Calibration and the test share no sentence, voice or noise.
 """
 
 import io
