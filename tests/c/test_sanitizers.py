@@ -14,6 +14,7 @@ from rushlight.runtime.arguments import BoundCall
 from rushlight.runtime.build.entry_points import entry_header
 from tests.c.programs import link, run
 from tests.corpus.cases import CASES
+from tests.graph.harness import module_of
 from tests.harness import build, close
 
 SANITIZE = ["-O1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
@@ -122,3 +123,14 @@ def test_hostile_integers_give_a_result_or_a_status(kind, dtype, target, tmp_pat
         assert failed == [y[0] == 0 for _, y in calls]
     else:
         assert failed == [not (0 <= x[0] < 4 and 0 <= y[0] < 4) for x, y in calls]
+
+
+def test_transforms_and_bands_stay_inside_their_arguments(tmp_path):
+    def forward(self, x, bins):
+        spectrum, signal = torch.fft.rfft(x), torch.fft.irfft(torch.view_as_complex(bins))
+        return torch.view_as_real(spectrum), signal, x @ self.bank
+
+    bank = torch.randn(180, 90).tril(2).triu(-9)[torch.arange(180) // 2]
+    module, call = module_of(forward, bank=bank), (torch.randn(2, 180) / 9, torch.randn(43, 2))
+    (results,) = sanitized(rushlight.compile(module, call), [call], tmp_path)
+    close(results, module(*call))

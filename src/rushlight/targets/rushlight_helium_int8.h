@@ -7,13 +7,7 @@ typedef int32x4_t vi;
 
 RL_VECTOR vi i_splat(int32_t x) { return vdupq_n_s32(x); }
 RL_VECTOR vi i_read_i8(const i8 *p) { return vldrbq_s32(p); }
-RL_VECTOR vi i_read_i32(const i32 *p) {
-    vi x;
-    copy_bytes(&x, __builtin_assume_aligned(p, 4), sizeof x);
-    return x;
-}
 RL_VECTOR void i_write_i8(i8 *p, vi x) { vstrbq_s32(p, x); }
-RL_VECTOR void i_write_i32(i32 *p, vi x) { copy_bytes(__builtin_assume_aligned(p, 4), &x, sizeof x); }
 RL_VECTOR vi i_add(vi a, vi b) { return vaddq_s32(a, b); }
 RL_VECTOR vi i_subtract(vi a, vi b) { return vsubq_s32(a, b); }
 RL_VECTOR vi i_multiply(vi a, vi b) { return vmulq_s32(a, b); }
@@ -21,6 +15,8 @@ RL_VECTOR vi i_maximum(vi a, vi b) { return vmaxq_s32(a, b); }
 RL_VECTOR vi i_minimum(vi a, vi b) { return vminq_s32(a, b); }
 RL_VECTOR vi i_rescale_high(vi x, vi m, vi n) { return vrshlq_s32(vmulhq_s32(x, m), n); }
 #if __ARM_FEATURE_MVE & 2
+RL_VECTOR vi i_read_i32(const i32 *p) { return (vi)v_load((const f32 *)p); }
+RL_VECTOR void i_write_i32(i32 *p, vi x) { v_store((f32 *)p, (vf)x); }
 RL_VECTOR vi i_from_floats(vf x) { /* to Clang, the intrinsic is undefined for a NaN */
     vi whole;
     __asm__("vcvt.s32.f32 %q0, %q1" : "=w"(whole) : "w"(x));

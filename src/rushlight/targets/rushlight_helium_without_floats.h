@@ -63,6 +63,12 @@ RL_FLOATS(v_into_exponent(vf x), f_from_bits(f_bits(x.at[i]) << 23))
 RL_FLOATS(v_exponent_field(vf x), (float)(f_bits(x.at[i]) >> 23))
 RL_FLOATS(v_significand(vf x), f_from_bits((f_bits(x.at[i]) & 0x7fffff) | 0x3f800000))
 
+RL_VECTOR int32x4_t i_read_i32(const i32 *p) {
+    int32x4_t x;
+    copy_bytes(&x, __builtin_assume_aligned(p, 4), sizeof x);
+    return x;
+}
+RL_VECTOR void i_write_i32(i32 *p, int32x4_t x) { copy_bytes(__builtin_assume_aligned(p, 4), &x, sizeof x); }
 RL_INTEGERS(i_from_floats(vf x), f_to_small(x.at[i]))
 RL_FLOATS(i_to_floats(int32x4_t x), (float)x[i])
 
