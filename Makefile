@@ -13,7 +13,7 @@ setup: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
 	$(BIN)/pip install --quiet --constraint constraints.txt \
-		--editable '.[bench,dev,examples,executorch,int8,tosa,zig]'
+		--editable '.[bench,dev,examples,executorch,int8,onnx,tflite,tosa,zig]'
 	touch $@
 
 tools:

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,6 @@ from rushlight.capture.suitability import (
     refuse_merged_inputs,
     refuse_running_statistics,
 )
-from rushlight.capture.tracing.size_guards import HoldsWithin
 from rushlight.errors import RushlightError
 from rushlight.graph import eliminate_common_subexpressions, fold_noops, functionalize
 from rushlight.graph.dimensions import (
@@ -37,10 +37,12 @@ from rushlight.graph.dimensions import (
 )
 from rushlight.graph.quiet import quiet
 from rushlight.graph.signature import user_inputs
+from rushlight.graph.size_guards import HoldsWithin
 from rushlight.graph.torch_internals import pytree
+from rushlight.importers import import_model, is_model_file, way_to_convert
 
 Source = Callable[..., Any] | ExportedProgram | str | os.PathLike[str]
-"""A module, a bound method or a function; an exported program; or the path of a .pt2 file."""
+"""A module, a bound method or a function; an exported program; or the path of a model file."""
 Methods = Mapping[str, Source | tuple[Any, ...]]
 """By name, a source, or a tuple of a source, its example arguments and perhaps their keywords."""
 Keywords = Mapping[str, Any] | None
@@ -250,13 +252,26 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
+def open_program(path: str | os.PathLike[str], trust: bool) -> ExportedProgram:
+    """The program in a .pt2, .onnx or .tflite file."""
+    if is_model_file(path):
+        return import_model(path)
+    try:
+        return load_program(path, trust=trust)
+    except RushlightError:
+        if Path(path).is_file() and (advice := way_to_convert(path)):
+            raise RushlightError(f"{os.fspath(path)} {advice}") from None
+        raise
+
+
 def _exported(source: object, trust: bool, dynamic_shapes: Any) -> ExportedProgram:
     if isinstance(source, str | os.PathLike):
-        source = load_program(source, trust=trust)
+        source = open_program(source, trust)
     if not isinstance(source, ExportedProgram):
         raise RushlightError(
             "a model must be a torch.nn.Module, a method or function written in Python, an "
-            f"ExportedProgram or the path of a .pt2 file, not a {type(source).__name__}"
+            f"ExportedProgram or the path of a .pt2, .onnx or .tflite file, "
+            f"not a {type(source).__name__}"
         )
     if dynamic_shapes is not None:
         raise RushlightError(

@@ -22,13 +22,13 @@ from rushlight.capture.tracing import counters
 from rushlight.capture.tracing.dependence import storage_of
 from rushlight.capture.tracing.former_names import former_names
 from rushlight.capture.tracing.interception import Interceptor, Undecided
-from rushlight.capture.tracing.size_guards import check_guards
 from rushlight.capture.tracing.traces import HeapChanges, HeapSlot, Trace, read_trace
 from rushlight.errors import Origin
 from rushlight.graph import torch_internals
 from rushlight.graph.dimensions import shapes_for_export
 from rushlight.graph.operators import is_random
 from rushlight.graph.origins import origin_of, running_model_frames
+from rushlight.graph.size_guards import check_guards
 from rushlight.graph.torch_internals import (
     FakeTensorMode,
     extending_stack_traces,

@@ -1,0 +1,116 @@
+"""Reductions and running totals."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from rushlight.importers.onnx.movement import Axes, axes_of
+from rushlight.importers.onnx.table import rule
+from rushlight.importers.values import Sizes, Tensor, Value, number, sizes
+
+Reducer = Callable[[Tensor, list[int]], Tensor]
+"""Keeps the axes that it reduces."""
+
+
+def _sum(x: Tensor, axes: list[int]) -> Tensor:
+    return x.sum(axes, True) if axes else x
+
+
+def _product(x: Tensor, axes: list[int]) -> Tensor:
+    for axis in axes:
+        x = x.prod(axis, True)
+    return x
+
+
+def _mean(x: Tensor, axes: list[int]) -> Tensor:
+    if x.is_floating_point():
+        return x.mean(axes, True) if axes else x
+    return _sum(x, axes).div(math.prod(x.shape[axis] for axis in axes), rounding_mode="trunc")
+
+
+def _extreme(sign: int, x: Tensor, axes: list[int]) -> Tensor:
+    if any(type(x.shape[axis]) is int and not x.shape[axis] for axis in axes):
+        is_integer = not x.is_floating_point() and x.dtype is not torch.bool
+        ends = (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max) if is_integer else None
+        ends = ends or ((False, True) if x.dtype is torch.bool else (-math.inf, math.inf))
+        return torch.full_like(_sum(x, axes), ends[sign < 0], dtype=x.dtype)
+    return (x.amax if sign > 0 else x.amin)(axes, True) if axes else x
+
+
+_REDUCERS: dict[str, Reducer] = {
+    "Sum": _sum,
+    "Mean": _mean,
+    "Prod": _product,
+    "Max": partial(_extreme, 1),
+    "Min": partial(_extreme, -1),
+    "L1": lambda x, axes: _sum(x.abs(), axes),
+    "L2": lambda x, axes: _sum(x.square(), axes).sqrt(),
+    "SumSquare": lambda x, axes: _sum(x.square(), axes),
+    "LogSum": lambda x, axes: _sum(x, axes).log(),
+    "LogSumExp": lambda x, axes: x.logsumexp(axes, True) if axes else x,
+}
+
+
+def _reduce(
+    reducer: Reducer,
+    x: Tensor,
+    given: Value | None = None,
+    *,
+    axes: Axes = None,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Tensor:
+    chosen = list(axes_of(given, axes) or (() if noop_with_empty_axes else range(x.ndim)))
+    reduced = reducer(x, chosen).to(x.dtype)
+    return reduced if keepdims else reduced.squeeze(tuple(chosen))
+
+
+def _count(shape: Value, *_: Any, keepdims: int = 1, **options: Any) -> Value | None:
+    """The product of a shape."""
+    if not isinstance(shape, Sizes) or shape.array.ndim != 1 or options.get("noop_with_empty_axes"):
+        return None
+    return sizes([math.prod(shape.array)], (1,) * keepdims)
+
+
+for _name, _reducer in _REDUCERS.items():
+    rule(f"Reduce{_name}", on_sizes=_count if _name == "Prod" else None)(partial(_reduce, _reducer))
+
+
+def _locate(
+    find: Callable[..., Tensor],
+    x: Tensor,
+    *,
+    axis: int = 0,
+    keepdims: int = 1,
+    select_last_index: int = 0,
+) -> Tensor:
+    if select_last_index:
+        return x.shape[axis] - 1 - find(x.flip(axis), axis, bool(keepdims))
+    return find(x, axis, bool(keepdims))
+
+
+def _cumulate(
+    run: Callable[..., Tensor],
+    start: int,
+    x: Tensor,
+    along: Tensor,
+    *,
+    exclusive: int = 0,
+    reverse: int = 0,
+) -> Tensor:
+    axis = number(along, "its axis")
+    x = x.flip(axis) if reverse else x
+    if exclusive:
+        first = torch.full_like(x.narrow(axis, 0, 1), start)
+        x = torch.cat([first, x.narrow(axis, 0, x.shape[axis] - 1)], axis)
+    totals = run(x, axis).to(x.dtype)
+    return totals.flip(axis) if reverse else totals
+
+
+rule("ArgMax")(partial(_locate, torch.argmax))
+rule("ArgMin")(partial(_locate, torch.argmin))
+rule("CumSum")(partial(_cumulate, torch.cumsum, 0))
+rule("CumProd")(partial(_cumulate, torch.cumprod, 1))
