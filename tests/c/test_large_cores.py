@@ -65,7 +65,8 @@ def test_tiles_span_the_rows_of_small_images(target, tilings):
 def test_an_inverted_bottleneck_never_holds_its_wide_tensor(int8):
     wide = nn.Conv2d(4, 96, 1), nn.ReLU6(), nn.Conv2d(96, 96, 3, 2, 1, groups=96), nn.ReLU6()
     module, x = nn.Sequential(*wide, nn.Conv2d(96, 8, 1)).eval(), torch.randn(1, 4, 101, 80)
-    source = (rushlight.quantize(module, [(x,)]),) if int8 else (module, (x,))
+    source = (rushlight.quantize(module, [(x,)], int8_io=True),) if int8 else (module, (x,))
+    x = torch.randint(-128, 128, x.shape, dtype=torch.int8) if int8 else x
     model, portable = (rushlight.compile(*source, target=target) for target in ("host", "c"))
     torch.testing.assert_close(model(x), portable(x), **{"rtol": 0, "atol": 0} if int8 else {})
     assert model.report.scratch_bytes < 96 * 101 * 80 * 4 / 2

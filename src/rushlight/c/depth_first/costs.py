@@ -18,8 +18,6 @@ _LARGE_CORE_CALL_CYCLES = 1000
 _CYCLES_PER_KERNEL = 1000
 """What the flash for one more kernel is taken to be worth."""
 _UNCACHED_BYTES_PER_CYCLE = 4
-_CACHE_SLACK = 1.5
-"""A ring is longer than the rows that one band reads."""
 _WRAP_CYCLES = 5
 _TILE_PIXELS = 4
 _EPILOGUE_CYCLES = 16
@@ -31,7 +29,7 @@ def added_cycles(chain: Chain, target: Target) -> float:
     stages = [link.stage for link in chain.links]
     # The rings and the result are filled first. In place, the result may be copied instead.
     cycles += (chain.ring_bytes + stages[-1].value.type.nbytes) / _copied_per_cycle(target)
-    if chain.ring_bytes <= _CACHE_SLACK * target.cache_bytes and all(map(_slides, stages[1:])):
+    if chain.ring_bytes <= target.cache_bytes and all(map(_slides, stages[1:])):
         inner = (stage.value.type.nbytes for stage in stages[:-1] if stage.fused)
         uncached = sum(size for size in inner if leaves_cache(size, target))
         cycles -= 2 * uncached / _UNCACHED_BYTES_PER_CYCLE  # there and back

@@ -1,7 +1,8 @@
 """Runs of scalar operations for which one function of the headers takes fewer instructions."""
 
 from rushlight.c.index.expression import Apply, Expression, Literal, literal
-from rushlight.ir.types import FLOAT32, INT8, INT16, INT32
+from rushlight.ir.quantization import CODE_TYPES
+from rushlight.ir.types import FLOAT32, INT32
 
 _LARGEST_CODE = 2**16
 
@@ -11,7 +12,7 @@ def combined(node: Apply) -> Apply:
     match node:
         case Apply(dtype, "add", (Apply(_, "rescale_high", rescaling), zero)) if _is_code(zero):
             return Apply(dtype, "rescale_high_plus", (*rescaling, zero))
-        case Apply(dtype, "cast", (x,)) if x.dtype == FLOAT32 and dtype in (INT8, INT16):
+        case Apply(dtype, "cast", (x,)) if x.dtype == FLOAT32 and dtype in CODE_TYPES:
             numbers: list[Expression] = []
             for function in ("minimum", "maximum", "add"):
                 if not (isinstance(x, Apply) and x.function == function):

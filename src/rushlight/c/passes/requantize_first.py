@@ -14,6 +14,7 @@ import numpy as np
 from rushlight.ir import kinds
 from rushlight.ir.integer.sums import minimal
 from rushlight.ir.program import Operation, Program, Value
+from rushlight.ir.quantization import CODE_TYPES
 from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import INT32, Array, Shape, inverse
@@ -46,8 +47,7 @@ class _Hoister(Rewriter):
             return results
         views, operands = self.before_views(operands) or ((), operands)
         result = self.b.emit(operation.kind, *operands)
-        is_codes = result.dtype.kind in "iu" and result.dtype.itemsize < INT32.itemsize
-        if not is_codes and not self.sums.isdisjoint(operands):
+        if result.dtype not in CODE_TYPES and not self.sums.isdisjoint(operands):
             self.sums.add(result)
         for kind, _ in reversed(views):
             result = self.b.emit(kind, result)
