@@ -1,6 +1,6 @@
 """What the IR means, in NumPy. It folds constants, and is the reference for the back ends."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -29,7 +29,7 @@ def evaluate_method(
 
 
 def evaluate_region(
-    region: Region, arguments: Sequence[Array], known: dict[Value, Array]
+    region: Region, arguments: Sequence[Array], known: MutableMapping[Value, Array]
 ) -> list[Array]:
     """`known` holds the outer values, and receives the region's own."""
 
@@ -44,7 +44,7 @@ def evaluate_region(
 
 
 def _operation(
-    operation: Operation, operands: list[Array], known: dict[Value, Array]
+    operation: Operation, operands: list[Array], known: MutableMapping[Value, Array]
 ) -> list[Array]:
     match operation.kind:
         case kinds.If():
@@ -159,12 +159,17 @@ def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
         case kinds.Softmax(axis):
             powers = np.exp(x - x.max(axis, keepdims=True))
             return powers / powers.sum(axis, keepdims=True)
+        case kinds.Fourier():
+            return _fourier(kind, x)
         case kinds.MatMul() | kinds.Convolution() if len(others) > 1:
             weights, scales, _ = others
             floats = x * scales.astype(np.float64).repeat(x.shape[-1] // scales.shape[-1], -1)
             return _tensor(kind, result, floats, weights)
         case kinds.MatMul((first, second)):
             return _centred(x, first) @ _centred(others[0], second)
+        case kinds.SparseMatMul(axis):
+            matrix = _with_zeros(kind, x.shape[axis], *others[:3])
+            return np.moveaxis(_centred(np.moveaxis(x, axis, -1), 0) @ matrix, -1, axis)
         case kinds.Convolution():
             return _convolution(kind, _centred(x, kind.zero_point), others[0], result)
         case kinds.Pool(function, windows):
@@ -173,6 +178,27 @@ def _tensor(kind: Kind, result: TensorType, x: Array, *others: Array) -> Any:
         case kinds.Attention():
             return _attention(kind, x, *others)
     raise InvalidProgram(f"{kind} cannot be evaluated")
+
+
+def _fourier(kind: kinds.Fourier, x: Array) -> Array:
+    wide = np.ascontiguousarray(x, np.float64)
+    rows = wide.view(np.complex128)[..., 0] if x.ndim == 3 else wide
+    if kind.real and kind.inverse:
+        return np.fft.irfft(rows, kind.length, norm="forward")
+    forward: Any = np.fft.rfft if kind.real else np.fft.fft
+    bins = np.fft.ifft(rows, norm="forward") if kind.inverse else forward(rows)
+    return np.stack([bins.real, bins.imag], -1)
+
+
+def _with_zeros(
+    kind: kinds.SparseMatMul, depth: int, weights: Array, offsets: Array, places: Array
+) -> Array:
+    starts, rows = offsets.astype(np.intp) * kind.step, weights.reshape(-1, kind.panel)
+    panels = np.arange(len(starts) - 1).repeat(np.diff(starts))
+    places = (places - starts[:-1])[panels] + np.arange(len(rows)) if kind.banded else places
+    matrix = np.zeros((depth, len(starts) - 1, kind.panel), weights.dtype)
+    matrix[places, panels] = rows
+    return matrix.reshape(depth, -1)
 
 
 def _centred(x: Array, zero_point: int) -> Array:

@@ -57,10 +57,18 @@ RL_FLOATS(v_select(vm mask, vf a, vf b), mask[i] ? a.at[i] : b.at[i])
 RL_VECTOR float v_sum(vf x) { return (x.at[0] + x.at[1]) + (x.at[2] + x.at[3]); }
 RL_FLOATS(v_sums(const vf *x), v_sum(x[i]))
 
+RL_FLOATS(v_permute(vf x, int keep, int flip), x.at[(i & keep) ^ flip])
+
 RL_FLOATS(v_into_exponent(vf x), f_from_bits(f_bits(x.at[i]) << 23))
 RL_FLOATS(v_exponent_field(vf x), (float)(f_bits(x.at[i]) >> 23))
 RL_FLOATS(v_significand(vf x), f_from_bits((f_bits(x.at[i]) & 0x7fffff) | 0x3f800000))
 
+RL_VECTOR int32x4_t i_read_i32(const i32 *p) {
+    int32x4_t x;
+    copy_bytes(&x, __builtin_assume_aligned(p, 4), sizeof x);
+    return x;
+}
+RL_VECTOR void i_write_i32(i32 *p, int32x4_t x) { copy_bytes(__builtin_assume_aligned(p, 4), &x, sizeof x); }
 RL_INTEGERS(i_from_floats(vf x), f_to_small(x.at[i]))
 RL_FLOATS(i_to_floats(int32x4_t x), (float)x[i])
 

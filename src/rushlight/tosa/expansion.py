@@ -19,12 +19,24 @@ from rushlight.ir.decompositions import (
     without_hidden_values,
 )
 from rushlight.ir.elementwise import identity_of
+from rushlight.ir.fourier import decompose_fourier
 from rushlight.ir.kinds import Kind
 from rushlight.ir.program import Operation, Region, Value, types_of
 from rushlight.ir.quantization import CODE_TYPES
 from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.simplify import uniform
-from rushlight.ir.types import BOOL, FLOAT32, INDEX, INT8, INT16, INT32, UINT8, Array, Shape, resized
+from rushlight.ir.types import (
+    BOOL,
+    FLOAT32,
+    INDEX,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    Array,
+    Shape,
+    resized,
+)
 from rushlight.tosa.composed_functions import COMPOSED, power
 from rushlight.tosa.patterns import per_channel
 
@@ -77,6 +89,8 @@ def _expanded(b: Builder, kind: Kind, operands: list[Value]) -> Value | None:
                 return saturate(b, b.apply("rescale", *operands), kind)
         case kinds.Gather(axis), [x, indices] if x.dtype == BOOL:
             return b.cast(b.gather(b.cast(x, INT8), axis, indices), BOOL)
+        case kinds.Concat(), [x, *_] if x.dtype == INT16:  # which TOSA 1.0's validator rejects
+            return b.cast(b.emit(kind, *(b.cast(part, INT32) for part in operands)), INT16)
         case kinds.UpdateSlice(), [x, update]:
             return _update_slice(b, kind, x, update)
         case kinds.Scatter(), [x, indices, updates]:
@@ -91,6 +105,8 @@ def _expanded(b: Builder, kind: Kind, operands: list[Value]) -> Value | None:
             return _cumulate(b, function, axis, x)
         case kinds.Softmax(axis), [x]:
             return softmax(b, x, axis)
+        case kinds.Fourier(), [x]:
+            return decompose_fourier(b, kind, x)
         case kinds.Pool(), [x]:
             return _pool(b, kind, x)
         case kinds.Attention(scale, zero_point, plain_softmax=False), [query, keys, values, mask]:
@@ -110,7 +126,9 @@ def _wide_table(b: Builder, entries: Array, x: Value) -> Value:
 
 def _integer_function(b: Builder, function: str, operands: list[Value]) -> Value | None:
     x, last = operands[0], operands[-1]
-    clamps = function in ("maximum", "minimum") and x.dtype in CODE_TYPES and uniform(last) is not None
+    clamps = (
+        function in ("maximum", "minimum") and x.dtype in CODE_TYPES and uniform(last) is not None
+    )
     if function in _ON_ANY_WIDTH or clamps:
         return None
     if x.dtype in _NARROW:
@@ -224,7 +242,12 @@ def _pool(b: Builder, kind: kinds.Pool, x: Value) -> Value | None:
         ones = b.full((*(window.size for window in windows), 1, channels), 1, FLOAT32)
         return b.emit(kinds.Convolution(windows, channels), x, ones)
     plain = all(w.dilation == 1 and max(w.before, w.after) < w.size for w in windows)
-    if len(windows) <= 2 and kind.function == "maximum" and x.dtype in (FLOAT32, *CODE_TYPES) and plain:
+    if (
+        len(windows) <= 2
+        and kind.function == "maximum"
+        and x.dtype in (FLOAT32, *CODE_TYPES)
+        and plain
+    ):
         return None
     neutral = identity_of(kind.function, x.dtype if x.dtype.itemsize < 8 else INT32)
     for axis, window in enumerate(windows, 1):

@@ -107,7 +107,9 @@ class _Fusion:
             if has_trait(operation.kind, Trait.CONTRACTION):
                 self.source_gemms[operation.result] = {_nest_of(operation.result)}
             elif _keeps_order(operation.kind):
-                wide = (self.source_gemms[v] for v in operation.operands if v.dtype not in CODE_TYPES)
+                wide = (
+                    self.source_gemms[v] for v in operation.operands if v.dtype not in CODE_TYPES
+                )
                 self.source_gemms[operation.result] = set().union(*wide)
             level = max((self.levels[value] for value in operation.uses), default=0)
             level += has_trait(operation.kind, Trait.CONTRACTION)
@@ -138,9 +140,8 @@ class _Fusion:
 
     def operation(self, operation: Operation) -> None:
         kind, operands = operation.kind, operation.operands
-        if isinstance(
-            kind, kinds.If | kinds.While | kinds.Call | kinds.ArgSort | kinds.Pack | kinds.Unpack
-        ):
+        routines = kinds.Call | kinds.ArgSort | kinds.Fourier | kinds.Pack | kinds.Unpack
+        if isinstance(kind, kinds.If | kinds.While | routines):
             self.store(*operands, *operation.results)
             return
         value = operation.result
@@ -182,6 +183,8 @@ class _Fusion:
         if len(demands) != 1 or repeats:
             return False
         (demand,) = demands
+        if isinstance(value.kind, kinds.SparseMatMul):  # stored floats let their reader use vectors
+            return value.dtype.kind != "f"
         if has_trait(value.kind, Trait.CONTRACTION):
             return demand.path is None and self.try_add_gemm(demand.kernel, _nest_of(value))
         # If its GEMMs cannot be fused too, codes are stored, being smaller than their sums.
@@ -203,6 +206,9 @@ class _Fusion:
 
     def propagate(self, operation: Operation, demand: _Demand) -> None:
         kind = operation.kind
+        if isinstance(kind, kinds.SparseMatMul):
+            self.store(*operation.operands)
+            return
         for number, operand in enumerate(operation.operands):
             if number and isinstance(kind, kinds.Truncate):
                 self.add_demand(operand, replace(demand, repeats=True))

@@ -127,7 +127,9 @@ def totalled(b: Builder, x: Sum, operation: Operation) -> Sum | None:
     if count > _MOST_ADDED and any(t.bound * count >= INT32_LIMIT for t in x.terms):
         return None
     fitted = (_below(b, t, INT32_LIMIT / count) for t in x.terms)
-    terms = (ScaledTerm(b.emit(kind, t.integers), minimal(t.scale), t.bound * count) for t in fitted)
+    terms = (
+        ScaledTerm(b.emit(kind, t.integers), minimal(t.scale), t.bound * count) for t in fitted
+    )
     return Sum(tuple(terms), minimal(x.offset) * count)
 
 
@@ -148,7 +150,7 @@ def by_sign(b: Builder, above: Sum, below: Sum) -> Sum | None:
     if x.integers is not y.integers or x.scale.min() <= 0:
         return None
     positive, negative = (b.apply(end, x.integers, 0) for end in ("maximum", "minimum"))
-    return Sum((replace(x, integers=positive), replace(y, integers=negative)), x.offset)
+    return Sum((replace(x, integers=positive), replace(y, integers=negative)), above.offset)
 
 
 def requantize(b: Builder, x: Sum, quantization: Quantization) -> Value | None:

@@ -33,6 +33,8 @@ from rushlight.ir.simplify import uniform
 from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import BOOL, FLOAT32, INT8, Array, TensorType
 
+ARITHMETIC_VERSION = 1
+"""Raise it whenever this pass gives other bits, so that `verify` can tell older models."""
 _MOST_TERMS = 16
 _SEARCH_DEPTH = 12
 
@@ -292,12 +294,12 @@ class _QuantizedLowering(Rewriter):
                 return codes.look_up(b, lookup.codes, entries)
             if clamped := codes.clamp_to(b, lookup.codes, entries):
                 return clamped
-        if not operation or not depth or old.is_constant:
+        if not operation or not depth or old.is_constant or len(operation.results) > 1:
             return None
         around, b.origin = b.origin, operation.origin
         found = self.moved(operation, quantization, depth - 1)
         for form in () if found else self.sums_for(operation, quantization):
-            if found := form and sums.requantize(b, form, quantization):
+            if form and (found := sums.requantize(b, form, quantization)):
                 break
         b.origin = around
         return found
