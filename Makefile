@@ -5,7 +5,7 @@ BIN := .venv/bin
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 CORE_TESTS := $(addprefix tests/,bundle c/test_corpus.py capture cli frontend graph ir runtime/test_model.py streaming)
 
-.PHONY: setup tools demo test lint openvino bench bench-large bench-scaling bench-cortex-m bench-speech fuzz opinfo models test-newest-torch clean
+.PHONY: setup tools demo test lint openvino bench bench-large bench-scaling bench-cortex-m bench-speech bench-files fuzz opinfo onnx-tests models test-newest-torch clean
 
 setup: .venv/installed
 
@@ -47,6 +47,9 @@ bench-scaling: setup
 bench-cortex-m: setup tools
 	$(BIN)/python -m benchmarks.cortex_m
 
+bench-files: setup
+	$(BIN)/python -m benchmarks.model_files $(GTCRN)
+
 # It needs the program espeak-ng.
 bench-speech: setup tools
 	$(BIN)/python -m benchmarks.quantized_speech
@@ -57,6 +60,9 @@ fuzz: setup
 
 opinfo: setup
 	$(BIN)/python -m tests.frontend.opinfo
+
+onnx-tests: setup
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.importers.onnx_suite
 
 # llama.cpp is built from source, so that it uses all that this machine has.
 models: setup

@@ -15,6 +15,7 @@ compile(source, args=(), kwargs=None, *, target='host', name=None, kernels=(), w
     weight_dtype='float32', delegate=None, vela=None, max_ram=None, max_flash=None, trust=False,
     seed=None, dump=None, threads=1, activation_dtype='float32', dynamic_shapes=None)
 load(path)
+import_model(path, *, shapes=None, state=None, constants=None)
 verify(model, source, calls, *, rtol=None, atol=None, trust=False)
 quantize(source, calls, *, keep_float=(), int8_io=False, dynamic_shapes=None, max_error=None,
     integer_only=False)
@@ -44,7 +45,7 @@ graph.buffer_aliases(program)
 
 COMPILE_OPTIONS = """--help --json --target --name --weights --weight-dtype --stream --int8
     --keep-float --int8-io --delegate --vela --max-ram --max-flash --dump --trust --seed
-    --threads --activation-dtype --dynamic --max-error --integer-only"""
+    --threads --activation-dtype --dynamic --max-error --integer-only --shape --state --constant"""
 FLAGS = {
     "compile": f"{COMPILE_OPTIONS} -o --output",
     "verify": f"{COMPILE_OPTIONS} --inputs --rtol --atol",

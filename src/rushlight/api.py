@@ -20,6 +20,7 @@ from rushlight.custom_kernels import CKernel, gather_user_code
 from rushlight.dump import Dump
 from rushlight.errors import RushlightError, refusing_what_cannot_fit
 from rushlight.frontend.lower import lower
+from rushlight.graph.import_options import options_text
 from rushlight.ir.passes.encode_weights import WeightType
 from rushlight.ir.passes.lower_quantized import ARITHMETIC_VERSION
 from rushlight.ir.passes.narrow_carries import is_quantized
@@ -63,9 +64,9 @@ def compile(
 ) -> Model:
     """Compiles a model. Neither `source` nor the example arguments are changed.
 
-    `source` is a module, a bound method or function, an exported program, or the path of a `.pt2`
-    file. For several methods over one state it is a dict from the name of each to one of those, or
-    to a pair of one and its own example arguments.
+    `source` is a module, a bound method or function, an exported program, or the path of a `.pt2`,
+    `.onnx` or `.tflite` file. For several methods over one state it is a dict from the name of each
+    to one of those, or to a pair of one and its own example arguments.
     `name` starts every name in the C, and `kernels` gives the C of custom operators.
     `weights` are embedded in the code if they are small, and otherwise external.
     `weight_dtype` rounds large weights to float16, int8 or int4, while the arithmetic stays float32
@@ -118,6 +119,7 @@ def compile(
             dynamic_shapes=shapes,
         )
         dumped.write("fx.txt", _format_programs, programs)
+        imported = options_text(next(iter(programs.values())))
         stage("lowering and optimising")
         program = lower(programs, {_overload(k.op): k.symbol for k in kernels}, seed)
         dumped.write("ir.txt", format_program, program)
@@ -152,7 +154,7 @@ def compile(
                 bundle = compile_with_delegate(program, device, to_c) if delegate else to_c(program)
             stage("building")
             manifest = replace(bundle.manifest, quantized=quantized, integer_arithmetic=arithmetic)
-            return replace(bundle, manifest=manifest)
+            return replace(bundle, manifest=replace(manifest, import_options=imported))
 
         return start(fit(generate, max_ram, max_flash))
 

@@ -20,7 +20,7 @@ def test_the_demo_finds_the_speech_and_the_c_program_agrees(tmp_path, monkeypatc
     detect.main()
     printed = capsys.readouterr().out
     assert printed.count("speech from") == 3
-    assert float(re.search(r"from PyTorch: (\S+)", printed)[1]) < 1e-4
+    assert float(re.search(r"from ONNX Runtime: (\S+)", printed)[1]) < 1e-4
 
     run(
         "cmake", "-S", detect.SAMPLE.parent, "-B", tmp_path / "build", f"-DMODEL={tmp_path / 'vad'}"

@@ -72,12 +72,9 @@ def judge(name):
     try:
         check(name)
     except Exception as error:
-        is_refusal = isinstance(error, rushlight.RushlightError)
-        print(
-            f"{name}: {'refused' if is_refusal else 'WRONG'}: {' '.join(str(error).split())[-200:]}",
-            flush=True,
-        )
-        return "refused" if is_refusal else "wrong"
+        verdict = "refused" if isinstance(error, rushlight.RushlightError) else "wrong"
+        print(f"{name}: {verdict}: {' '.join(str(error).split())[-200:]}", flush=True)
+        return verdict
     return "right"
 
 

@@ -105,6 +105,8 @@ class Manifest:
     """An instruction set beyond `target`, for which the code has a second set of kernels."""
     integer_arithmetic: int = 0
     """The version of the rules by which its quantised layers round, if `verify` can follow them."""
+    import_options: str | None = None
+    """What `import_model` was given, as JSON, if the model came from it."""
 
     def __post_init__(self) -> None:
         """The report takes its inputs and outputs from the signatures, which every folder has."""

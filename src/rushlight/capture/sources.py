@@ -80,6 +80,8 @@ def capture_methods(
 
     With `variants`, those of each method whose sizes vary follow the methods.
     """
+    # Ahead of the tracing, which silences warnings.
+    methods = {name: _imported(name, method) for name, method in methods.items()}
     holds: dict[str, range] = {}
     narrowed: HoldsWithin | None = None
     while True:
@@ -94,6 +96,11 @@ def capture_methods(
             if narrowed:  # The variants did not help, so the bounds themselves must change.
                 raise narrowed from error
             raise
+
+
+def _imported(name: str, method: Any) -> Any:
+    source = split_method(name, method)[0]
+    return import_model(source) if is_model_file(source) else method
 
 
 def _capture_methods(
@@ -253,9 +260,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def open_program(path: str | os.PathLike[str], trust: bool) -> ExportedProgram:
-    """The program in a .pt2, .onnx or .tflite file."""
-    if is_model_file(path):
-        return import_model(path)
+    """The program in a .pt2 file. For some other formats, the error says how to convert them."""
     try:
         return load_program(path, trust=trust)
     except RushlightError:

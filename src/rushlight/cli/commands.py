@@ -48,11 +48,11 @@ def _compile(options: Namespace) -> Outcome:
 
 def _verify(options: Namespace) -> Outcome:
     compiled = _compiled(options)
-    calls, source = compiled.calls(options.inputs), compiled.subject.source
+    calls, (source, oracle) = compiled.calls(options.inputs), compiled.subject.reference
     errors = rushlight.verify(compiled.model, source, calls, rtol=options.rtol, atol=options.atol)
     rows = [(name, f"{error:.3g}") for name, error in errors.items()]
     listed = table(("tensor", "largest error"), rows, right=[1])
-    return f"Matches PyTorch over {len(calls)} calls.\n\n{listed}", {
+    return f"Matches {oracle} over {len(calls)} calls.\n\n{listed}", {
         "calls": len(calls),
         "errors": errors,
     }

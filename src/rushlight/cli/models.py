@@ -13,19 +13,20 @@ from torch.export import ExportedProgram
 
 import rushlight
 from rushlight.api import default_name
-from rushlight.capture.archive import load_program
-from rushlight.capture.sources import Source, capture, example_inputs, is_python
+from rushlight.capture.sources import Source, capture, example_inputs, is_python, open_program
 from rushlight.cli.call_files import read_calls
 from rushlight.errors import RushlightError
 from rushlight.frontend.lower import lower
 from rushlight.graph.quiet import first_line, quiet
 from rushlight.graph.torch_internals import pytree
+from rushlight.importers import is_model_file
 from rushlight.ir.interface import Signature
 from rushlight.ir.passes.annotate_ports import annotate_ports
 from rushlight.progress import progress
 from rushlight.quantization.error_report import QuantizationError
 from rushlight.runtime.arguments import assemble
 from rushlight.runtime.model import Model
+from rushlight.verification.file_reference import runtime_of
 
 RANDOM_CALLS = 8
 Calls = list[tuple[Any, ...]]
@@ -40,6 +41,8 @@ class Subject:
     """Successive calls. There are none for a .pt2 file that was saved without any."""
     name: str | None = None
     dynamic_shapes: Any = None
+    file: Path | None = None
+    """The .onnx or .tflite file, if the source is that file's program."""
 
     def signature(self) -> Signature:
         """The signature that compiling would give, which is needed to read calls beforehand."""
@@ -48,6 +51,11 @@ class Subject:
             seed=0,
         )
         return annotate_ports(program).methods[0].signature
+
+    @property
+    def reference(self) -> tuple[Source, str]:
+        """What to verify against, and what runs it."""
+        return (self.file, runtime_of(self.file)) if self.file else (self.source, "PyTorch")
 
     @property
     def model_name(self) -> str:
@@ -84,11 +92,13 @@ class Compiled:
         if path:
             return read_calls(path, signature)
         examples = self.subject.examples
-        return examples if len(examples) > 1 or self.error else _random_calls(signature, examples)
+        if len(examples) > 1 or self.error:
+            return examples
+        return _random_calls(signature, examples, varies_bytes=bool(self.subject.file))
 
 
 def compile_model(options: Namespace) -> Compiled:
-    subject, delay, error = open_model(options.model, options.trust), None, None
+    subject, delay, error = _open(options), None, None
     if options.dynamic:
         subject = replace(subject, dynamic_shapes=_dynamic_shapes(options.dynamic))
     if options.stream:
@@ -155,6 +165,25 @@ def _quantized(subject: Subject, options: Namespace) -> tuple[Subject, Quantizat
     return replace(made, examples=read_calls(options.int8, made.signature())), error
 
 
+def _open(options: Namespace) -> Subject:
+    if not is_model_file(options.model):
+        if options.shape or options.state or options.constant:
+            raise RushlightError("--shape, --state and --constant are for .onnx and .tflite files.")
+        return open_model(options.model, options.trust)
+    if options.dynamic:
+        raise RushlightError("For this file, let a length vary with --shape, as in x=1,n:256.")
+
+    def length(given: Any) -> Any:
+        return (
+            given if type(given) is int else torch.export.Dim(given[0], min=given[1], max=given[2])
+        )
+
+    shapes = {name: [*map(length, lengths)] for name, lengths in options.shape}
+    state, constants, file = dict(options.state), dict(options.constant), Path(options.model)
+    program = rushlight.import_model(file, shapes=shapes, state=state, constants=constants)
+    return Subject(program, _examples_of(program), file.stem, file=file)
+
+
 def open_model(text: str, trust: bool) -> Subject:
     file, _, function = text.rpartition(":")
     if file.endswith(".py"):
@@ -162,9 +191,9 @@ def open_model(text: str, trust: bool) -> Subject:
     if text.endswith(".py"):
         raise RushlightError(f"Name the function that builds the model, as in {text}:build.")
     if Path(text).is_dir():
-        raise RushlightError(f"{text} is a folder. MODEL is a .pt2 file, or file.py:function.")
+        raise RushlightError(f"{text} is a folder. MODEL is a model file, or file.py:function.")
     with quiet():
-        program = load_program(text, trust=trust)
+        program = open_program(text, trust)
     return Subject(program, _examples_of(program), Path(text).stem)
 
 
@@ -198,8 +227,11 @@ def _from_function(file: Path, function: str) -> Subject:
     return Subject(module, [example_inputs(module, call, None)[0] for call in calls])
 
 
-def _random_calls(signature: Signature, examples: Calls) -> Calls:
-    """The example call, then copies with random floats and bools. Integers may be indices."""
+def _random_calls(signature: Signature, examples: Calls, varies_bytes: bool) -> Calls:
+    """The example call, then copies with random floats and bools. Integers may be indices.
+
+    In a model file, though, narrow integers are codes.
+    """
     rng = torch.Generator().manual_seed(0)
     ports = signature.tensor_inputs
     zeros = (torch.zeros(p.shape, dtype=getattr(torch, p.torch_dtype or p.dtype)) for p in ports)
@@ -209,6 +241,8 @@ def _random_calls(signature: Signature, examples: Calls) -> Calls:
         noise = torch.randn(x.shape, generator=rng)
         if x.is_floating_point():
             return noise.to(x.dtype)
+        if varies_bytes and x.dtype in (torch.int8, torch.uint8, torch.int16):
+            return torch.empty_like(x).random_(torch.iinfo(x.dtype).min, None, generator=rng)
         return noise > 0 if x.dtype is torch.bool else x.clone()
 
     others = range(RANDOM_CALLS - 1)

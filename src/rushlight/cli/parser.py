@@ -1,17 +1,19 @@
 """The commands and their flags."""
 
+import json
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from rushlight import __version__
 from rushlight.targets import TARGETS
 
 _EPILOGUE = """\
-MODEL is a .pt2 file, or file.py:function. The function returns a module or a bound method, and
-either one tuple of example arguments or a list of them, for successive calls.
+MODEL is a .pt2, .onnx or .tflite file, or file.py:function. The function returns a module or a
+bound method, and either one tuple of example arguments or a list of them, for successive calls.
 
 CALLS is an .npz file with one array for each input, under the input's name, and the calls along
 an extra first axis. It may also be one .npy file, or a folder of .npy files named so.
@@ -51,7 +53,7 @@ def make_parser() -> ArgumentParser:
         "-o", "--output", required=True, type=Path, metavar="DIR", help="the folder"
     )
 
-    verify = _taking_a_model(command("verify", "compare a compiled model with PyTorch"))
+    verify = _taking_a_model(command("verify", "compare a compiled model with its source"))
     _taking_calls(verify)
     verify.add_argument("--rtol", type=_tolerance, help="relative tolerance (default: by type)")
     verify.add_argument("--atol", type=_tolerance, help="absolute tolerance (default: by type)")
@@ -104,6 +106,32 @@ def _varying_axis(text: str) -> tuple[str | None, str, int, int, int]:
     return match[1], match[2], int(match[3]), int(match[4] or 1), int(match[5])
 
 
+def _pair(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not name or "=" not in text:
+        raise ArgumentTypeError(f"{text!r} is not an input's name, an equals sign and a value")
+    return name, value
+
+
+def _constant(text: str) -> tuple[str, Any]:
+    name, value = _pair(text)
+    with suppress(ValueError):
+        return name, json.loads(value)
+    raise ArgumentTypeError(f"{value!r} is not a number or a list, such as 16000 or [1,2]")
+
+
+def _shape(text: str) -> tuple[str, list[int | tuple[str, int, int]]]:
+    """A length that varies is its name and its bounds."""
+    name, value = _pair(text)
+    lengths: list[int | tuple[str, int, int]] = []
+    for part in value.split(",") if value else ():
+        match = re.fullmatch(r"(?:([A-Za-z_]\w*):(?:([0-9]+)-)?)?([0-9]+)", part.strip(), re.ASCII)
+        if not match or (match[1] and int(match[2] or 1) >= int(match[3])):
+            raise ArgumentTypeError(f"{value!r} is not a shape, such as 1,576 or 1,n:256")
+        lengths.append((match[1], int(match[2] or 1), int(match[3])) if match[1] else int(match[3]))
+    return name, lengths
+
+
 def parse(arguments: Sequence[str]) -> Namespace:
     given, parser = list(arguments), make_parser()
     if "--stream" in given[:-1]:  # argparse would take a negative axis for a flag
@@ -130,7 +158,7 @@ def _taking_calls(parser: ArgumentParser) -> None:
 
 
 def _taking_a_model(parser: ArgumentParser) -> ArgumentParser:
-    parser.add_argument("model", metavar="MODEL", help="a .pt2 file, or file.py:function")
+    parser.add_argument("model", metavar="MODEL", help="a model file, or file.py:function")
     add = parser.add_argument_group("compile options").add_argument
     add("--target", default="host", metavar="T", help=_TARGETS)
     add("--name", help="the prefix of every name in the C (default: the model's)")
@@ -162,6 +190,12 @@ def _taking_a_model(parser: ArgumentParser) -> ArgumentParser:
         metavar="[NAME=]INPUT:AXIS:[MIN-]MAX",
         help="let this axis vary; may be repeated, and axes with one NAME are equal",
     )
+    for flag, type_, form, purpose in (
+        ("--shape", _shape, "INPUT=1,N:MAX", "the shape of a file's input; N:[MIN-]MAX varies"),
+        ("--state", _pair, "INPUT=OUTPUT", "feed this input of a file from that output"),
+        ("--constant", _constant, "INPUT=JSON", "fix this input of a file, as in sr=16000"),
+    ):
+        add(flag, action="append", default=[], type=type_, metavar=form, help=purpose)
     add("--int8", type=Path, metavar="CALLS", help="quantise, calibrating over these calls")
     add(
         "--keep-float",

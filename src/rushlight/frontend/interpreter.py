@@ -87,7 +87,7 @@ class Interpreter(LoweringContext):
 
         def step(node: Node, items: Items) -> Any:
             origin = origin_of(node)
-            if not origin.file:
+            if not (origin.file or origin.layer):
                 origin = replace(around, operator=origin.operator)
             self.b.origin = origin
             try:

@@ -33,6 +33,14 @@ _UNDECLARED_VIEWS = {
 WRAPPERS = (higher_order.auto_functionalized, higher_order.auto_functionalized_v2)
 """The functional forms of a custom operator that writes to its arguments."""
 
+CAPTURED_AT: dict[Any, int] = {
+    higher_order.cond: 3,
+    higher_order.while_loop: 3,
+    higher_order.scan: 3,
+    higher_order.map_impl: 2,
+}
+"""For each kind of branch or loop, the position of the argument that lists its captures."""
+
 _KNOWN_NAMESPACES = ("", "aten", "prims", "dim_order_ops", "quantized_decomposed")
 _STATISTICS_FLAGS = ("training", "use_input_stats")
 
@@ -100,6 +108,14 @@ def modules_in(module: GraphModule) -> Iterator[GraphModule]:
         if isinstance(child, GraphModule):
             yield from modules_in(child)
     yield module
+
+
+def nodes_in_order(module: GraphModule) -> Iterator[Node]:
+    """The nodes of a region come just before the call that runs it."""
+    for node in module.graph.nodes:
+        for region in regions_of(node):
+            yield from nodes_in_order(region)
+        yield node
 
 
 def written_operands(node: Node) -> list[Node]:

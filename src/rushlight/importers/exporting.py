@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx.traceback import preserve_node_meta
 
 from rushlight.errors import Origin, RushlightError
-from rushlight.graph import torch_internals
+from rushlight.graph import functionalize, torch_internals
 from rushlight.graph.dimensions import Axes, axes_given, general_axes
-from rushlight.graph.operators import modules_in
+from rushlight.graph.operators import attribute_of, modules_in, nodes_in_order
+from rushlight.graph.program_editor import ProgramEditor
 from rushlight.graph.quiet import first_line, quiet
 from rushlight.graph.size_guards import check_guards
 from rushlight.importers.graph import BadFile, Graph
@@ -56,7 +58,8 @@ def export(graph: Graph, arguments: Sequence[Argument], rules: Rules) -> Exporte
         symbols.update({(n, a): torch_internals.first_symbol(given[n].shape[a]) for n, a in axes})
         weights = {key: getattr(module, name) for key, name in module.weight_names.items()}
         scope: dict[str, Value] = {a.name: x for a, x in zip(arguments, given, strict=True)}
-        return _call(Interpreter(rules, weights, graph.opset, running), graph, module, scope)
+        with preserve_node_meta():
+            return _call(Interpreter(rules, weights, graph.opset, running), graph, module, scope)
 
     by_position = inspect.Parameter.POSITIONAL_OR_KEYWORD
     signature = inspect.Signature([inspect.Parameter(name, by_position) for name in names])
@@ -78,7 +81,24 @@ def export(graph: Graph, arguments: Sequence[Argument], rules: Rules) -> Exporte
     for each in modules_in(program.graph_module):
         for node in each.graph.nodes:
             _name_layer(node)
-    return program
+    return _without_constants_in_regions(program)
+
+
+def _without_constants_in_regions(program: ExportedProgram) -> ExportedProgram:
+    """Export leaves them there as attributes, which it then cannot save. They become operands."""
+
+    def held(program: ExportedProgram) -> list[Node]:
+        attributes = (n for n in nodes_in_order(program.graph_module) if n.op == "get_attr")
+        return [node for node in attributes if isinstance(attribute_of(node), Tensor)]
+
+    if not held(program):
+        return program
+    editor = ProgramEditor(program := functionalize(program))
+    for node in held(program):
+        outer = editor.add_weight("constant", attribute_of(node))
+        node.replace_all_uses_with(editor.capture_into(outer, node.graph))
+        node.graph.erase_node(node)
+    return editor.finish()
 
 
 def _dims(examples: tuple[Tensor, ...], axes: Axes) -> Any:
@@ -154,8 +174,7 @@ def _call(interpreter: Interpreter, graph: Graph, module: Any, scope: dict[str, 
 
 def _name_layer(node: Node) -> None:
     """Errors and reports then give the file's own name for the node, and no line of ours."""
-    custom = dict(node.meta.get("custom", {}))
-    name = custom.pop(NODE_NAME, "")
+    name = node.meta.pop("custom", {}).get(NODE_NAME, "")
     node.meta.pop("stack_trace", None)
     if node.op == "call_function":
-        node.meta |= {"custom": custom, "nn_module_stack": {name: (name, "torch.nn.Module")}}
+        node.meta["nn_module_stack"] = {name: (name, "torch.nn.Module")}

@@ -95,7 +95,7 @@ def _constant(port: Input, value: Any) -> Any:
 
 def _given_shape(port: Input, shape: Any) -> tuple[Length, ...]:
     def is_length(each: Any) -> bool:
-        return isinstance(each, Dim) or (isinstance(each, int | np.integer) and each >= 0)
+        return isinstance(each, Dim) or (isinstance(each, int | np.integer) and int(each) >= 0)
 
     if not isinstance(shape, Sequence) or not all(map(is_length, shape)):
         raise RushlightError(

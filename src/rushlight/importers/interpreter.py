@@ -47,11 +47,12 @@ class Subgraph:
         scope |= {each.name: value for each, value in zip(self.graph.inputs, inputs, strict=True)}
         return replace(self.interpreter, weights=weights).run(self.graph, scope)
 
-    def _traced(self) -> list[tuple[str | tuple[Graph, str], Tensor]]:
+    def _traced(self) -> list[tuple[Any, Tensor]]:
         inner, weights = set(self.graph.walk()), self.interpreter.weights
         names = [(name, v) for name, v in self.scope.items() if isinstance(v, Tensor)]
         held = [(key, value) for key, value in weights.items() if key[0] in inner]
-        return [(key, value) for key, value in [*names, *held] if not is_constant(value)]
+        both: list[tuple[Any, Tensor]] = [*names, *held]
+        return [(key, value) for key, value in both if not is_constant(value)]
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ class Interpreter:
                 scope[name] = (
                     self.weights[graph, name] if (graph, name) in self.weights else constant(data)
                 )
-            except Refused as problem:
-                raise BadFile(f"cannot be imported: the constant `{name}` {problem}.") from None
+            except Refused as why:
+                raise BadFile(f"cannot be imported: the constant `{name}` {why}.") from None
         for node in graph.nodes:
             self.running.append(node.name)
             try:

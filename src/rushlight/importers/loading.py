@@ -7,7 +7,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch.export import ExportedProgram
 
 from rushlight.errors import RushlightError, checked_path, missing_extra
@@ -75,8 +74,9 @@ def import_model(
     except BadFile as problem:
         text = " ".join("".join(c if c.isprintable() else " " for c in str(problem)).split())
         raise RushlightError(f"{file} {text}") from None
-    fixed = {name: np.asarray(graph.constants[name]).tolist() for name in constants or {}}
-    note_options(program.graph_module.meta, state or {}, fixed)
+    fixed = {name: graph.constants[name] for name in constants or {}}
+    lengths = {name: list(shape) for name, shape in (shapes or {}).items()}
+    note_options(program, {"shapes": lengths, "state": dict(state or {}), "constants": fixed})
     taken = zip((each.name for each in arguments), user_inputs(program), strict=True)
     given = zip(reversed(graph.outputs), reversed(outputs_of(program.graph)), strict=False)
     point_out_pairs(

@@ -14,7 +14,7 @@ Body = Callable[[list[Tensor], list[Tensor]], Sequence[Value]]
 
 
 def fresh(value: Value) -> Tensor:
-    """A region's operands and results must be traced tensors, none of which is a view of another."""
+    """A region's operands and results must be traced, and none may be a view of another."""
     tensor = value.as_tensor() if isinstance(value, Sizes) else value
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -80,7 +80,7 @@ def loop(
 def scan(
     body: Body, starts: Sequence[Value], sequences: Sequence[Tensor], captures: Sequence[Tensor]
 ) -> list[Tensor]:
-    """`body` takes the carries and a row of each sequence, and gives the carries and rows to stack."""
+    """`body` takes the carries and a row of each sequence. It gives carries, and rows to stack."""
 
     def arguments(region: Callable[[Body], Any], operands: Any) -> tuple[Any, ...]:
         return region(body), list(map(fresh, starts)), list(map(fresh, sequences)), operands

@@ -53,7 +53,7 @@ _TYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".sp
 
 
 def constant(data: Any, dtype: DType | type | None = None) -> Tensor:
-    array = np.require(np.asarray(data, dtype), requirements="CW")
+    array = np.require(np.asarray(data, dtype), requirements=["C", "W"])
     wanted = torch_type(array.dtype)
     with outside_the_trace():
         if wanted is torch.bfloat16:

@@ -11,13 +11,13 @@ from torch.fx import Node
 
 from rushlight.graph.operators import arguments_of, name_of
 from rushlight.graph.origins import origin_of
+from rushlight.graph.program_editor import ProgramEditor
 from rushlight.ir.batch_norm import as_affine, fold_affine
 from rushlight.ir.builder import Builder
 from rushlight.ir.integer.roles import Role
 from rushlight.ir.program import Value
 from rushlight.quantization.dataflow import Dataflow
 from rushlight.quantization.node_roles import role_of, weights_of
-from rushlight.quantization.program_editor import ProgramEditor
 
 
 def fold_batch_norms(program: ExportedProgram) -> dict[Node, str]:

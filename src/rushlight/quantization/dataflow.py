@@ -2,33 +2,25 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 from torch.fx.node import map_arg
 
-from rushlight.graph.operators import is_pure, nodes_in, outputs_of, overload_of, regions_of
+from rushlight.graph.operators import (
+    CAPTURED_AT,
+    is_pure,
+    nodes_in,
+    nodes_in_order,
+    outputs_of,
+    overload_of,
+    regions_of,
+)
 from rushlight.graph.signature import destinations, inputs_of, stored_tensor, user_inputs
 from rushlight.graph.torch_internals import higher_order, pytree
-
-CAPTURED_AT: dict[Any, int] = {
-    higher_order.cond: 3,
-    higher_order.while_loop: 3,
-    higher_order.scan: 3,
-    higher_order.map_impl: 2,
-}
-"""For each kind of branch or loop, the position of the argument that lists its captures."""
-
-
-def nodes_in_order(module: GraphModule) -> Iterator[Node]:
-    """The nodes of a region come just before the call that runs it."""
-    for node in module.graph.nodes:
-        for region in regions_of(node):
-            yield from nodes_in_order(region)
-        yield node
 
 
 def reachable(starts: Iterable[Node], following: Callable[[Node], Iterable[Node]]) -> set[Node]:

@@ -16,13 +16,13 @@ from torch.fx.node import map_arg
 from rushlight.frontend.decompose import decompose_with_symbols
 from rushlight.frontend.tensors import Unsupported
 from rushlight.graph.operators import arguments_of, name_of, outputs_of, overload_of
+from rushlight.graph.program_editor import ProgramEditor
 from rushlight.graph.values import same_layout
 from rushlight.ir.integer.roles import Role, role_of_operator
 from rushlight.ir.types import inverse
 from rushlight.quantization.call_builder import CallBuilder
 from rushlight.quantization.dataflow import Dataflow, reachable
 from rushlight.quantization.node_roles import holds_floats, role_of
-from rushlight.quantization.program_editor import ProgramEditor
 from rushlight.quantization.recurrence import RECURRENT, Nodes, aten
 
 _HIDDEN = -1e9

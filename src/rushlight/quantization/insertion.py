@@ -11,12 +11,12 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from rushlight.graph.operators import outputs_of
+from rushlight.graph.program_editor import ProgramEditor
 from rushlight.graph.signature import destinations, set_outputs
 from rushlight.graph.torch_internals import pytree
 from rushlight.graph.values import set_value
 from rushlight.ir.quantization import Quantization
 from rushlight.quantization.annotation import Annotation
-from rushlight.quantization.program_editor import ProgramEditor
 from rushlight.quantization.scales import RoundedWeight
 from rushlight.quantization.subject import Subject
 

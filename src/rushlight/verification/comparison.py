@@ -1,5 +1,7 @@
 """Runs a compiled model beside its source, and judges each tensor after each call."""
 
+import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
 from numbers import Real
@@ -13,16 +15,20 @@ from rushlight.capture import Methods, Source
 from rushlight.capture.assembly.variables import PHASE
 from rushlight.errors import RushlightError
 from rushlight.frontend.random_numbers import RANDOM_STATE
+from rushlight.graph.import_options import options_from
 from rushlight.graph.torch_internals import pytree
+from rushlight.importers import import_model, is_model_file
 from rushlight.ir.interface import Port, Signature, Structure
 from rushlight.ir.types import Array
 from rushlight.runtime.arguments import BoundCall, as_array
 from rushlight.runtime.model import Model, as_arguments
 from rushlight.verification import tolerances
 from rushlight.verification.dithering import dithered
+from rushlight.verification.file_reference import FileReference, runtime_of
 from rushlight.verification.integer_reference import first_difference, integer_program
 from rushlight.verification.reference import ExactReference, Reference, functions_of, programs_of
 
+Oracle = Reference | FileReference
 Call = tuple[str, tuple[Any, ...]]
 Pairs = dict[str, tuple[Array, Array]]
 """By the name of each tensor, its value in the compiled model and in PyTorch."""
@@ -45,6 +51,7 @@ def verify(
     first difference, and otherwise gives the largest absolute error of each tensor. For a dict of
     methods, each call is a pair of the method's name and its arguments.
     Against a quantised program, it first checks the integer arithmetic bit for bit.
+    An .onnx or .tflite file runs on ONNX Runtime or LiteRT, as the model imported it.
     """
     if not isinstance(model, Model):
         raise RushlightError(
@@ -63,7 +70,16 @@ def verify(
         )
     only = None if isinstance(source, Mapping) else model.default_method.signature.name
     methods = source if isinstance(source, Mapping) else {str(only): source}
+    oracle, from_file = "PyTorch", None
+    if isinstance(source, str | os.PathLike) and is_model_file(source):
+        options, fresh = options_from(model.manifest.import_options), model.clone()
+        with warnings.catch_warnings(action="ignore"):  # which the user has seen
+            methods = {str(only): import_model(source, **options)}
+        fresh.reset()
+        oracle = runtime_of(source)
+        from_file = partial(FileReference, source, options, fresh.state_dict())
     functions = functions_of(methods, trust)
+    reference: Callable[[], Oracle] = from_file or partial(Reference, functions)
     named = _named_calls(calls, only, functions.keys() & model.methods.keys())
     programs = programs_of(methods, dict(named), trust) if model.manifest.quantized else {}
     verdict = _check_integers(model, programs, named)
@@ -71,21 +87,21 @@ def verify(
     types = [model.manifest.weight_dtype, *(p.torch_dtype or "float32" for p in _ports(model))]
     coarse, peaks = max(types, key=tolerances.coarseness), dict[str, float]()
     if model.manifest.quantized or not tolerances.INTEGER_TOLERANCES.keys().isdisjoint(types):
-        for pairs in _side_by_side(model, Reference(functions), named):
+        for pairs in _side_by_side(model, reference(), named):
             for label, (_, expected) in pairs.items():
                 peaks[label] = max(peaks.get(label, 0.0), tolerances.peak(expected))
     is_float32 = coarse == "float32" and not peaks and rtol is None and atol is None
     exact = _InFloat64(lambda: _side_by_side(model, ExactReference(functions), named))
 
     errors: dict[str, float] = {}
-    for number, pairs in enumerate(_side_by_side(model, Reference(functions), named)):
+    for number, pairs in enumerate(_side_by_side(model, reference(), named)):
         for label, (actual, expected) in pairs.items():
             relative, absolute = tolerances.default_tolerances(expected, coarse, peaks.get(label))
             given = relative if rtol is None else rtol, absolute if atol is None else atol
-            problem = _difference(actual, expected, *given)
+            problem = _difference(actual, expected, oracle, *given)
             if problem and programs.keys() == functions.keys() and rtol is None and atol is None:
                 magnified = tolerances.DITHER_FACTOR * spreads().get(label, 0)
-                problem = _difference(actual, expected, relative, absolute + magnified)
+                problem = _difference(actual, expected, oracle, relative, absolute + magnified)
             if problem:
                 wide = exact.get(number, label) if is_float32 and _alike(actual, expected) else None
                 if wide is None or not tolerances.is_rounding(actual, expected, wide):
@@ -180,7 +196,7 @@ def _named_calls(calls: Iterable[Any], only: str | None, methods: set[str]) -> l
     return named
 
 
-def _side_by_side(model: Model, reference: Reference, calls: list[Call]) -> Iterator[Pairs]:
+def _side_by_side(model: Model, reference: Oracle, calls: list[Call]) -> Iterator[Pairs]:
     model = model.clone()
     model.reset()
     for number, (name, args) in enumerate(calls):
@@ -192,7 +208,7 @@ def _side_by_side(model: Model, reference: Reference, calls: list[Call]) -> Iter
 
 
 def _one_call(
-    model: Model, reference: Reference, name: str, args: tuple[Any, ...]
+    model: Model, reference: Oracle, name: str, args: tuple[Any, ...]
 ) -> Iterator[tuple[str, tuple[Any, Any]]]:
     method, mine = model.methods[name], _as_tensors(args)
     result, state = method(*mine), model.state_dict()
@@ -212,7 +228,7 @@ def _one_call(
         is_settled = PHASE not in state or (theirs is not None and theirs.shape == ours.shape)
         if theirs is not None and is_settled:
             yield f"state {label}", (ours, theirs)
-        elif is_settled and "#" not in label and len(model.methods) == 1:
+        elif is_settled and expected.has_all_state and "#" not in label and len(model.methods) == 1:
             raise RushlightError(f"the model has the state {label}, which the source lacks.")
 
 
@@ -253,18 +269,20 @@ def _alike(actual: Array, expected: Array) -> bool:
     return actual.shape == expected.shape and actual.dtype.kind == expected.dtype.kind
 
 
-def _difference(actual: Array, expected: Array, relative: float, absolute: float) -> str:
+def _difference(
+    actual: Array, expected: Array, oracle: str, relative: float, absolute: float
+) -> str:
     """The end of a sentence about the tensor, or nothing if it is within the tolerances."""
     if not _alike(actual, expected):
         found, due = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
-        return f"is {found}, and PyTorch gives {due}."
+        return f"is {found}, and {oracle} gives {due}."
     distance = tolerances.distances(actual, expected)
     allowed = absolute + relative * np.abs(np.nan_to_num(expected, posinf=0, neginf=0) * 1.0)
     if not (wrong := distance > allowed).any():
         return ""
     at = np.unravel_index(np.argmax(np.where(wrong, distance, -1)), distance.shape)
     return (
-        f"differs from PyTorch in {wrong.sum()} of {wrong.size} elements. The worst, "
+        f"differs from {oracle} in {wrong.sum()} of {wrong.size} elements. The worst, "
         f"at {list(map(int, at))}, is {actual[at]!s} and should be {expected[at]!s} "
         f"(rtol={relative:g}, atol={absolute:.3g})."
     )

@@ -28,6 +28,8 @@ class EagerResult:
     """As the call left them."""
     state: dict[str, torch.Tensor]
     """Of the names that were asked for, those that the source has after this call."""
+    has_all_state: bool = True
+    """Whether the source can show all of its state."""
 
 
 def functions_of(methods: Methods, trust: bool) -> dict[str, Callable[..., Any]]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rushlight.ir.quantization import CODE_TYPES
-from rushlight.ir.types import Array
+from rushlight.ir.types import UINT8, Array
 
 TOLERANCES = {"float32": (1e-4, 2e-5), "float16": (1e-2, 1e-2), "bfloat16": (5e-2, 5e-2)}
 """By type: the relative tolerance, and the absolute one as a share of the largest value."""
@@ -29,7 +29,9 @@ def peak(array: Array) -> float:
 
 def default_tolerances(expected: Array, coarse: str, highest: float | None) -> tuple[float, float]:
     """`highest` is given for integer models, whose steps follow a tensor's range over all calls."""
-    if highest is not None and (expected.dtype.kind == "f" or expected.dtype in CODE_TYPES):
+    if highest is not None and (
+        expected.dtype.kind == "f" or expected.dtype in (*CODE_TYPES, UINT8)
+    ):
         return 0.0, max(
             INTEGER_TOLERANCES.get(coarse, INTEGER_TOLERANCES["int8"]) * highest,
             _LEAST_ABSOLUTE_TOLERANCE,

@@ -71,7 +71,7 @@ def _remainder(x: Tensor, y: Tensor, *, fmod: int = 0) -> Tensor:
 
 
 @rule("Pow")
-def _power(x: Tensor, y: Tensor) -> Tensor:
+def _power(x: Tensor, y: Tensor) -> Any:
     if is_constant(y) and y.numel() == 1 and y.ndim <= x.ndim:
         return (x ** number(y, "its exponent")).to(x.dtype)
     power = x**y

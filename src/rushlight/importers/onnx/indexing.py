@@ -23,7 +23,8 @@ def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         return x.select(axis, number(indices, "its index"))
     if x.ndim == 2 and axis in (0, -2) and x.is_floating_point() and not is_constant(indices):
         return torch.embedding(x, _forwards(indices, x.shape[0]))
-    return x[(*[slice(None)] * (axis % x.ndim), indices.long())]
+    index: list[Any] = [*[slice(None)] * (axis % x.ndim), indices.long()]
+    return x[tuple(index)]
 
 
 @rule("GatherElements")

@@ -169,6 +169,8 @@ def _short_time_fourier(
     *,
     onesided: int = 1,
 ) -> Tensor:
-    length = number(size, "its length") if size is not None else getattr(window, "shape", ())[0]
+    if window is None and size is None:
+        raise Refused("has neither a window nor a length")
+    length = len(window) if window is not None else number(size, "its length")  # type: ignore[arg-type]
     frames = (_as_signal(x) if x.ndim == 3 else x).unfold(1, length, number(hop, "its step"))
     return _spectrum(frames if window is None else frames * window, None, -1, onesided)

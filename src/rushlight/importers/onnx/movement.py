@@ -186,7 +186,7 @@ def _pad(
     return torch.where(F.pad(torch.ones_like(x, dtype=torch.bool), flat), F.pad(x, flat), fill)
 
 
-def _pad_from_within(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+def _pad_from_within(x: Tensor, axis: int, before: int, after: int, mode: Any) -> Any:
     length, name = (
         x.shape[axis],
         {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}[mode],
@@ -194,7 +194,7 @@ def _pad_from_within(x: Tensor, axis: int, before: int, after: int, mode: str) -
     if statically_known_true(before == 0) and statically_known_true(after == 0):
         return x
     if statically_known_true(max(before, after) >= length) and min(before, after) >= 0:
-        return x.index_select(axis, constant(np.pad(np.arange(length), (before, after), mode)))  # type: ignore[call-overload]
+        return x.index_select(axis, constant(np.pad(np.arange(length), (before, after), mode)))
     last = x.movedim(axis, -1)
     rows = F.pad(last.reshape(1, -1, length) if x.ndim != 3 else last, [before, after], name)
     return rows.reshape(*last.shape[:-1], rows.shape[-1]).movedim(-1, axis)
@@ -215,6 +215,6 @@ def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 
 @rule("SpaceToDepth")
-def _space_to_depth(x: Tensor, *, blocksize: int) -> Tensor:
+def _space_to_depth(x: Tensor, *, blocksize: int) -> Any:
     by_channel = F.pixel_unshuffle(x, blocksize).unflatten(1, (-1, blocksize**2))
     return by_channel.transpose(1, 2).flatten(1, 2)

@@ -2,7 +2,7 @@
 own scales, and the compiler makes integer arithmetic of that."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -64,7 +64,7 @@ def _dequantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-) -> Tensor:
+) -> Any:
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     if not block_size and (known := _known(scale, zero)):
         return quantized.dequantize(x, *known, axis).to(dtype)
@@ -72,8 +72,10 @@ def _dequantize(
     return (steps * _spread(scale, x, axis, block_size)).to(dtype)
 
 
-def _reals(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int = -1) -> Tensor:
-    return _dequantize(x, scale, zero, axis=axis).float()
+def _reals(given: Sequence[Any], axis: int = -1) -> Tensor:
+    """From codes, a scale and a zero point."""
+    reals: Tensor = _dequantize(*given, axis=axis)
+    return reals.float()
 
 
 def _bias(bias: Tensor | None, *scales: Tensor) -> Tensor | None:
@@ -83,19 +85,19 @@ def _bias(bias: Tensor | None, *scales: Tensor) -> Tensor | None:
 @rule("QLinearConv", folds=False)
 def _convolution(*given: Any, **options: Any) -> Tensor:
     x, weight, result, (bias, *_) = given[:3], given[3:6], given[6:8], (*given[8:], None)
-    y = convolution(_reals(*x), _reals(*weight, 0), _bias(bias, x[1], weight[1]), **options)
+    y = convolution(_reals(x), _reals(weight, 0), _bias(bias, x[1], weight[1]), **options)
     return _quantize(y, *result)
 
 
 @rule("QLinearMatMul", folds=False)
 def _matmul(*given: Any) -> Tensor:
-    return _quantize(_reals(*given[:3], -2) @ _reals(*given[3:6]), *given[6:])
+    return _quantize(_reals(given[:3], -2) @ _reals(given[3:6]), *given[6:])
 
 
 @rule("com.microsoft.QGemm", folds=False)
 def _gemm(*given: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Tensor:
-    x, weight, (bias, *result) = given[:3], given[3:6], (*given[6:], None)[:3]
-    factors = _reals(*x), _reals(*weight, 0 if transB else 1)
+    x, weight, bias, result = given[:3], given[3:6], (*given[6:], None)[0], given[7:]
+    factors = _reals(x), _reals(weight, 0 if transB else 1)
     y = gemm(
         *factors,
         _bias(bias, x[1], weight[1]),
@@ -113,7 +115,7 @@ def _between_codes(
     """The first `count` triples of inputs are operands, and the last pair is for the result."""
     if options.pop("channels_last", 0):
         raise Refused("has its channels last")
-    operands = (_reals(*given[3 * n : 3 * n + 3]) for n in range(count))
+    operands = (_reals(given[3 * n : 3 * n + 3]) for n in range(count))
     scale, zero, *_ = (*given[3 * count :], None)
     return _quantize(
         function(*operands, **options), scale, given[0].new_zeros(()) if zero is None else zero
@@ -135,7 +137,7 @@ for _name, _settings in _BETWEEN_CODES.items():
 
 @rule("com.microsoft.QLinearConcat", folds=False)
 def _concat(scale: Tensor, zero: Tensor, *given: Any, axis: int) -> Tensor:
-    parts = [_reals(*given[at : at + 3]) for at in range(0, len(given), 3)]
+    parts = [_reals(given[at : at + 3]) for at in range(0, len(given), 3)]
     return _quantize(torch.cat(parts, axis), scale, zero)
 
 
@@ -144,7 +146,7 @@ def _centred(codes: Tensor, zero: Tensor | None, axis: int) -> Tensor:
 
 
 def _exactly(product: Callable[..., Tensor], x: Tensor, weight: Tensor, terms: int) -> Tensor:
-    """Takes the weights a few bits at a time, so that each sum is a whole number that floats hold."""
+    """Takes the weights a few bits at a time, so that floats hold each sum exactly."""
     if (bits := int(math.log2(_EXACT_IN_FLOAT / (255 * max(terms, 1))))) < 1:
         raise Refused("has sums that are too long")
     total = torch.zeros((), dtype=torch.int32)

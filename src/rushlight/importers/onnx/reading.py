@@ -41,9 +41,28 @@ def read(file: Path) -> Graph:
     for _ in range(_MOST_EXPANSIONS):
         operators = {node.op_type for node in _nodes_in(model.graph) if not node.domain}
         if lacking := [("", name) for name in operators if is_expanded(name, opset)]:
-            typed = onnx.shape_inference.infer_shapes(model)
-            model = inliner.inline_selected_functions(typed, lacking, inline_schema_functions=True)
+            model = _expanded(model, lacking, opset)
     return _graph(model.graph, file.parent, opset)
+
+
+def _expanded(model: Any, functions: list[tuple[str, str]], opset: int) -> Any:
+    """The library needs each call's types, and applies no default of an attribute by itself."""
+    for node in _nodes_in(model.graph):
+        if (node.domain, node.op_type) in functions:
+            known = onnx.defs.get_schema(node.op_type, opset).attributes
+            absent = known.keys() - {each.name for each in node.attribute}
+            node.attribute.extend(d for name in absent if (d := known[name].default_value).name)
+    typed = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    for value in typed.graph.initializer:
+        if value.name not in {each.name for each in typed.graph.input}:
+            typed.graph.value_info.append(
+                helper.make_tensor_value_info(value.name, value.data_type, value.dims)
+            )
+    try:
+        return inliner.inline_selected_functions(typed, functions, inline_schema_functions=True)
+    except RuntimeError:
+        listed = ", ".join(name for _, name in functions)
+        raise BadFile(f"has functions that ONNX's library cannot expand here: {listed}.") from None
 
 
 def is_expanded(operator: str, opset: int) -> bool:

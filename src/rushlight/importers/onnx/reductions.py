@@ -5,11 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from rushlight.importers.onnx.movement import Axes, axes_of
 from rushlight.importers.onnx.table import rule
 from rushlight.importers.values import Sizes, Tensor, Value, number, sizes
+from rushlight.ir.elementwise import identity_of
 
 Reducer = Callable[[Tensor, list[int]], Tensor]
 """Keeps the axes that it reduces."""
@@ -31,21 +33,21 @@ def _mean(x: Tensor, axes: list[int]) -> Tensor:
     return _sum(x, axes).div(math.prod(x.shape[axis] for axis in axes), rounding_mode="trunc")
 
 
-def _extreme(sign: int, x: Tensor, axes: list[int]) -> Tensor:
+def _extreme(function: str, x: Tensor, axes: list[int]) -> Tensor:
     if any(type(x.shape[axis]) is int and not x.shape[axis] for axis in axes):
-        is_integer = not x.is_floating_point() and x.dtype is not torch.bool
-        ends = (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max) if is_integer else None
-        ends = ends or ((False, True) if x.dtype is torch.bool else (-math.inf, math.inf))
-        return torch.full_like(_sum(x, axes), ends[sign < 0], dtype=x.dtype)
-    return (x.amax if sign > 0 else x.amin)(axes, True) if axes else x
+        dtype = np.dtype(
+            "float32" if x.is_floating_point() else str(x.dtype).removeprefix("torch.")
+        )
+        return torch.full_like(_sum(x, axes), identity_of(function, dtype).item(), dtype=x.dtype)
+    return (x.amax if function == "maximum" else x.amin)(axes, True) if axes else x
 
 
 _REDUCERS: dict[str, Reducer] = {
     "Sum": _sum,
     "Mean": _mean,
     "Prod": _product,
-    "Max": partial(_extreme, 1),
-    "Min": partial(_extreme, -1),
+    "Max": partial(_extreme, "maximum"),
+    "Min": partial(_extreme, "minimum"),
     "L1": lambda x, axes: _sum(x.abs(), axes),
     "L2": lambda x, axes: _sum(x.square(), axes).sqrt(),
     "SumSquare": lambda x, axes: _sum(x.square(), axes),

@@ -227,5 +227,5 @@ def _fold(
         x, numbers(block, "its block"), dilations=dilations, pads=pads, strides=strides
     )
     padded = [*map(sum, zip(numbers(image, "its shape"), window.before, window.after, strict=True))]
-    y = F.fold(x, padded, window.sizes, window.dilations, 0, window.strides)
+    y = torch.ops.aten.col2im(x, padded, window.sizes, window.dilations, [0, 0], window.strides)
     return F.pad(y, [-width for width in _last_first(window.before, window.after)])

@@ -10,12 +10,11 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Graph, Node
 
 from rushlight.graph.dead_code import remove_dead_code
-from rushlight.graph.operators import modules_in, regions_of
+from rushlight.graph.operators import CAPTURED_AT, modules_in, nodes_in_order, regions_of
 from rushlight.graph.origins import copy_origin
 from rushlight.graph.signature import destinations, inputs_of, rebuild_signature
 from rushlight.graph.torch_internals import reserve_names, update_program
 from rushlight.graph.values import fake_mode_of, set_value
-from rushlight.quantization.dataflow import CAPTURED_AT, nodes_in_order
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
