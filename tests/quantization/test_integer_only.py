@@ -52,6 +52,11 @@ def masked_by_hand(self, x):
     return scores.softmax(-1) @ x
 
 
+def padded(self, x, real):
+    hidden = (1.0 - real.float()) * torch.finfo(torch.float32).min
+    return (x @ x.mT / 8 + hidden).softmax(-1) @ x
+
+
 def adding_loop(self, x, trips):
     def body(count, total):
         return count + 1, total + x
@@ -79,6 +84,14 @@ MODELS = {
     "causal": lambda: attending(is_causal=True),
     "blind_query": lambda: attending(attn_mask=torch.ones(6, 6).tril(-1).bool()),
     "masked_by_hand": lambda: after_a_layer(masked_by_hand, future=torch.ones(6, 6).triu(1)),
+    "mask_in_a_buffer": lambda: after_a_layer(
+        lambda s, x: F.scaled_dot_product_attention(x, x, x, s.mask),
+        mask=nn.Transformer.generate_square_subsequent_mask(6),
+    ),
+    "mask_by_multiplying": lambda: (
+        module_of(padded),
+        [(torch.randn(6, 8), (torch.arange(6) <= n % 6).long()) for n in range(24)],
+    ),
     "rms_norm": lambda: after_a_layer(lambda s, x: s.norm(x), norm=nn.RMSNorm(16)),
     "group_norm": lambda: after_a_layer(lambda s, x: s.norm(x), norm=nn.GroupNorm(2, 6)),
     "prelu": lambda: after_a_layer(lambda s, x: F.prelu(x, s.slopes), slopes=torch.randn(6)),

@@ -138,3 +138,13 @@ def test_a_kernel_is_all_integers_and_within_a_step_in_c_and_in_tosa(kernel, wid
     for call, mine, theirs in zip(calls, in_c, in_tosa, strict=True):
         assert (mine.int() - module(*call).int()).abs().max() <= steps
         assert torch.equal(mine, theirs)
+
+
+@pytest.mark.parametrize("scale", [1.5, 5.0, 1e5])
+def test_a_softmax_of_int16_takes_the_coarse_scale_that_a_mask_leaves(scale):
+    def forward(self, codes):
+        shares = OPERATORS.dequantize_per_tensor(codes, scale, 0, *WIDTHS["int16"]).softmax(-1)
+        return OPERATORS.quantize_per_tensor(shares, 2**-15, 0, *WIDTHS["int16"])
+
+    module, codes = module_of(forward), torch.tensor([[3, 2, -32767, 3, 0]], dtype=torch.int16)
+    assert (rushlight.compile(module, (codes,))(codes) - module(codes)).abs().max() <= 8

@@ -38,7 +38,8 @@ def check_numbers(subject: Subject, plan: Plan) -> None:
                 name = specs[weight].target if weight in specs else weight.name
                 raise RushlightError(f"The weight `{name}` has a NaN or infinity.")
     for node in flow.nodes if plan.integer_only else ():
-        if not all(map(isfinite, ranges.get(node, ()))):
+        # A constant may be a mask. If it is anything else, its reader is found.
+        if node not in flow.constants and not all(map(isfinite, ranges.get(node, ()))):
             problem = "this gives a NaN or infinity on `calls`, which no integer stands for."
             raise refusal(origin_of(node), problem, "Clamp its operand, or leave integer_only out.")
 

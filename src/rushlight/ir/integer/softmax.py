@@ -15,8 +15,9 @@ LONGEST_ROW = 2**13
 """In a longer one, what the rounded exponentials lose could add up to a step."""
 _MANTISSA_BITS = 14
 """The product of two such numbers, each under two, fits in int32."""
-_GAPS = Quantization(2.0**-11, 0, -(2**15), 0, 16)
-"""How far an int16 score lies below the largest. Any gap beyond 16 counts as 16."""
+_WIDEST_GAP = 16
+_GAPS = Quantization(_WIDEST_GAP / 2**15, 0, -(2**15), 0, 16)
+"""How far an int16 score lies below the largest. Any wider gap counts as the widest."""
 
 
 def softmax(b: Builder, codes: Value, scale: float, axis: int, largest: float) -> Sum:
@@ -54,7 +55,11 @@ def _exponentials(b: Builder, below: Value, scale: float, bits: int) -> Value:
 
 def _wide_exponentials(b: Builder, below: Value, scale: float, bits: int) -> Value:
     """The same for int16. A table gives the square root, so small results keep their digits."""
-    gaps = requantize(b, Sum.of(below, scale, 2**16), _GAPS)
+    bound = 2**16
+    if scale > 1:  # as after a mask. The widest gaps would not fit a rescale.
+        scale, bound = min(scale, _WIDEST_GAP), _WIDEST_GAP
+        below = b.apply("maximum", below, -bound)
+    gaps = requantize(b, Sum.of(below, scale, bound), _GAPS)
     assert gaps is not None
     knots = np.minimum(np.arange(-256, 257), 0) * kinds.Interpolate.SPACING * _GAPS.scale
     entries = np.rint(np.exp(knots / 2) * 2**_MANTISSA_BITS).astype(INT16)

@@ -160,6 +160,8 @@ def requantize(b: Builder, x: Sum, quantization: Quantization) -> Value | None:
     # An offset that saturates every element, as a mask's does, need be no larger than that takes.
     saturating = Sum(x.terms, np.zeros(())).reach + (quantization.reach + 1) * step
     x = Sum(x.terms, np.clip(x.offset, -saturating, saturating))
+    if x.terms and x.reach >= step * _RESCALED_LIMIT:
+        x = _with_mask_capped(b, x, (quantization.reach + 1) * step)
     if not x.terms or not 0 < x.reach < step * _RESCALED_LIMIT:
         return None
     ways: list[Callable[[Builder, Sum, float], ScaledTerm | None]] = [_with_bias]
@@ -168,6 +170,16 @@ def requantize(b: Builder, x: Sum, quantization: Quantization) -> Value | None:
         if total := way(b, x, step * _TOLERANCES[quantization.bits]):
             return b.emit(kind, *_rescaling(b, total.integers, total.scale / step))
     return None
+
+
+def _with_mask_capped(b: Builder, x: Sum, span: float) -> Sum:
+    """A term that takes the sum beyond `span` wherever it is not zero needs only its sign."""
+    *others, mask = sorted(x.terms, key=lambda term: _largest(term.scale))
+    rest = Sum(tuple(others), x.offset)
+    if not np.abs(mask.scale).min() > (enough := rest.reach + span):
+        return x
+    signs = b.apply("minimum", b.apply("maximum", mask.integers, -1), 1)
+    return rest.plus(Sum.of(signs, np.sign(mask.scale) * enough, 1))
 
 
 def compare_with_zero(b: Builder, function: str, x: Sum) -> Value | None:
