@@ -98,6 +98,7 @@ MODELS = {
     "glu": lambda: after_a_layer(lambda s, x: F.glu(x).log_softmax(-1)),
     "normalize": lambda: after_a_layer(lambda s, x: F.normalize(x, dim=-1) / (2 + x.cos())),
     "einsum": lambda: after_a_layer(lambda s, x: torch.einsum("bik,bjk->bij", x, x)),
+    "matrix_first": lambda: after_a_layer(lambda s, x: s.bank @ x.sin(), bank=torch.randn(5, 6)),
     "loop": lambda: (
         module_of(adding_loop),
         [(torch.randn(8), torch.tensor(n % 6)) for n in range(24)],
@@ -148,7 +149,10 @@ def test_it_stays_near_float_with_the_same_bits_in_c_and_in_tosa(name, tmp_path)
 
 @pytest.mark.parametrize(
     "name, npu",
-    [("loop", "u85-256"), ("branch", "u85-256"), ("gru_cell", "u55-128"), ("causal", "u55-128")],
+    [
+        *((name, "u85-256") for name in ("loop", "branch")),
+        *((name, "u55-128") for name in ("gru_cell", "causal", "matrix_first")),
+    ],
 )
 def test_an_npu_takes_it_whole(name, npu):
     model = rushlight.compile(in_integers(name)[2], target="tosa", vela=f"ethos-{npu}")

@@ -20,9 +20,10 @@ from rushlight.ir.decompositions import (
 )
 from rushlight.ir.elementwise import identity_of
 from rushlight.ir.fourier import decompose_fourier
+from rushlight.ir.integer.codes import as_bytes
 from rushlight.ir.kinds import Kind
 from rushlight.ir.program import Operation, Region, Value, types_of
-from rushlight.ir.quantization import CODE_TYPES
+from rushlight.ir.quantization import CODE_TYPES, Quantization
 from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.simplify import uniform
 from rushlight.ir.types import (
@@ -38,7 +39,7 @@ from rushlight.ir.types import (
     resized,
 )
 from rushlight.tosa.composed_functions import COMPOSED, power
-from rushlight.tosa.patterns import per_channel
+from rushlight.tosa.patterns import is_linear, per_channel
 
 _NARROW = (BOOL, UINT8, INT8, INT16)
 _ON_ANY_WIDTH = ("select", "not", "and", "or", "xor")
@@ -87,6 +88,8 @@ def _expanded(b: Builder, kind: Kind, operands: list[Value]) -> Value | None:
             is_offset = zero_point and dtype != INT8  # RESCALE takes a zero point only for int8
             if is_offset or low > high or any(per_channel(factor) is None for factor in factors):
                 return saturate(b, b.apply("rescale", *operands), kind)
+        case kinds.MatMul(), [x, weights] if x.dtype == INT16 and not is_linear(kind, weights):
+            return _product_by_bytes(b, kind, x, weights)
         case kinds.Gather(axis), [x, indices] if x.dtype == BOOL:
             return b.cast(b.gather(b.cast(x, INT8), axis, indices), BOOL)
         case kinds.Concat(), [x, *_] if x.dtype == INT16:  # which TOSA 1.0's validator rejects
@@ -115,6 +118,15 @@ def _expanded(b: Builder, kind: Kind, operands: list[Value]) -> Value | None:
             values = without_hidden_values(b, values, mask)
             return attention(b, scale, query, keys, values, mask)
     return None
+
+
+def _product_by_bytes(b: Builder, kind: kinds.MatMul, x: Value, weights: Value) -> Value:
+    """Only TOSA's convolutions multiply int16 by int8."""
+    upper, lower = (
+        b.emit(kinds.MatMul((part.zero_point, kind.zero_points[1])), codes, weights)
+        for codes, part in as_bytes(b, x, Quantization(1.0, kind.zero_points[0], bits=16))
+    )
+    return b.apply("add", b.apply("multiply", upper, 256), lower)
 
 
 def _wide_table(b: Builder, entries: Array, x: Value) -> Value:

@@ -27,3 +27,8 @@ def centred(value: Value) -> tuple[Value, int] | None:
     if wide.kind != kinds.Cast(INT32) or wide.operands[0].dtype != INT8:
         return None
     return (wide.operands[0], int(zero_point)) if -128 <= zero_point <= 127 else None
+
+
+def is_linear(kind: kinds.MatMul, weights: Value) -> bool:
+    """Whether the product is by one constant matrix with no zero point, as a linear layer's is."""
+    return weights.is_constant and weights.rank == 2 and not kind.zero_points[1]

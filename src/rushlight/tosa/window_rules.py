@@ -12,7 +12,7 @@ from rushlight.ir.program import Operation, Value
 from rushlight.ir.quantization import CODE_TYPES
 from rushlight.ir.types import FLOAT32, INT8, INT16, INT32, Array, Shape
 from rushlight.tosa.graph import INT48, Graph, NotInTosa, Tensor
-from rushlight.tosa.patterns import per_channel
+from rushlight.tosa.patterns import is_linear, per_channel
 
 _SUMS = {FLOAT32: FLOAT32, INT8: INT32, INT16: INT48}
 
@@ -32,8 +32,7 @@ def _is_convolution(operation: Operation) -> bool:
     """NPUs compress the weights of a convolution, so a quantised linear layer becomes one."""
     if isinstance(operation.kind, kinds.MatMul):
         x, weights = operation.operands
-        fixed = weights.is_constant and weights.rank == 2
-        return x.dtype in CODE_TYPES and fixed and not operation.kind.zero_points[1]
+        return x.dtype in CODE_TYPES and is_linear(operation.kind, weights)
     return isinstance(operation.kind, kinds.Convolution)
 
 
