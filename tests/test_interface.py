@@ -18,7 +18,7 @@ load(path)
 verify(model, source, calls, *, rtol=None, atol=None, trust=False)
 quantize(source, calls, *, keep_float=(), int8_io=False, dynamic_shapes=None, max_error=None,
     integer_only=False)
-quantization_error(program, source, calls)
+quantization_error(program, source, calls, *, dynamic_shapes=None)
 stream(source, args=(), *, axis=-1, chunk=1)
 to_executorch(program, partitioner=None, *, passes=(), config=None)
 CKernel(op, symbol, sources=(), include_dirs=())

@@ -225,3 +225,27 @@ def test_a_core_without_an_fpu_gives_the_same_bits_and_links_no_soft_float(name,
 def test_what_prevents_it_is_named(function, message):
     with pytest.raises(RushlightError, match=message):
         rushlight.quantize(*after_a_layer(function), integer_only=True)
+
+
+class Varying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.layer, self.function = nn.Linear(8, 4), function
+
+    def forward(self, x):
+        return self.function(self.layer(x))
+
+
+def test_ports_whose_sizes_vary_have_scales():
+    module, calls = Varying(torch.tanh), [(torch.randn(2, n, 8),) for n in (5, 2, 9)]
+    shapes = {"dynamic_shapes": ({1: torch.export.Dim("time", min=2, max=9)},)}
+    program = rushlight.quantize(module, calls, integer_only=True, **shapes)
+    model = rushlight.compile(program)
+    (port,) = model.default_method.signature.tensor_inputs
+    codes = [(torch.from_numpy(port.quantization.quantize(x.numpy())),) for (x,) in calls]
+    for actual, expected in zip(as_reals(model, model.run(codes)), eager(module, calls), strict=True):
+        close(actual, expected, rtol=0, atol=0.05)
+    assert rushlight.verify(model, program, codes)
+    assert 0 < rushlight.quantization_error(program, module, calls, **shapes).overall < 0.04
+    with pytest.raises(RushlightError, match="`aten.div` has no integer form"):
+        rushlight.quantize(Varying(lambda x: x / x.shape[1]), calls, integer_only=True, **shapes)

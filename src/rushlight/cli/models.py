@@ -150,7 +150,9 @@ def _quantized(subject: Subject, options: Namespace) -> tuple[Subject, Quantizat
             integer_only=options.integer_only or (on_npu and not options.keep_float),
         )
         stage("measuring the error")
-        error = rushlight.quantization_error(program, subject.source, calls)
+        error = rushlight.quantization_error(
+            program, subject.source, calls, dynamic_shapes=subject.dynamic_shapes
+        )
     made = Subject(program, [], subject.model_name)
     return replace(made, examples=read_calls(options.int8, made.signature())), error
 

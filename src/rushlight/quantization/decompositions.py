@@ -32,7 +32,9 @@ _MOST_ROUNDS = 6
 """A decomposition may call operators that need one too."""
 
 
-def _divide(call: CallBuilder, x: Node, y: Node) -> Nodes:
+def _divide(call: CallBuilder, x: Node, y: Node) -> Nodes | None:
+    if not isinstance(y, Node) or not holds_floats(y):  # as a size that varies is not
+        return None
     return [call(aten.mul.Tensor, x, call(aten.reciprocal.default, y))]
 
 

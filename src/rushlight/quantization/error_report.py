@@ -73,13 +73,18 @@ class QuantizationError:
         return table(headings, rows, right=[2, 3, 4]) + f"\n\n{floats}" * bool(self.floats)
 
 
-def quantization_error(program: Source, source: Source, calls: Iterable[Any]) -> QuantizationError:
-    """Runs both from their initial state, and changes neither. `calls` are those of `source`."""
+def quantization_error(
+    program: Source, source: Source, calls: Iterable[Any], *, dynamic_shapes: Any = None
+) -> QuantizationError:
+    """Runs both from their initial state, and changes neither.
+
+    `calls` are those of `source`, and `dynamic_shapes` is what `quantize` was given.
+    """
     register_quantized_operators()
     given = as_calls(calls)
     rounded = capture(program, given[0])
     record = record_of(rounded)
-    subject = prepare(source, given, bool(record.get("integer_only")))
+    subject = prepare(source, given, bool(record.get("integer_only")), dynamic_shapes)
     plan = recorded_plan(record, places_of(subject.flow.nodes))
     annotation = annotate(subject, plan)
     layers = _integer_layers(subject, annotation)

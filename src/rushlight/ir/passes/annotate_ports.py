@@ -35,7 +35,7 @@ def _annotated(method: Method) -> Method:
 def _read_as(value: Value, users: Users) -> _Found:
     """How each reader dequantises the value, or a view of it."""
     for user in filter(None, users.get(value, ())):
-        if has_trait(user.kind, Trait.VIEW):
+        if has_trait(user.kind, Trait.VIEW) or isinstance(user.kind, kinds.Unpack):
             yield from _read_as(user.result, users)
         else:
             yield user.kind.quantization if isinstance(user.kind, kinds.Dequantize) else None
@@ -44,7 +44,7 @@ def _read_as(value: Value, users: Users) -> _Found:
 def _made_as(value: Value) -> _Found:
     """How each source of the value's elements was quantised."""
     kind, operation = value.kind, value.operation
-    if has_trait(kind, Trait.VIEW | Trait.GATHER):
+    if has_trait(kind, Trait.VIEW | Trait.GATHER) or isinstance(kind, kinds.Pack):
         sources = value.operands[:1]
     elif isinstance(kind, kinds.Concat):
         sources = value.operands
