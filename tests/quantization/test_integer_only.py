@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 import rushlight
 from rushlight import RushlightError
+from rushlight.quantization import running
 from tests.graph.harness import module_of, reloaded
 from tests.harness import close, relative_error
 from tests.runtime.images import soft_float_routines
@@ -249,3 +250,26 @@ def test_ports_whose_sizes_vary_have_scales():
     assert 0 < rushlight.quantization_error(program, module, calls, **shapes).overall < 0.04
     with pytest.raises(RushlightError, match="`aten.div` has no integer form"):
         rushlight.quantize(Varying(lambda x: x / x.shape[1]), calls, integer_only=True, **shapes)
+
+
+def test_a_counter_that_wraps_may_become_a_float():
+    def forward(self, x):
+        y = x * self.slot.float()
+        self.slot.copy_((self.slot + 1) % 4)
+        return y
+
+    module, calls = module_of(forward, slot=torch.zeros(1, dtype=torch.int64)), noise(8)
+    program = rushlight.quantize(module, calls, integer_only=True)
+    assert rushlight.quantization_error(program, module, calls).overall < 0.04
+
+
+@pytest.mark.parametrize("limit", [None, 0.1])
+def test_a_loop_that_rounding_makes_endless_is_refused(limit, monkeypatch):
+    def forward(self, x):
+        return torch.while_loop(lambda y: y > 1e-6, lambda y: (y * 0.75,), (x.clone(),))[0]
+
+    monkeypatch.setattr(running, "_MOST_TRIPS", 200)
+    with pytest.raises(RushlightError, match=r"(?s)integer_only.py:\d+.*this loop never ends"):
+        rushlight.quantize(
+            module_of(forward), [(torch.tensor(3.0),)], integer_only=True, max_error=limit
+        )

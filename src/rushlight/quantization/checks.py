@@ -1,6 +1,7 @@
 """Refuses what cannot be quantised, and above all what keeps a model from `integer_only`."""
 
 import warnings
+from collections.abc import Iterator
 from math import isfinite
 
 import torch
@@ -68,8 +69,11 @@ def refuse_counters(subject: Subject) -> None:
     def keeps_counting(node: Node) -> bool:
         return counts(node) and subject.roles[node] is Role.FLOAT and name_of(node) not in _BOUNDED
 
-    growing = (each for each in flow.states if counts(each) and flow.cycle_through(each))
-    counters = reachable(growing, lambda node: filter(keeps_counting, flow.readers[node]))
+    def counted_from(node: Node) -> Iterator[Node]:
+        return filter(keeps_counting, flow.readers[node])
+
+    growing = (n for n in flow.states if counts(n) and n in reachable(counted_from(n), counted_from))
+    counters = reachable(growing, counted_from)
     for node in flow.nodes:
         is_cast = name_of(node) in ("aten::to", "aten::_to_copy", "aten::type_as")
         if is_cast and holds_floats(node) and node.args[0] in counters:

@@ -29,6 +29,10 @@ _MOST_TRIPS = 100_000
 class EndlessLoop(RushlightError):
     """Rounding can swallow the steps by which a loop nears its end."""
 
+    def __init__(self, loop: Node) -> None:
+        super().__init__(f"A loop of the model has not ended after {_MOST_TRIPS:,} trips.")
+        self.loop = loop
+
 
 def as_calls(calls: Any) -> list[tuple[Any, ...]]:
     """Each call as a tuple of arguments."""
@@ -127,20 +131,21 @@ def _run_graph(module: GraphModule, step: NodeHook, read: ReadHook, *arguments: 
             values[node] = partial(_run_graph, found, step, read) if is_region else found
         elif node.op == "call_function":
             operands = {each: read(node, each, values[each]) for each in node.all_input_nodes}
-            function = _CONTROL_FLOW.get(node.target, node.target)
+            own = _CONTROL_FLOW.get(node.target)
+            function: Any = partial(own, node) if own else node.target
             values[node] = step(node, function, *map_arg((node.args, node.kwargs), operands.get))
     return map_arg(module.graph.output_node().args[0], values.get)
 
 
-def _while_loop(test: Any, body: Any, carries: Sequence[Any], captured: Sequence[Any]) -> Any:
+def _while_loop(loop: Node, test: Any, body: Any, carries: Sequence[Any], captured: Sequence[Any]) -> Any:
     for _ in range(_MOST_TRIPS):
         if not pytree.tree_leaves(test(*carries, *captured))[0]:
             return tuple(carries)
         carries = pytree.tree_leaves(body(*carries, *captured))
-    raise EndlessLoop(f"A loop of the model has not ended after {_MOST_TRIPS:,} trips.")
+    raise EndlessLoop(loop)
 
 
-def _scan(body: Any, carries: Sequence[Any], sequences: Any, captured: Sequence[Any]) -> Any:
+def _scan(_: Node, body: Any, carries: Sequence[Any], sequences: Any, captured: Sequence[Any]) -> Any:
     rows, count = list[Any](), len(carries)
     for row in zip(*sequences, strict=True):
         results = pytree.tree_leaves(body(*carries, *row, *captured))

@@ -11,7 +11,8 @@ from operator import attrgetter
 
 from torch.fx import Node
 
-from rushlight.errors import RushlightError
+from rushlight.errors import RushlightError, refusal
+from rushlight.graph.origins import origin_of
 from rushlight.ir.integer.roles import Role
 from rushlight.quantization.annotation import Annotation, Group, annotate
 from rushlight.quantization.costs import FLOAT, bits_of, islands, operator_cost, saving
@@ -75,6 +76,15 @@ def _can_widen(plan: Plan, group: Group) -> bool:
     return (group.ports or group.quantization).bits == 8
 
 
+def _refuse_endless_loop(errors: OutputErrors) -> None:
+    if errors.endless:
+        raise refusal(
+            origin_of(errors.endless),
+            "in integers this loop never ends, since rounding swallows its last steps.",
+            "End it on a count of trips too, or leave that part of the model in float.",
+        )
+
+
 # ---- By default ----
 
 
@@ -91,6 +101,7 @@ def without_ruinous_rounding(subject: Subject, plan: Plan) -> tuple[Plan, Output
         if wider == plan or (following := trials.measured(wider)).worst > errors.worst:
             break
         plan, errors = wider, following
+    _refuse_endless_loop(errors)
     return plan, errors
 
 
@@ -149,6 +160,7 @@ def within(subject: Subject, start: Plan, limit: float) -> tuple[Plan, OutputErr
             plan, taken = best.apply(plan), [*taken, best]
             alone = trials.alone(annotation := annotate(subject, plan))
         if len(taken) == count:
+            _refuse_endless_loop(errors)
             raise _out_of_reach(plan, limit, errors)
         errors = trials.measured(plan)
     for move in sorted(taken[:-1], key=lambda move: -move.cost)[:_MOST_UNDONE]:

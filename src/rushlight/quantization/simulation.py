@@ -54,6 +54,8 @@ class OutputErrors:
     overall: float
     """Of all the float outputs together, or of the others if there are none."""
     each: tuple[float, ...]
+    endless: Node | None = None
+    """A loop that the rounding keeps from ending."""
 
     @property
     def worst(self) -> float:
@@ -136,8 +138,8 @@ class Simulator:
 
         try:
             return compare(pairs())
-        except EndlessLoop:
-            return OutputErrors(inf, (inf,))
+        except EndlessLoop as error:
+            return OutputErrors(inf, (inf,), error.loop)
 
     def _weights_of(self, annotation: Annotation, anchor: Node) -> dict[Node, torch.Tensor]:
         key = anchor, anchor in annotation.computed
