@@ -124,3 +124,14 @@ def test_by_default_it_is_no_slower_than_float(build, core, monkeypatch):
     sources = (rushlight.quantize(module.eval(), calls),), (module, calls[0])
     int8, real = (rushlight.compile(*each, target=target).benchmark(calls[:1]) for each in sources)
     assert int8.instructions <= real.instructions
+
+
+@pytest.mark.parametrize("dtype, gain", [(torch.int16, 8000), (torch.uint8, 250)])
+def test_samples_and_pixels_need_not_come_out_exactly(dtype, gain):
+    def forward(self, x):
+        return (self.layer(x).sigmoid() * gain).to(dtype)
+
+    calls = [(torch.randn(4, 32),) for _ in range(4)]
+    error = measured(module_of(forward, layer=nn.Linear(32, 32)), calls)
+    assert error.layers["layer"].activations == "int8"
+    assert 0 < error.overall < 0.02

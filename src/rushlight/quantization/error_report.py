@@ -45,7 +45,7 @@ class LayerError:
 
 @dataclass(frozen=True)
 class QuantizationError:
-    """Every figure is a relative L2 error, or for integer outputs the share that differ."""
+    """Every figure is a relative L2 error, or for labels the share that differ."""
 
     overall: float
     outputs: tuple[float, ...]

@@ -24,10 +24,17 @@ _BUDGET = 1.5e11
 """How much work a series of trials may take, in multiply-adds: some seconds."""
 _STEP_WORK, _ELEMENT_WORK = 4e5, 40
 _FEWEST_CALLS, _WINDOW = 2, 12
+_SAMPLE_TYPES = (torch.int16, torch.uint8)
+"""Those of sound and of pixels."""
+
+
+def _holds_amounts(x: torch.Tensor) -> bool:
+    """As against labels, which are either right or wrong."""
+    return x.is_floating_point() or x.is_complex() or x.dtype in _SAMPLE_TYPES
 
 
 class RelativeError:
-    """The L2 norm of a difference over that of the truth, or the share of integers that differ."""
+    """The L2 norm of a difference over that of the truth, or the share of labels that differ."""
 
     def __init__(self) -> None:
         self.gap = self.size = 0.0
@@ -35,7 +42,9 @@ class RelativeError:
     def add(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
         if actual.shape != expected.shape:
             self.gap, self.size = self.gap + 1, self.size + 1
-        elif expected.is_floating_point() or expected.is_complex():
+        elif _holds_amounts(expected):
+            if expected.dtype in _SAMPLE_TYPES:
+                actual, expected = actual.float(), expected.float()
             known = expected.isfinite()
             gaps = (actual - expected)[known].abs().double().nan_to_num(inf)
             self.gap += float(gaps.square().sum())
@@ -52,7 +61,7 @@ class RelativeError:
 @dataclass(frozen=True)
 class OutputErrors:
     overall: float
-    """Of all the float outputs together, or of the others if there are none."""
+    """Of all the outputs but labels together, or of the labels if there is nothing else."""
     each: tuple[float, ...]
     endless: Node | None = None
     """A loop that the rounding keeps from ending."""
@@ -64,18 +73,18 @@ class OutputErrors:
 
 def compare(calls: Iterable[tuple[Sequence[Any], Sequence[Any]]]) -> OutputErrors:
     """From the actual and the expected outputs of each call."""
-    each, floats = defaultdict[int, RelativeError](RelativeError), set[int]()
+    each, amounts = defaultdict[int, RelativeError](RelativeError), set[int]()
     for pair in calls:
         tensors = ([x for x in side if isinstance(x, torch.Tensor)] for side in pair)
         for number, (actual, expected) in enumerate(zip(*tensors, strict=True)):
             each[number].add(actual, expected)
-            floats |= {number} if expected.is_floating_point() or expected.is_complex() else set()
+            amounts |= {number} if _holds_amounts(expected) else set()
     total = RelativeError()
-    for number in floats or each:
+    for number in amounts or each:
         total.gap, total.size = total.gap + each[number].gap, total.size + each[number].size
-    powers = {number: 1 if number in floats else 2 for number in each}
+    powers = {number: 1 if number in amounts else 2 for number in each}
     errors = tuple(error.relative ** powers[number] for number, error in each.items())
-    return OutputErrors(total.relative ** (1 if floats else 2), errors)
+    return OutputErrors(total.relative ** (1 if amounts else 2), errors)
 
 
 def sources_of(subject: Subject, annotation: Annotation) -> list[Source]:
