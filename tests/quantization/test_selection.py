@@ -9,6 +9,7 @@ from torch import nn
 import rushlight
 from rushlight import RushlightError
 from tests.graph.harness import module_of, reloaded
+from tests.harness import relative_error
 from tests.tools import use_target
 
 
@@ -135,3 +136,15 @@ def test_samples_and_pixels_need_not_come_out_exactly(dtype, gain):
     error = measured(module_of(forward, layer=nn.Linear(32, 32)), calls)
     assert error.layers["layer"].activations == "int8"
     assert 0 < error.overall < 0.02
+
+
+def test_many_ruinous_roundings_are_widened_though_none_stands_out():
+    torch.manual_seed(0)
+    layers = [nn.Linear(48, 48) for _ in range(16)]
+    for number, layer in enumerate(layers):
+        nn.init.orthogonal_(layer.weight.data[1:, 1:])
+        layer.weight.data[:, 0], layer.bias.data[0] = 0, 200 * 0.8**number
+    module, calls = nn.Sequential(*layers), [(torch.randn(8, 48),) for _ in range(2)]
+    with torch.no_grad():
+        actual = rushlight.quantize(module, calls).module()(*calls[0])
+        assert relative_error([actual], [module(*calls[0])]) < 0.1

@@ -23,10 +23,14 @@ from rushlight.quantization.layers import check_layers, prefixes_of
 from rushlight.quantization.plan import Plan, write_record
 from rushlight.quantization.running import as_calls
 from rushlight.quantization.scales import observers
-from rushlight.quantization.selection import within, without_ruinous_rounding, without_slow_layers
+from rushlight.quantization.selection import (
+    LARGE_ERROR,
+    within,
+    without_ruinous_rounding,
+    without_slow_layers,
+)
 from rushlight.quantization.subject import Subject, places_of, prepare
 
-_LARGE_ERROR = 0.1
 _NO_LAYERS = "the model has no float32 layer with weights that can be"
 
 
@@ -94,9 +98,9 @@ def _kept(subject: Subject, keep_float: list[str]) -> set[Node]:
 
 
 def _warn_of_error(overall: float, worst: float) -> None:
-    if worst > _LARGE_ERROR:
+    if worst > LARGE_ERROR:
         what = f"the overall error on the calls is {overall:.0%}"
-        what = what if overall > _LARGE_ERROR else f"one output is off by {worst:.0%}"
+        what = what if overall > LARGE_ERROR else f"one output is off by {worst:.0%}"
         warnings.warn(
             f"After quantising, {what}. Pass max_error, or print "
             "rushlight.quantization_error(program, source, calls) to see which layers cause it.",

@@ -20,6 +20,8 @@ from rushlight.quantization.plan import Plan
 from rushlight.quantization.simulation import OutputErrors, Simulator, Source, sources_of
 from rushlight.quantization.subject import Subject
 
+LARGE_ERROR = 0.1
+"""An output that is further off counts as ruined."""
 _HARMLESS = 0.025
 """By default, an error up to this is left alone."""
 _LEAST_LOSS = 1000
@@ -89,14 +91,16 @@ def _refuse_endless_loop(errors: OutputErrors) -> None:
 
 
 def without_ruinous_rounding(subject: Subject, plan: Plan) -> tuple[Plan, OutputErrors]:
-    """Widens each source that harms some output more than all the lesser ones together do."""
+    """Widens each source that harms some output far more than the model's usual roundings do."""
     trials = _Trials(subject, plan, attrgetter("worst"))
     errors = trials.measured(plan)
     for _ in range(_MOST_ROUNDS):
         if errors.worst <= _HARMLESS:
             break
         annotation, wider = annotate(subject, plan), plan
-        for source, error in _outliers(trials.alone(annotation)):
+        alone = trials.alone(annotation)
+        crowd = _worse_than_weights(alone) if errors.worst > LARGE_ERROR else {}
+        for source, error in (dict(_outliers(alone)) | crowd).items():
             wider = _remedied(trials, wider, annotation, source, error)
         if wider == plan or (following := trials.measured(wider)).worst > errors.worst:
             break
@@ -112,6 +116,15 @@ def _outliers(errors: dict[Source, float]) -> list[tuple[Source, float]]:
         n + 1 for n, error in enumerate(sizes) if error > max(_HARMLESS, hypot(*sizes[n + 1 :]))
     )
     return ranked[: max((n for n in cuts if n < len(sizes) or n == 1), default=0)]
+
+
+def _worse_than_weights(errors: dict[Source, float]) -> dict[Source, float]:
+    """Many roundings may share the ruin, so that none stands out from the rest.
+
+    The weights then show how much the model magnifies any rounding, which is no reason to widen.
+    """
+    weights = hypot(*(error for source, error in errors.items() if isinstance(source, Node)))
+    return {each: error for each, error in errors.items() if error > max(_HARMLESS, 2 * weights)}
 
 
 def _remedied(
