@@ -116,9 +116,13 @@ def recurrent():
     return module_of(lambda self, x: self.layer(x)[0], layer=nn.LSTM(24, 48)), (4, 1, 24)
 
 
+def thin_recurrent():
+    return module_of(lambda self, x: self.layer(x)[0], layer=nn.LSTM(4, 8)), (30, 1, 4)
+
+
 @pytest.mark.filterwarnings("ignore:Nothing was quantised")
 @pytest.mark.parametrize("core", ["cortex-m4", "cortex-m55"])
-@pytest.mark.parametrize("build", [thin_stack, recurrent])
+@pytest.mark.parametrize("build", [thin_stack, recurrent, thin_recurrent])
 def test_by_default_it_is_no_slower_than_float(build, core, monkeypatch):
     (module, shape), target = build(), use_target(core, monkeypatch)
     calls = [(torch.randn(shape),) for _ in range(4)]
@@ -148,3 +152,30 @@ def test_many_ruinous_roundings_are_widened_though_none_stands_out():
     with torch.no_grad():
         actual = rushlight.quantize(module, calls).module()(*calls[0])
         assert relative_error([actual], [module(*calls[0])]) < 0.1
+
+
+def test_a_recurrent_layer_that_stays_float_stays_whole():
+    layers = {"first": nn.Linear(32, 32), "layer": nn.GRU(32, 32), "head": nn.Linear(32, 32)}
+    module = module_of(lambda s, x: s.head(s.layer(s.first(x))[0]), **layers)
+    calls = [(torch.randn(3, 1, 32),) for _ in range(3)]
+    program = rushlight.quantize(module, calls, keep_float=["layer", "first"])
+    assert program.graph.find_nodes(op="call_function", target=torch.ops.aten.gru.input)
+    error = rushlight.quantization_error(reloaded(program), module, calls)
+    assert list(error.layers) == ["head"]
+    assert error.floats == dict.fromkeys(["first", "layer"], "keep_float names it")
+
+
+def test_an_embedding_excuses_no_slow_layer_after_it():
+    module = nn.Sequential(nn.Embedding(20, 4), nn.Linear(4, 4), nn.PReLU(), nn.Linear(4, 4))
+    error = measured(module, [(torch.randint(20, (200,)),) for _ in range(3)])
+    assert list(error.layers) == ["0"]
+    assert error.floats["1"] == "integers would be slower"
+
+
+@pytest.mark.filterwarnings("ignore:Nothing was quantised")
+def test_a_layer_that_only_int8_would_speed_up_is_float_and_not_int16():
+    module, calls = nn.Sequential(nn.Linear(28, 28)), [(torch.randn(200, 28),) for _ in range(2)]
+    module[0].weight.data[:, 0] = 0
+    assert list(measured(module, calls).layers) == ["0"]
+    calls[0][0][:, 0] = 200
+    assert measured(module, calls).floats == {"0": "integers would be slower"}

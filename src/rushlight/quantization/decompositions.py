@@ -1,11 +1,11 @@
 """Rewrites the calls that have no integer form as calls that have one.
 
-Recurrent layers are always rewritten. The rest are only where no float may stay.
+Recurrent layers are rewritten unless they stay float. The rest are only where no float may stay.
 """
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -146,15 +146,17 @@ def _replacement(call: CallBuilder, flow: Dataflow, integer_only: bool) -> Nodes
     return _as_pytorch_does(call) if reads_floats and not name_of(node).endswith("_like") else None
 
 
-def decompose(program: ExportedProgram, names: dict[Node, str], integer_only: bool) -> set[Node]:
+def decompose(
+    program: ExportedProgram, names: dict[Node, str], integer_only: bool, whole: Collection[str]
+) -> set[Node]:
     """Edits the program, and gives each new node the name of the one that it came from.
 
-    Returns the new nodes that need more than eight bits.
+    The layers named in `whole` stay as they are. Returns the new nodes that need more than eight bits.
     """
     precise: set[Node] = set()
     for _ in range(_MOST_ROUNDS):
         flow, changed = Dataflow(program), False
-        for node in flow.nodes:
+        for node in (each for each in flow.nodes if names.get(each) not in whole):
             call = CallBuilder(node)
             if results := _replacement(call, flow, integer_only):
                 precise |= _inner_steps(node, call.made, results, node in precise)

@@ -20,6 +20,8 @@ class Plan:
     """The operators that stay float, each with the reason."""
     wide: frozenset[Node] = frozenset()
     """The tensors that are int16."""
+    whole: tuple[str, ...] = ()
+    """The names of the recurrent layers that stay float, and so are not spelt out."""
 
     @property
     def has_ports(self) -> bool:
@@ -33,16 +35,20 @@ class Plan:
         return replace(self, wide=self.wide.union(nodes))
 
 
-def write_record(program: ExportedProgram, plan: Plan, places: Mapping[str, Node]) -> None:
-    """As plain data under `custom`, which a saved program keeps."""
-    record = {
+def as_record(plan: Plan, places: Mapping[str, Node]) -> dict[str, Any]:
+    return {
         "int8_io": plan.int8_io,
         "integer_only": plan.integer_only,
         "kept": {place: plan.kept[node] for place, node in places.items() if node in plan.kept},
         "wide": [place for place, node in places.items() if node in plan.wide],
+        "whole": list(plan.whole),
     }
+
+
+def write_record(program: ExportedProgram, plan: Plan, places: Mapping[str, Node]) -> None:
+    """As plain data under `custom`, which a saved program keeps."""
     meta = program.graph_module.meta
-    meta["custom"] = {**meta.get("custom", {}), _RECORD: record}
+    meta["custom"] = {**meta.get("custom", {}), _RECORD: as_record(plan, places)}
 
 
 def record_of(program: ExportedProgram) -> dict[str, Any]:
@@ -53,4 +59,5 @@ def record_of(program: ExportedProgram) -> dict[str, Any]:
 def recorded_plan(record: Mapping[str, Any], places: Mapping[str, Node]) -> Plan:
     kept = {places[at]: why for at, why in record.get("kept", {}).items() if at in places}
     wide = frozenset(places[at] for at in record.get("wide", ()) if at in places)
-    return Plan(bool(record.get("int8_io")), bool(record.get("integer_only")), kept, wide)
+    whole = tuple(record.get("whole", ()))
+    return Plan(bool(record.get("int8_io")), bool(record.get("integer_only")), kept, wide, whole)

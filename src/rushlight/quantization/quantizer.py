@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -20,7 +22,7 @@ from rushlight.quantization.checks import (
 )
 from rushlight.quantization.insertion import insert
 from rushlight.quantization.layers import check_layers, prefixes_of
-from rushlight.quantization.plan import Plan, write_record
+from rushlight.quantization.plan import Plan, as_record, recorded_plan, write_record
 from rushlight.quantization.running import as_calls
 from rushlight.quantization.scales import observers
 from rushlight.quantization.selection import (
@@ -64,7 +66,8 @@ def quantize(
         )
     observers()
     register_quantized_operators()
-    subject = prepare(source, as_calls(calls), integer_only, dynamic_shapes)
+    prepared = partial(prepare, source, as_calls(calls), integer_only, dynamic_shapes)
+    subject = prepared()
     plan = Plan(bool(int8_io), bool(integer_only))
     plan = plan.keeping(_kept(subject, layers), "keep_float names it")
     check_numbers(subject, plan)
@@ -73,6 +76,9 @@ def quantize(
         refuse_counters(subject)
 
     plan = plan if plan.has_ports else without_slow_layers(subject, plan)
+    if whole := _float_recurrences(subject, plan):  # which are faster than their parts
+        first, subject = subject, prepared(whole)
+        plan = _carried_over(replace(plan, whole=tuple(whole)), first, subject)
     if max_error is None:
         plan, errors = without_ruinous_rounding(subject, plan)
         _warn_of_error(errors.overall, errors.worst)
@@ -95,6 +101,22 @@ def _kept(subject: Subject, keep_float: list[str]) -> set[Node]:
     names = [*subject.names.items(), *subject.folded.items()]
     check_layers(keep_float, (name for _, name in names))
     return {node for node, name in names if not set(keep_float).isdisjoint(prefixes_of(name))}
+
+
+def _float_recurrences(subject: Subject, plan: Plan) -> list[str]:
+    """The names of the recurrent layers in which no product is an integer one."""
+    integer = {subject.names[node] for node in annotate(subject, plan).anchors}
+    return sorted(subject.recurrent - integer)
+
+
+def _carried_over(plan: Plan, old: Subject, new: Subject) -> Plan:
+    """The plan for another graph of the same model, in which `plan.whole` are not spelt out."""
+    moved = recorded_plan(as_record(plan, places_of(old.flow.nodes)), places_of(new.flow.nodes))
+    reasons = {old.names[node]: reason for node, reason in plan.kept.items()}
+    for node, name in new.names.items():
+        if name in plan.whole and name in reasons:
+            moved = moved.keeping([node], reasons[name])
+    return moved
 
 
 def _warn_of_error(overall: float, worst: float) -> None:

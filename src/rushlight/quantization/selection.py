@@ -34,12 +34,15 @@ _LARGEST_ERROR = 1e6
 
 
 def without_slow_layers(subject: Subject, plan: Plan) -> Plan:
-    """Leaves in float each run of layers that integers would slow down."""
+    """Leaves in float each run of products that integers would slow down.
+
+    Embeddings and caches stay int8, for the memory that they save.
+    """
     annotation = annotate(subject, plan)
     for island in islands(subject, annotation):
-        saves_memory = any(subject.roles[n] in (Role.ATTENTION, Role.EMBEDDING) for n in island)
-        if saving(subject, annotation, island) < -_LEAST_LOSS and not saves_memory:
-            plan = plan.keeping(island.intersection(annotation.anchors), "integers would be slower")
+        if saving(subject, annotation, island) < -_LEAST_LOSS:
+            products = (node for node in island if subject.roles[node] is Role.PRODUCT)
+            plan = plan.keeping(products, "integers would be slower")
     return plan
 
 
@@ -105,6 +108,9 @@ def without_ruinous_rounding(subject: Subject, plan: Plan) -> tuple[Plan, Output
         if wider == plan or (following := trials.measured(wider)).worst > errors.worst:
             break
         plan, errors = wider, following
+    # What was faster as int8 may be slower as int16, or between layers that are now float.
+    if not plan.has_ports and (faster := without_slow_layers(subject, plan)) != plan:
+        plan, errors = faster, trials.measured(faster)
     _refuse_endless_loop(errors)
     return plan, errors
 

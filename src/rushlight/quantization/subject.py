@@ -1,7 +1,7 @@
 """A float model made ready for quantising: its graph, and what calibration saw of it."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from rushlight.quantization.decompositions import decompose
 from rushlight.quantization.feedback import needing_precision
 from rushlight.quantization.layers import layer_names
 from rushlight.quantization.node_roles import operands_of, role_of
+from rushlight.quantization.recurrence import RECURRENT
 from rushlight.quantization.running import flat_inputs
 
 
@@ -33,6 +34,8 @@ class Subject:
     """The layer of each call, as `keep_float` takes it."""
     folded: dict[Node, str]
     """Each layer that absorbed a batch norm, with the norm's name."""
+    recurrent: set[str]
+    """The names of the recurrent layers."""
     roles: dict[Node, Role]
     operands: dict[Node, list[Node]]
     """What each node can read as codes."""
@@ -42,21 +45,29 @@ class Subject:
 
 
 def prepare(
-    source: Source, calls: Sequence[Any], integer_only: bool, dynamic_shapes: Any = None
+    source: Source,
+    calls: Sequence[Any],
+    integer_only: bool,
+    dynamic_shapes: Any = None,
+    whole: Collection[str] = (),
 ) -> Subject:
+    """`whole` names the recurrent layers that are not to be spelt out."""
     program = capture(source, calls[0], dynamic_shapes=dynamic_shapes)
     inputs = flat_inputs(program, calls)
     folded = fold_batch_norms(program)
     names = layer_names(Dataflow(program).nodes)
     if any(name_of(node).startswith("quantized_decomposed") for node in names):
         raise RushlightError("This model is quantised already. Compile it as it is.")
-    precise = decompose(program, names, integer_only)
+    recurrent = {name for node, name in names.items() if node.target in RECURRENT}
+    precise = decompose(program, names, integer_only, whole)
     flow = Dataflow(program)
     roles = {node: role_of(node, flow) for node in flow.nodes}
     operands = {node: operands_of(node, role, flow) for node, role in roles.items()}
     precise |= needing_precision(flow, roles)
     calibration = calibrate(program, inputs, flow, roles)
-    return Subject(program, flow, inputs, names, folded, roles, operands, precise, calibration)
+    return Subject(
+        program, flow, inputs, names, folded, recurrent, roles, operands, precise, calibration
+    )
 
 
 def places_of(nodes: Iterable[Node]) -> dict[str, Node]:
