@@ -39,3 +39,13 @@ def test_wrong_arithmetic_fails_the_check_against_pt2e(monkeypatch):
     monkeypatch.setattr(sums, "_rescaling", lambda b, x, ratio: right(b, x, ratio * 1.2))
     with pytest.raises(RushlightError, match="only the check against PT2E failed"):
         rushlight.verify(rushlight.compile(program), program, calls)
+
+
+def test_bits_that_could_not_be_judged_are_not_said_to_agree():
+    module = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32)).eval()
+    calls = [(torch.randn(2, 32),)]
+    program = rushlight.quantize(module, calls)
+    model = rushlight.compile(program)
+    program.state_dict["1.weight_codes"].neg_()
+    with pytest.raises(RushlightError, match="bits differ from the integer reference too"):
+        rushlight.verify(model, program, calls)

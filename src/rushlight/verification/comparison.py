@@ -102,7 +102,7 @@ def _check_integers(
     if not (program := integer_program(model, programs)):
         return ""
     try:
-        found = first_difference(model, program, [(name, _as_tensors(x)) for name, x in calls])
+        found, agrees = first_difference(model, program, [(m, _as_tensors(x)) for m, x in calls])
     except RushlightError:  # a call fails, which the comparison with PyTorch explains
         return ""
     if found:
@@ -110,6 +110,8 @@ def _check_integers(
             f"{_at(found[0])} {found[1]} So the check of the bits failed: either the model was "
             "compiled from another program, or its code or its C compiler is at fault."
         )
+    if not agrees:
+        return " The bits differ from the integer reference too, which rounding in float may explain."
     return (
         " The code agrees with the integer reference, so only the check against PT2E failed: "
         "the integer arithmetic itself strays from this program."

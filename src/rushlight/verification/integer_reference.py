@@ -44,13 +44,13 @@ def integer_program(model: Model, programs: Mapping[str, ExportedProgram]) -> Pr
 
 def first_difference(
     model: Model, program: Program, calls: Sequence[tuple[str, tuple[Any, ...]]]
-) -> tuple[int, str] | None:
-    """The number of the call, and what differs in it.
+) -> tuple[tuple[int, str] | None, bool]:
+    """The number of the call and what differs in it, and whether most calls agree.
 
     Where a model rounds what it computed in float, a number near a tie may go either way. So a call
     with such a tie proves nothing, and a difference in the others counts only if most have one.
     """
-    model, found, judged = model.clone(), [], 0
+    model, found, judged, agreeing = model.clone(), [], 0, 0
     model.reset()
     methods = {method.name: method for method in program.methods}
     inexact = _inexact_values(program)
@@ -58,10 +58,10 @@ def first_difference(
         ties = _TieFinder(inexact)
         problem = next(_differences(model, program, methods[name], args, ties), None)
         if problem and not inexact:
-            return number, problem
-        judged += not ties.found
+            return (number, problem), False
+        judged, agreeing = judged + (not ties.found), agreeing + (not problem)
         found += [(number, problem)] if problem and not ties.found else []
-    return found[0] if len(found) > max(judged / 2, 1) else None
+    return found[0] if len(found) > max(judged / 2, 1) else None, agreeing > len(calls) / 2
 
 
 def _inexact_values(program: Program) -> set[Value]:
