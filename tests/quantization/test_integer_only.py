@@ -199,10 +199,11 @@ def test_a_counter_is_refused_as_a_float_and_taken_as_an_index():
             build(lambda s: (s.position * s.rates).cos()), noise(2), integer_only=True
         )
     module, calls = build(lambda s: s.table[s.position][0]), noise(2, calls=90)
+    calls = [(x.sign(),) for (x,) in calls]  # so that only the counter leaves the calibrated range
     model = rushlight.compile(rushlight.quantize(module, calls[:30], integer_only=True))
     assert (
         relative_error(as_reals(model, model.run(as_codes(model, calls))), eager(module, calls))
-        < 0.1
+        < 0.02
     )
 
 
@@ -244,11 +245,13 @@ def test_ports_whose_sizes_vary_have_scales():
     model = rushlight.compile(program)
     (port,) = model.default_method.signature.tensor_inputs
     codes = [(torch.from_numpy(port.quantization.quantize(x.numpy())),) for (x,) in calls]
-    for actual, expected in zip(as_reals(model, model.run(codes)), eager(module, calls), strict=True):
+    for actual, expected in zip(
+        as_reals(model, model.run(codes)), eager(module, calls), strict=True
+    ):
         close(actual, expected, rtol=0, atol=0.05)
     assert rushlight.verify(model, program, codes)
     assert 0 < rushlight.quantization_error(program, module, calls, **shapes).overall < 0.04
-    with pytest.raises(RushlightError, match="`aten.div` has no integer form"):
+    with pytest.raises(RushlightError, match=r"`aten.div` has no integer form"):
         rushlight.quantize(Varying(lambda x: x / x.shape[1]), calls, integer_only=True, **shapes)
 
 

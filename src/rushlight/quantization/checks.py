@@ -72,7 +72,9 @@ def refuse_counters(subject: Subject) -> None:
     def counted_from(node: Node) -> Iterator[Node]:
         return filter(keeps_counting, flow.readers[node])
 
-    growing = (n for n in flow.states if counts(n) and n in reachable(counted_from(n), counted_from))
+    growing = (
+        n for n in flow.states if counts(n) and n in reachable(counted_from(n), counted_from)
+    )
     counters = reachable(growing, counted_from)
     for node in flow.nodes:
         is_cast = name_of(node) in ("aten::to", "aten::_to_copy", "aten::type_as")

@@ -151,7 +151,7 @@ def decompose(
 ) -> set[Node]:
     """Edits the program, and gives each new node the name of the one that it came from.
 
-    The layers named in `whole` stay as they are. Returns the new nodes that need more than eight bits.
+    The layers in `whole` stay as they are. Returns the new nodes that need more than eight bits.
     """
     precise: set[Node] = set()
     for _ in range(_MOST_ROUNDS):

@@ -137,7 +137,9 @@ def _run_graph(module: GraphModule, step: NodeHook, read: ReadHook, *arguments: 
     return map_arg(module.graph.output_node().args[0], values.get)
 
 
-def _while_loop(loop: Node, test: Any, body: Any, carries: Sequence[Any], captured: Sequence[Any]) -> Any:
+def _while_loop(
+    loop: Node, test: Any, body: Any, carries: Sequence[Any], captured: Sequence[Any]
+) -> Any:
     for _ in range(_MOST_TRIPS):
         if not pytree.tree_leaves(test(*carries, *captured))[0]:
             return tuple(carries)
@@ -145,7 +147,9 @@ def _while_loop(loop: Node, test: Any, body: Any, carries: Sequence[Any], captur
     raise EndlessLoop(loop)
 
 
-def _scan(_: Node, body: Any, carries: Sequence[Any], sequences: Any, captured: Sequence[Any]) -> Any:
+def _scan(
+    _: Node, body: Any, carries: Sequence[Any], sequences: Any, captured: Sequence[Any]
+) -> Any:
     rows, count = list[Any](), len(carries)
     for row in zip(*sequences, strict=True):
         results = pytree.tree_leaves(body(*carries, *row, *captured))

@@ -111,7 +111,9 @@ def _check_integers(
             "compiled from another program, or its code or its C compiler is at fault."
         )
     if not agrees:
-        return " The bits differ from the integer reference too, which rounding in float may explain."
+        return (
+            " The bits differ from the integer reference too, which rounding in float may explain."
+        )
     return (
         " The code agrees with the integer reference, so only the check against PT2E failed: "
         "the integer arithmetic itself strays from this program."
