@@ -89,6 +89,9 @@ def test_a_limit_that_integers_cannot_reach_is_refused_with_one_that_they_can():
     module, calls = with_an_outlier(4)
     with pytest.raises(RushlightError, match="out of reach with integer_only") as caught:
         rushlight.quantize(module, calls, max_error=1e-4, integer_only=True)
+    with pytest.raises(RushlightError, match="leave int8_io out"):
+        rushlight.quantize(module, calls, max_error=0.008, integer_only=True, int8_io=True)
+    assert measured(module, calls, max_error=0.008, integer_only=True).overall <= 0.008
     least = float(str(caught.value).split("error is ")[1].split(". ")[0])
     assert measured(module, calls, max_error=least * 1.01, integer_only=True).overall < 0.01
 

@@ -219,7 +219,7 @@ def _moves(
 
 
 def _out_of_reach(plan: Plan, limit: float, errors: OutputErrors) -> RushlightError:
-    option = "integer_only" if plan.integer_only else "int8_io"
+    option = "int8_io" if plan.int8_io else "integer_only"  # int16 ports are the lesser step
     return RushlightError(
         f"max_error={limit:g} is out of reach with {option}=True: the least overall error is "
         f"{errors.overall:.3g}. Allow that much, or leave {option} out."
