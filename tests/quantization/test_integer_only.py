@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 import rushlight
 from rushlight import RushlightError
+from rushlight.quantization import running
 from tests.graph.harness import module_of, reloaded
 from tests.harness import close, relative_error
 from tests.runtime.images import soft_float_routines
@@ -52,6 +53,11 @@ def masked_by_hand(self, x):
     return scores.softmax(-1) @ x
 
 
+def padded(self, x, real):
+    hidden = (1.0 - real.float()) * torch.finfo(torch.float32).min
+    return (x @ x.mT / 8 + hidden).softmax(-1) @ x
+
+
 def adding_loop(self, x, trips):
     def body(count, total):
         return count + 1, total + x
@@ -79,12 +85,21 @@ MODELS = {
     "causal": lambda: attending(is_causal=True),
     "blind_query": lambda: attending(attn_mask=torch.ones(6, 6).tril(-1).bool()),
     "masked_by_hand": lambda: after_a_layer(masked_by_hand, future=torch.ones(6, 6).triu(1)),
+    "mask_in_a_buffer": lambda: after_a_layer(
+        lambda s, x: F.scaled_dot_product_attention(x, x, x, s.mask),
+        mask=nn.Transformer.generate_square_subsequent_mask(6),
+    ),
+    "mask_by_multiplying": lambda: (
+        module_of(padded),
+        [(torch.randn(6, 8), (torch.arange(6) <= n % 6).long()) for n in range(24)],
+    ),
     "rms_norm": lambda: after_a_layer(lambda s, x: s.norm(x), norm=nn.RMSNorm(16)),
     "group_norm": lambda: after_a_layer(lambda s, x: s.norm(x), norm=nn.GroupNorm(2, 6)),
     "prelu": lambda: after_a_layer(lambda s, x: F.prelu(x, s.slopes), slopes=torch.randn(6)),
     "glu": lambda: after_a_layer(lambda s, x: F.glu(x).log_softmax(-1)),
     "normalize": lambda: after_a_layer(lambda s, x: F.normalize(x, dim=-1) / (2 + x.cos())),
     "einsum": lambda: after_a_layer(lambda s, x: torch.einsum("bik,bjk->bij", x, x)),
+    "matrix_first": lambda: after_a_layer(lambda s, x: s.bank @ x.sin(), bank=torch.randn(5, 6)),
     "loop": lambda: (
         module_of(adding_loop),
         [(torch.randn(8), torch.tensor(n % 6)) for n in range(24)],
@@ -135,7 +150,10 @@ def test_it_stays_near_float_with_the_same_bits_in_c_and_in_tosa(name, tmp_path)
 
 @pytest.mark.parametrize(
     "name, npu",
-    [("loop", "u85-256"), ("branch", "u85-256"), ("gru_cell", "u55-128"), ("causal", "u55-128")],
+    [
+        *((name, "u85-256") for name in ("loop", "branch")),
+        *((name, "u55-128") for name in ("gru_cell", "causal", "matrix_first")),
+    ],
 )
 def test_an_npu_takes_it_whole(name, npu):
     model = rushlight.compile(in_integers(name)[2], target="tosa", vela=f"ethos-{npu}")
@@ -181,10 +199,11 @@ def test_a_counter_is_refused_as_a_float_and_taken_as_an_index():
             build(lambda s: (s.position * s.rates).cos()), noise(2), integer_only=True
         )
     module, calls = build(lambda s: s.table[s.position][0]), noise(2, calls=90)
+    calls = [(x.sign(),) for (x,) in calls]  # so that only the counter leaves the calibrated range
     model = rushlight.compile(rushlight.quantize(module, calls[:30], integer_only=True))
     assert (
         relative_error(as_reals(model, model.run(as_codes(model, calls))), eager(module, calls))
-        < 0.1
+        < 0.02
     )
 
 
@@ -208,3 +227,52 @@ def test_a_core_without_an_fpu_gives_the_same_bits_and_links_no_soft_float(name,
 def test_what_prevents_it_is_named(function, message):
     with pytest.raises(RushlightError, match=message):
         rushlight.quantize(*after_a_layer(function), integer_only=True)
+
+
+class Varying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.layer, self.function = nn.Linear(8, 4), function
+
+    def forward(self, x):
+        return self.function(self.layer(x))
+
+
+def test_ports_whose_sizes_vary_have_scales():
+    module, calls = Varying(torch.tanh), [(torch.randn(2, n, 8),) for n in (5, 2, 9)]
+    shapes = {"dynamic_shapes": ({1: torch.export.Dim("time", min=2, max=9)},)}
+    program = rushlight.quantize(module, calls, integer_only=True, **shapes)
+    model = rushlight.compile(program)
+    (port,) = model.default_method.signature.tensor_inputs
+    codes = [(torch.from_numpy(port.quantization.quantize(x.numpy())),) for (x,) in calls]
+    for actual, expected in zip(
+        as_reals(model, model.run(codes)), eager(module, calls), strict=True
+    ):
+        close(actual, expected, rtol=0, atol=0.05)
+    assert rushlight.verify(model, program, codes)
+    assert 0 < rushlight.quantization_error(program, module, calls, **shapes).overall < 0.04
+    with pytest.raises(RushlightError, match=r"`aten.div` has no integer form"):
+        rushlight.quantize(Varying(lambda x: x / x.shape[1]), calls, integer_only=True, **shapes)
+
+
+def test_a_counter_that_wraps_may_become_a_float():
+    def forward(self, x):
+        y = x * self.slot.float()
+        self.slot.copy_((self.slot + 1) % 4)
+        return y
+
+    module, calls = module_of(forward, slot=torch.zeros(1, dtype=torch.int64)), noise(8)
+    program = rushlight.quantize(module, calls, integer_only=True)
+    assert rushlight.quantization_error(program, module, calls).overall < 0.04
+
+
+@pytest.mark.parametrize("limit", [None, 0.1])
+def test_a_loop_that_rounding_makes_endless_is_refused(limit, monkeypatch):
+    def forward(self, x):
+        return torch.while_loop(lambda y: y > 1e-6, lambda y: (y * 0.75,), (x.clone(),))[0]
+
+    monkeypatch.setattr(running, "_MOST_TRIPS", 200)
+    with pytest.raises(RushlightError, match=r"(?s)integer_only.py:\d+.*this loop never ends"):
+        rushlight.quantize(
+            module_of(forward), [(torch.tensor(3.0),)], integer_only=True, max_error=limit
+        )

@@ -45,7 +45,7 @@ class LayerError:
 
 @dataclass(frozen=True)
 class QuantizationError:
-    """Every figure is a relative L2 error, or for integer outputs the share that differ."""
+    """Every figure is a relative L2 error, or for labels the share that differ."""
 
     overall: float
     outputs: tuple[float, ...]
@@ -73,13 +73,19 @@ class QuantizationError:
         return table(headings, rows, right=[2, 3, 4]) + f"\n\n{floats}" * bool(self.floats)
 
 
-def quantization_error(program: Source, source: Source, calls: Iterable[Any]) -> QuantizationError:
-    """Runs both from their initial state, and changes neither. `calls` are those of `source`."""
+def quantization_error(
+    program: Source, source: Source, calls: Iterable[Any], *, dynamic_shapes: Any = None
+) -> QuantizationError:
+    """Runs both from their initial state, and changes neither.
+
+    `calls` are those of `source`, and `dynamic_shapes` is what `quantize` was given.
+    """
     register_quantized_operators()
     given = as_calls(calls)
     rounded = capture(program, given[0])
     record = record_of(rounded)
-    subject = prepare(source, given, bool(record.get("integer_only")))
+    integer_only, whole = bool(record.get("integer_only")), record.get("whole", ())
+    subject = prepare(source, given, integer_only, dynamic_shapes, whole)
     plan = recorded_plan(record, places_of(subject.flow.nodes))
     annotation = annotate(subject, plan)
     layers = _integer_layers(subject, annotation)

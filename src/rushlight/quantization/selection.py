@@ -11,7 +11,8 @@ from operator import attrgetter
 
 from torch.fx import Node
 
-from rushlight.errors import RushlightError
+from rushlight.errors import RushlightError, refusal
+from rushlight.graph.origins import origin_of
 from rushlight.ir.integer.roles import Role
 from rushlight.quantization.annotation import Annotation, Group, annotate
 from rushlight.quantization.costs import FLOAT, bits_of, islands, operator_cost, saving
@@ -19,6 +20,8 @@ from rushlight.quantization.plan import Plan
 from rushlight.quantization.simulation import OutputErrors, Simulator, Source, sources_of
 from rushlight.quantization.subject import Subject
 
+LARGE_ERROR = 0.1
+"""An output that is further off counts as ruined."""
 _HARMLESS = 0.025
 """By default, an error up to this is left alone."""
 _LEAST_LOSS = 1000
@@ -31,12 +34,15 @@ _LARGEST_ERROR = 1e6
 
 
 def without_slow_layers(subject: Subject, plan: Plan) -> Plan:
-    """Leaves in float each run of layers that integers would slow down."""
+    """Leaves in float each run of products that integers would slow down.
+
+    Embeddings and caches stay int8, for the memory that they save.
+    """
     annotation = annotate(subject, plan)
     for island in islands(subject, annotation):
-        saves_memory = any(subject.roles[n] in (Role.ATTENTION, Role.EMBEDDING) for n in island)
-        if saving(subject, annotation, island) < -_LEAST_LOSS and not saves_memory:
-            plan = plan.keeping(island.intersection(annotation.anchors), "integers would be slower")
+        if saving(subject, annotation, island) < -_LEAST_LOSS:
+            products = (node for node in island if subject.roles[node] is Role.PRODUCT)
+            plan = plan.keeping(products, "integers would be slower")
     return plan
 
 
@@ -75,22 +81,37 @@ def _can_widen(plan: Plan, group: Group) -> bool:
     return (group.ports or group.quantization).bits == 8
 
 
+def _refuse_endless_loop(errors: OutputErrors) -> None:
+    if errors.endless:
+        raise refusal(
+            origin_of(errors.endless),
+            "in integers this loop never ends, since rounding swallows its last steps.",
+            "End it on a count of trips too, or leave that part of the model in float.",
+        )
+
+
 # ---- By default ----
 
 
 def without_ruinous_rounding(subject: Subject, plan: Plan) -> tuple[Plan, OutputErrors]:
-    """Widens each source that harms some output more than all the lesser ones together do."""
+    """Widens each source that harms some output far more than the model's usual roundings do."""
     trials = _Trials(subject, plan, attrgetter("worst"))
     errors = trials.measured(plan)
     for _ in range(_MOST_ROUNDS):
         if errors.worst <= _HARMLESS:
             break
         annotation, wider = annotate(subject, plan), plan
-        for source, error in _outliers(trials.alone(annotation)):
+        alone = trials.alone(annotation)
+        crowd = _worse_than_weights(alone) if errors.worst > LARGE_ERROR else {}
+        for source, error in (dict(_outliers(alone)) | crowd).items():
             wider = _remedied(trials, wider, annotation, source, error)
         if wider == plan or (following := trials.measured(wider)).worst > errors.worst:
             break
         plan, errors = wider, following
+    # What was faster as int8 may be slower as int16, or between layers that are now float.
+    if not plan.has_ports and (faster := without_slow_layers(subject, plan)) != plan:
+        plan, errors = faster, trials.measured(faster)
+    _refuse_endless_loop(errors)
     return plan, errors
 
 
@@ -101,6 +122,15 @@ def _outliers(errors: dict[Source, float]) -> list[tuple[Source, float]]:
         n + 1 for n, error in enumerate(sizes) if error > max(_HARMLESS, hypot(*sizes[n + 1 :]))
     )
     return ranked[: max((n for n in cuts if n < len(sizes) or n == 1), default=0)]
+
+
+def _worse_than_weights(errors: dict[Source, float]) -> dict[Source, float]:
+    """Many roundings may share the ruin, so that none stands out from the rest.
+
+    The weights then show how much the model magnifies any rounding, which is no reason to widen.
+    """
+    weights = hypot(*(error for source, error in errors.items() if isinstance(source, Node)))
+    return {each: error for each, error in errors.items() if error > max(_HARMLESS, 2 * weights)}
 
 
 def _remedied(
@@ -149,6 +179,7 @@ def within(subject: Subject, start: Plan, limit: float) -> tuple[Plan, OutputErr
             plan, taken = best.apply(plan), [*taken, best]
             alone = trials.alone(annotation := annotate(subject, plan))
         if len(taken) == count:
+            _refuse_endless_loop(errors)
             raise _out_of_reach(plan, limit, errors)
         errors = trials.measured(plan)
     for move in sorted(taken[:-1], key=lambda move: -move.cost)[:_MOST_UNDONE]:
@@ -188,7 +219,7 @@ def _moves(
 
 
 def _out_of_reach(plan: Plan, limit: float, errors: OutputErrors) -> RushlightError:
-    option = "integer_only" if plan.integer_only else "int8_io"
+    option = "int8_io" if plan.int8_io else "integer_only"  # int16 ports are the lesser step
     return RushlightError(
         f"max_error={limit:g} is out of reach with {option}=True: the least overall error is "
         f"{errors.overall:.3g}. Allow that much, or leave {option} out."
