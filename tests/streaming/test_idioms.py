@@ -37,8 +37,8 @@ def enhance(x, size=8, hop=4, taper=torch.hann_window, **options):
     return torch.istft(spectrum * spectrum.abs().sigmoid(), size, hop, **options)
 
 
-def amplifier(x, first, second):
-    padded, length = F.pad(x, (10, 0)), x.shape[-1]
+def amplifier(x, first, second, mode="constant"):
+    padded, length = F.pad(x, (10, 0), mode), x.shape[-1]
     y = first(padded).tanh()
     y = y + padded[..., -y.shape[-1] :]
     return second(y).tanh() + y[..., -length:]
@@ -146,6 +146,31 @@ IDIOMS = {
     ),
     "reflection alone": (1, 3, lambda x, c: F.pad(c(x), (2, 0), "reflect"), conv(2)),
     "replication": (1, 0, lambda x, c: c(F.pad(x, (2, 0), mode="replicate")), conv()),
+    "one replication for a stack": (
+        *(1, 0),
+        *(lambda *parts: amplifier(*parts, "replicate"), conv(), conv(dilation=4)),
+    ),
+    "replication before strides": (
+        *(2, 0),
+        lambda x, a, b: b(a(F.pad(x, (7, 0), "replicate")).sigmoid()),
+        *(conv(stride=2), conv()),
+    ),
+    "replication before upsampling": (
+        *(1, 0),
+        lambda x, c: c(F.pad(x, (1, 0), "replicate"))[..., 3:-3],
+        nn.ConvTranspose1d(4, 4, 6, 3),
+    ),
+    "reflection before upsampling": (
+        *(1, 2),
+        lambda x, c: c(F.pad(x, (1, 0), "reflect")),
+        nn.ConvTranspose1d(4, 4, 4, 2, 2),
+    ),
+    "a crop of a reflection": (1, 2, lambda x, c: c(F.pad(x, (3, 0), "reflect")[..., 1:]), conv()),
+    "reflections that join": (
+        *(1, 3),
+        lambda x, c: F.pad(c(x), (2, 0), "reflect") * F.pad(x[..., :-1], (2, 0), "reflect"),
+        conv(2),
+    ),
     "zeros like the first frames": (
         1,
         0,

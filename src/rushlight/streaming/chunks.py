@@ -1,7 +1,7 @@
 """How a tensor over the whole sequence relates to the parts of it that successive calls see."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -61,6 +61,13 @@ class Chunk:
     def least_delay(self) -> int:
         """The delay at which it can be read frame by frame, with any mirror filled in."""
         return self.arrival(0) if self.mirror else self.delay
+
+    def without_mirror(self, count: int) -> "Chunk":
+        """Less the first `count` frames, which must all be the mirror's."""
+        assert self.mirror and count <= self.mirror.width
+        left = self.mirror.width - count
+        mirror = replace(self.mirror, width=left) if left else None
+        return replace(self, delay=self.delay + count, surplus=self.surplus - count, mirror=mirror)
 
     def head_of(self, whole: torch.Tensor) -> torch.Tensor:
         """The frames of the whole tensor that come before the first call's."""

@@ -71,8 +71,11 @@ def call_on_frames(
     """Repeats the call on chunks, after delaying the operands to the largest of their delays."""
     x, *others = sorted(operands.values(), key=lambda x: x.surplus)
     keeps_rate = all(factor == 1 for _, factor in axes.results.values())
-    if x.mirror and keeps_rate and not others:  # Copying frames can wait until after the call.
-        delay, mirror, new = x.delay, x.mirror, dict.fromkeys(operands, x.node)
+    if x.mirror and keeps_rate and all(each.mirror == x.mirror for each in others):
+        # Copying frames can wait until after the call.
+        delay, mirror = max(each.delay for each in operands.values()), x.mirror
+        bare = {each: x.without_mirror(mirror.width) for each, x in operands.items()}
+        new = {each: editor.window(x, delay + mirror.width) for each, x in bare.items()}
     else:
         delay, mirror = editor.earliest(max(x.least_delay for x in operands.values())), None
         new = {each: editor.delayed(x, delay).node for each, x in operands.items()}

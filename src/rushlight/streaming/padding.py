@@ -15,6 +15,9 @@ from rushlight.streaming.stream_editor import StreamEditor, StreamRule, aten, na
 def shifted(editor: StreamEditor, x: Chunk, before: int, after: int, fill: float = 0.0) -> Chunk:
     """Pads in time, or crops if negative."""
     x = replace(x, surplus=x.surplus + after)
+    if x.mirror and before < 0:
+        count = min(-before, x.mirror.width)
+        x, before = x.without_mirror(count), before + count
     if not before:
         return x
     x = editor.delayed(x, x.delay)
@@ -67,10 +70,10 @@ def _pad(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
         x = replace(x, node=editor.again(x.node, *rest, **node.kwargs), head=head)
     if before <= 0 or mode.startswith("constant"):
         return shifted(editor, x, before, after, given.get("value") or 0.0)
-    return shifted(editor, _mirrored(editor, x, Mirror(before, "reflect" in mode)), 0, after)
+    return shifted(editor, mirrored(editor, x, Mirror(before, "reflect" in mode)), 0, after)
 
 
-def _mirrored(editor: StreamEditor, x: Chunk, mirror: Mirror) -> Chunk:
+def mirrored(editor: StreamEditor, x: Chunk, mirror: Mirror) -> Chunk:
     x = editor.delayed(x, 0)
     return replace(x, delay=x.delay - mirror.width, surplus=x.surplus + mirror.width, mirror=mirror)
 
@@ -89,6 +92,16 @@ def bounds(node: Node) -> tuple[int, int, int]:
     if "length" in given:
         return (start := given["start"] % length), start + given["length"], 1
     return slice(given["start"], given["end"], given["step"]).indices(length)
+
+
+def never_read(node: Node, axis: int) -> int:
+    """How many leading frames all the readers of this node crop."""
+    starts = (bounds(user)[0] if _cuts_along(user, axis) else 0 for user in node.users)
+    return min(starts, default=0)
+
+
+def _cuts_along(node: Node, axis: int) -> bool:
+    return name_of(node) in _CUTS and arguments_of(node)["dim"] % len(whole_shape(node)) == axis
 
 
 def has_fixed_start(editor: StreamEditor, node: Node) -> bool:
@@ -185,10 +198,7 @@ def _starts_with(node: Node, source: Node, axis: int) -> bool:
     """Whether the node is `source`, perhaps without its last frames."""
     if name_of(node) not in _CUTS or node.args[0] is not source:
         return node is source
-    return arguments_of(node)["dim"] % len(whole_shape(node)) == axis and bounds(node)[::2] == (
-        0,
-        1,
-    )
+    return _cuts_along(node, axis) and bounds(node)[::2] == (0, 1)
 
 
 def written_padding(editor: StreamEditor, steps: list[Node], chunks: Chunks) -> Chunk:
@@ -198,7 +208,7 @@ def written_padding(editor: StreamEditor, steps: list[Node], chunks: Chunks) -> 
         raise _padded_by_length(editor)
     x = chunks[steps[0].all_input_nodes[0]]
     mirror = Mirror(whole_shape(copies)[x.axis], name_of(copies) == "aten::flip")
-    return shifted(editor, _mirrored(editor, x, mirror), 0, chunks[rest].surplus - x.surplus)
+    return shifted(editor, mirrored(editor, x, mirror), 0, chunks[rest].surplus - x.surplus)
 
 
 _CUTS = names("slice narrow")

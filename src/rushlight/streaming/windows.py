@@ -11,8 +11,8 @@ from rushlight.frontend.rules.table import per_axis
 from rushlight.graph.operators import arguments_of, name_of
 from rushlight.graph.torch_internals import schema_of
 from rushlight.ir.kinds import Window
-from rushlight.streaming.chunks import Chunk, whole_shape
-from rushlight.streaming.padding import bounds, cropped, shifted
+from rushlight.streaming.chunks import Chunk, Mirror, whole_shape
+from rushlight.streaming.padding import bounds, cropped, mirrored, never_read, shifted
 from rushlight.streaming.stream_editor import StreamEditor, StreamRule, aten, names
 
 
@@ -39,10 +39,14 @@ def _slide(
     frames, stride = editor.strided(x.frames, window.stride), window.stride
     x = shifted(editor, x, window.before, window.after, fill)
     reach = (window.size - 1) * window.dilation
+    # Windows that see only copies of the first frame all give the same, so one is computed.
+    copies = max(x.mirror.width - reach, 0) // stride if x.mirror and not x.mirror.reflects else 0
+    x = shifted(editor, x, -copies * stride, 0)
     needed = max(x.delay + reach, x.arrival(unread)) if x.mirror else x.delay + reach
     delay = editor.earliest(needed // stride)
     covered = editor.window(x, delay * stride, reach + 1 - stride)
-    return Chunk(apply(covered), x.axis, frames, delay, (x.surplus - reach - 1) // stride + 1)
+    y = Chunk(apply(covered), x.axis, frames, delay, (x.surplus - reach - 1) // stride + 1)
+    return mirrored(editor, y, Mirror(copies, reflects=False)) if copies else y
 
 
 def _spatial(x: Chunk, count: int) -> int:
@@ -90,14 +94,20 @@ def _transposed(
     """A transposed convolution. It keeps past inputs as state, and not partial sums."""
     stride, reach = window.stride, (window.size - 1) * window.dilation
     history, extras = reach // stride, per_axis(arguments_of(node)["output_padding"], len(padding))
-    x = editor.plain(x)
-    seen = editor.window(shifted(editor, x, history, 0), x.delay, history)
+    first = (window.before + never_read(node, x.axis)) // stride
+    if x.mirror and first >= history and editor.knows_head:
+        # What is cropped from the result need not wait for the mirror.
+        delay = max(x.delay, x.arrival(first - history) - first)
+        seen = editor.window(x, delay + history, history)
+    else:
+        x = editor.plain(x)
+        delay, seen = x.delay, editor.window(shifted(editor, x, history, 0), x.delay, history)
     tail, extras[at] = extras[at], max(stride - reach - 1, 0)
     full = _call_with(editor, node, seen, padding=padding, output_padding=extras)
     overhang = reach + 1 - stride
     made = editor.crop(full, x.axis, history * stride, max(overhang, 0))
     surplus = x.surplus * stride + overhang + tail - window.before - window.after
-    return Chunk(made, x.axis, x.frames * stride, x.delay * stride + window.before, surplus)
+    return Chunk(made, x.axis, x.frames * stride, delay * stride + window.before, surplus)
 
 
 def _pool(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
