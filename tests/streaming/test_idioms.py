@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 from torch.nn import functional as F
 
 import rushlight
@@ -179,6 +180,10 @@ IDIOMS = {
     "replication by hand": (1, 0, lambda x: x - torch.cat([x[..., :1], x[..., :-1]], 2)),
     "reflection by hand": (1, 2, lambda x, c: c(torch.cat([x[..., 1:3].flip(2), x], 2)), conv()),
     "a write to later frames": (1, 0, emphasis),
+    "pre-emphasis": (1, 0, lambda x: torch.cat([x[..., :1], x[..., 1:] - 0.9 * x[..., :-1]], 2)),
+    "pre-emphasis by an index": (1, 0, lambda x: torch.cat([x[..., 0].unsqueeze(2), x.diff()], 2)),
+    "first frames that stay": (1, 2, lambda x, c: torch.cat([x[..., :2], c(x)], 2), conv(5)),
+    "a pool of integers": (1, 1, lambda x: F.max_pool2d((x * 9).int(), (1, 3), 1, (0, 1))),
     "differences": (1, 1, lambda x: x.diff()),
     "a split in time": (1, 2, lambda x: x.split([2, x.shape[-1] - 2], -1)[1]),
     "a write to the input": (1, 0, overwrite, conv()),
@@ -238,6 +243,10 @@ IDIOMS = {
         *(1, 0),
         lambda x: x @ torch.where(window(x), x.mT @ x, -1e4).softmax(2).transpose(1, 2),
     ),
+    "attention with gaps": (
+        *(1, 0),
+        lambda x: F.scaled_dot_product_attention(*[x.mT] * 3, window(x, 6) & (gaps(x) % 3 == 0)).mT,
+    ),
     "attention by einsum": (1, 1, by_einsum),
     "a layer of attention": (1, 0, attend, nn.MultiheadAttention(4, 2, batch_first=True)),
     "a transformer": (
@@ -288,6 +297,37 @@ def test_an_idiom_streams_in_calls_of_any_size(name):
 @pytest.mark.parametrize("name", COMPILED)
 def test_an_idiom_compiles(name):
     assert delay_of(name, compiled=True) == IDIOMS[name][1]
+
+
+@pytest.mark.parametrize(
+    "name", ["a GRU after a look ahead", "complex frames", "running extremes", "istft"]
+)
+def test_an_idiom_compiles_for_calls_of_any_size(name):
+    assert delay_of(name, varies=True, compiled=True) == IDIOMS[name][1]
+
+
+@pytest.mark.parametrize("length", [Dim("t", min=8, max=20), Dim.AUTO])
+def test_a_program_with_dynamic_shapes_streams(length):
+    network = Apply(lambda x, c: (y := c(x)) + x[..., -y.shape[-1] :] * frames_of(y).cos(), conv())
+    x, shapes = torch.randn(2, 4, 36), ({2: length},)
+    exported = torch.export.export(network.eval(), (x[..., :20].clone(),), dynamic_shapes=shapes)
+    program, delay = rushlight.stream(exported, chunk=2)
+    assert delay == 2
+    starts_like(joined(program.module(), x, 2), delay, network(x))
+
+
+def test_dynamic_shapes_show_which_numbers_follow_the_length():
+    network, shapes = Apply(lambda x: x / x.shape[-1]), ({0: Dim("t", max=99)},)
+    exported = torch.export.export(network, (torch.ones(20),), dynamic_shapes=shapes)
+    with pytest.raises(rushlight.RushlightError, match=r"networks.py:\d+.*with the length"):
+        rushlight.stream(exported)
+
+
+def test_a_table_may_be_hardly_longer_than_the_example():
+    network = Apply(lambda x: x + TABLE[:, :20][:, : x.shape[-1]] * frames_of(x))
+    x = torch.randn(4, 20)
+    program, delay = rushlight.stream(network, (x[:, :18],))
+    starts_like(joined(program.module(), x, 1), delay, network(x))
 
 
 @pytest.mark.parametrize("name", ["one pad for a stack", "rotary attention", "istft"])

@@ -71,6 +71,11 @@ def test_the_delay_is_the_look_ahead_and_no_more(layer, chunk, expected):
     starts_like(joined(rushlight.compile(program), x, chunk), delay, layer(x))
 
 
+def attention_with_a_floor(x):
+    hidden = torch.ones(x.shape[2], x.shape[2]).tril().triu(-2) == 0
+    return (x.mT @ x).masked_fill(hidden, -1e9).softmax(-1).clamp(min=0.01) @ x.mT
+
+
 def attention(x, mask_of):
     return F.scaled_dot_product_attention(x.mT, x.mT, x.mT, mask_of(torch.arange(x.shape[2]))).mT
 
@@ -150,6 +155,12 @@ def test_a_causal_network_keeps_nothing_but_its_history():
         (Apply(lambda x: x[..., x.shape[2] - 4 :]), "from the end"),
         (Apply(lambda x: F.pad(x, (x.shape[2], 0))), "length of the whole"),
         (Apply(lambda x: torch.cat([x, x.sin()], 2)), "end to end"),
+        (Apply(lambda x: x[..., -20:]), "from the end"),
+        (Apply(lambda x: x[..., x.shape[2] // 2 :]), "from the end"),
+        (Apply(lambda x: (x / x.shape[2])[..., :16]), "computes with the length"),
+        (Apply(lambda x: x / (x.shape[2] // 2)), "computes with the length"),
+        (Apply(lambda x: attention(x, lambda t: (t[:, None] - t) % 6 == 0)), "attention over time"),
+        (Apply(attention_with_a_floor), "gives weight to the frames that its mask hides"),
         (Apply(lambda x: x.roll(1, 2)), "pad at one end"),
         (Apply(lambda x: x.sort(2).values), "across time"),
         (Apply(lambda x: x[..., :4]), "does not keep pace"),

@@ -106,10 +106,15 @@ def written_attention(editor: StreamEditor, steps: list[Node], chunks: Chunks) -
     for each in others:
         _require_constant(editor, each)
     zeros = {n: torch.zeros(whole_shape(n), dtype=n.meta["val"].dtype) for n in factors}
-    for step in steps:
+    for step in steps[:-1]:
+        zeros[step] = editor.constants.call(step, zeros)
         if name_of(step) in _SOFTMAXES:
-            break
-        scores = zeros[step] = editor.constants.call(step, zeros)
+            scores, zeros[step] = zeros[step.all_input_nodes[0]], torch.zeros_like(zeros[step])
+    if zeros[middle[-1]].any():
+        raise editor.refuse(
+            "after its softmax, it gives weight to the frames that its mask hides",
+            "Leave weights of zero as they are, or change the scores before the mask.",
+        )
     band = _band(editor, [*(factors[n] for n in order), values], chunks, scores > _HIDDEN)
     new = {
         each: _by_distance(editor, band, editor.constants[each], length)
@@ -143,10 +148,12 @@ def _band(
         )
     visible = visible.expand(*visible.shape[:-2], length, length).reshape(-1, length, length)
     rows, columns = visible.any(0).nonzero().unbind(1)
+    gaps = (rows - columns).unique()
     if not visible.any(-1).all():
         raise editor.refuse("its mask hides every frame from some query", _USE_A_WINDOW)
-    past, ahead = int((rows - columns).max()), int((columns - rows).max())
-    if max(past, ahead) == length - 1:
+    past, ahead = int(gaps[-1]), -int(gaps[0])
+    # A mask that shows every fifth frame may go on beyond the example, unless five more are hidden.
+    if max(past, ahead) + max(gaps.diff().tolist(), default=1) >= length:
         raise _unbounded(editor)
     delay = editor.earliest(max(queries.delay, keys.delay + ahead, values.delay + ahead))
     span = past + ahead

@@ -5,6 +5,7 @@ return y                               return seen[..., -2:], y
 """
 
 import operator
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from torch.export import Dim, ExportedProgram, ExportGraphSignature
 from torch.fx import Node
 
 from rushlight.capture import Source, capture
+from rushlight.capture.archive import load_program
 from rushlight.capture.sources import is_python
 from rushlight.errors import RushlightError, refusal
 from rushlight.graph import functionalize, rebuild_signature
@@ -26,7 +28,7 @@ from rushlight.graph.torch_internals import pytree, update_program
 from rushlight.graph.values import set_value
 from rushlight.streaming.chunks import Chunk, whole_shape
 from rushlight.streaming.decompositions import drop_templates
-from rushlight.streaming.longer_trace import LongerTrace, Retraced
+from rushlight.streaming.longer_trace import Longer, LongerTrace, Retraced
 from rushlight.streaming.stream_editor import (
     IndivisibleChunk,
     Pace,
@@ -38,6 +40,10 @@ from rushlight.streaming.varying_chunks import TRACED_UNITS, ChunkRange, make_sy
 from rushlight.streaming.walk import Walk
 
 Axes = int | Sequence[int | None]
+_MORE_CHUNKS = (17, 5)
+"""For the longer trace, since one more may leave `length // 2` as it is. Like one more, these
+change whether the length is a multiple of some number."""
+_FEW_FRAMES = 64
 
 
 def stream(
@@ -58,9 +64,7 @@ def stream(
             "`chunk` must be a positive number of frames, or a range such as "
             f'torch.export.Dim("n", max=512), and is {chunk!r}.'
         )
-    whole = capture(source, args)
-    _check_whole(whole, axis)
-    longer = _longer(source, whole, axis, unit)
+    whole, longer = _traces(source, args, axis, unit)
     with quiet():
         try:
             return _stream(whole, longer, axis, unit, sizes)
@@ -72,13 +76,28 @@ def stream(
             raise refusal(origin_of(error.node), problem, fix) from None
 
 
+def _traces(source: Source, args: Any, axis: Axes, unit: int) -> tuple[ExportedProgram, Retraced]:
+    """A program with dynamic shapes is traced as a module is, as far as its bounds allow."""
+    source = load_program(source) if isinstance(source, str | os.PathLike) else source
+    kwargs, is_exported = None, isinstance(source, ExportedProgram)
+    if isinstance(source, ExportedProgram) and _is_dynamic(source) and source.example_inputs:
+        source, (args, kwargs) = source.module(), source.example_inputs
+    whole = capture(source, args, kwargs)
+    _check_whole(whole, axis)
+    longer = _longer(source, whole, axis, unit)
+    return whole, None if is_exported and isinstance(longer, RushlightError) else longer
+
+
+def _is_dynamic(program: ExportedProgram) -> bool:
+    return any(not isinstance(size, int) for x in user_inputs(program) for size in whole_shape(x))
+
+
 def _check_whole(whole: ExportedProgram, axis: Axes) -> None:
-    for node in user_inputs(whole):
-        if not all(isinstance(size, int) for size in whole_shape(node)):
-            raise RushlightError(
-                f"The size of `{node.name}` varies. Export the model for one whole sequence, and "
-                "give `chunk` as a Dim."
-            )
+    if _is_dynamic(whole):
+        raise RushlightError(
+            "This program has dynamic shapes and no example. Export the model for one whole "
+            "sequence, and give `chunk` as a Dim."
+        )
     for written in destinations(whole).values():
         if written not in user_inputs(whole) or written not in _axes_of_time(whole, axis):
             raise RushlightError(
@@ -87,19 +106,25 @@ def _check_whole(whole: ExportedProgram, axis: Axes) -> None:
             )
 
 
-def _longer(source: Source, whole: ExportedProgram, axis: Axes, more: int) -> Retraced:
-    """The model on an example with more frames."""
+def _longer(source: Source, whole: ExportedProgram, axis: Axes, unit: int) -> Retraced:
+    """The model on an example with more frames. It may take only a few more, as a table does."""
     axes = _axes_of_time(whole, axis)
     if not is_python(source):
         return None
-    args, kwargs = _examples(whole, axes, _length(axes) + more)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            longer = capture(source, args, kwargs)
-    except RushlightError as error:
-        return error
-    with quiet():
-        return _editable(longer)
+    length = _length(axes)
+
+    def traced(chunks: int) -> Longer | RushlightError:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                longer = capture(source, *_examples(whole, axes, length + chunks * unit))
+        except RushlightError as error:
+            return error
+        with quiet():
+            return Longer(_editable(longer), chunks)
+
+    chunks = next((n for n in _MORE_CHUNKS if n * unit <= max(length, _FEW_FRAMES)), 1)
+    longer = traced(chunks)
+    return traced(1) if chunks > 1 and isinstance(longer, RushlightError) else longer
 
 
 def _editable(whole: ExportedProgram) -> ExportedProgram:

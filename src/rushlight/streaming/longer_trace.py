@@ -1,10 +1,12 @@
 """A second trace of the model, on a longer example, which shows what depends on the length.
 
 A trace holds plain numbers. With 40 frames, `x[-38:]` may drop 2 frames or keep 38, and `x / 40`
-may be a gain or a mean. Beside a trace with 41 frames, each has only one reading.
+may be a gain or a mean. Beside a trace with 57 frames, each has only one reading.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -17,7 +19,15 @@ from rushlight.graph.operators import arguments_of, name_of, nodes_in
 from rushlight.streaming.chunks import whole_shape
 from rushlight.streaming.constants import Constants
 
-Retraced = ExportedProgram | RushlightError | None
+
+@dataclass(frozen=True)
+class Longer:
+    program: ExportedProgram
+    chunks: int
+    """By how many chunks its example is longer."""
+
+
+Retraced = Longer | RushlightError | None
 """The longer trace, or why the model rejected it. None if there is no Python code to trace."""
 _LENGTHS = {"end", "length", "size", "shape", "sizes", "repeats", "output_size", "pad", "padding"}
 """Arguments that give the shape of a result, which may follow the length."""
@@ -30,11 +40,13 @@ class LongerTrace:
 
     def __init__(self, program: ExportedProgram, longer: Retraced) -> None:
         self.twins: dict[Node, Node] = {}
+        self.cuts: dict[Node, Node] = {}
+        """Slices of a node that only the longer trace has, since they leave the example whole."""
         self.failed = isinstance(longer, RushlightError)
         """Whether the model rejects another length."""
-        if isinstance(longer, ExportedProgram):
-            self.constants = Constants(longer)
-            self.pair([(program.graph.output_node(), longer.graph.output_node())])
+        if isinstance(longer, Longer):
+            self.constants, self.chunks = Constants(longer.program), longer.chunks
+            self.pair([(program.graph.output_node(), longer.program.graph.output_node())])
 
     def pair(self, pairs: Iterable[tuple[Node, Node]]) -> None:
         """Pairs these nodes, and then their operands for as long as both traces agree."""
@@ -46,13 +58,17 @@ class LongerTrace:
             if alike and node not in self.twins:
                 self.twins[node] = twin
                 waiting += zip(*operands, strict=True)
+            elif not alike and name_of(twin) == "aten::slice":
+                self.cuts[node] = twin
+                waiting.append((node, twin.all_input_nodes[0]))
 
-    def growth(self, node: Node) -> dict[int, int] | None:
-        """By how much each axis that grows is longer in the other trace, if that is known."""
+    def growth(self, node: Node) -> dict[int, Fraction] | None:
+        """How much each axis that grows gains with each chunk, if that is known."""
         if node not in self.twins:
             return None
         sizes = zip(whole_shape(node), whole_shape(self.twins[node]), strict=True)
-        return {axis: long - short for axis, (short, long) in enumerate(sizes) if long != short}
+        gains = (Fraction(long - short, self.chunks) for short, long in sizes)
+        return {axis: gain for axis, gain in enumerate(gains) if gain}
 
     def axes_like_time(self, node: Node, length: int) -> list[int]:
         """The axes that grow. Failing a twin, those that are this long."""

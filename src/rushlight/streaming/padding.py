@@ -85,6 +85,22 @@ def _padded_by_length(editor: StreamEditor) -> Exception:
     )
 
 
+def counted_from_the_end(editor: StreamEditor, node: Node) -> Exception:
+    return editor.refuse(
+        "where it starts is counted from the end of the sequence, and a stream has none",
+        "Drop a fixed number of frames, as x[..., 2:] does. To see the last few frames at "
+        "each step, use unfold.",
+        node,
+    )
+
+
+def _end_to_end(editor: StreamEditor) -> Exception:
+    return editor.refuse(
+        "it joins sequences end to end, and a stream has no end",
+        'To repeat or mirror the first frames, use F.pad with mode="replicate" or "reflect".',
+    )
+
+
 def bounds(node: Node) -> tuple[int, int, int]:
     """The start, stop and step of a slice, counted from the start of its operand."""
     given = arguments_of(node)
@@ -125,17 +141,13 @@ def has_fixed_start(editor: StreamEditor, node: Node) -> bool:
 def cropped(editor: StreamEditor, node: Node, x: Chunk) -> Chunk:
     """A slice in time, apart from its step."""
     if not has_fixed_start(editor, node):
-        raise editor.refuse(
-            "where it starts is counted from the end of the sequence, and a stream has none",
-            "Drop a fixed number of frames, as x[..., 2:] does. To see the last few frames at "
-            "each step, use unfold.",
-        )
+        raise counted_from_the_end(editor, node)
     (start, stop, _), length = bounds(node), whole_shape(node.all_input_nodes[0])[x.axis]
     after, end = stop - length, arguments_of(node).get("end") or 0
     twin = editor.longer.twins.get(node)
     if after and end >= 0 and stop * editor.pace.unit == editor.pace.length * x.frames:
         after = -x.surplus  # It crops to the input's length, whatever padding strides needed.
-    elif twin and bounds(twin)[1] != stop + x.frames:
+    elif twin and bounds(twin)[1] != stop + x.frames * editor.longer.chunks:
         raise editor.refuse(
             "where it stops does not keep pace with the end of the sequence",
             "Drop a fixed number of frames, as x[..., :-2] does, or pad with F.pad. If it crops "
@@ -152,10 +164,7 @@ def concatenated(editor: StreamEditor, node: Node, chunks: Chunks) -> Chunk | No
         return None
     before, after = parts[:at], parts[at + 1 :]
     if x.outer > 1 or any(part in chunks for part in after):
-        raise editor.refuse(
-            "it joins sequences end to end, and a stream has no end",
-            'To repeat or mirror the first frames, use F.pad with mode="replicate" or "reflect".',
-        )
+        raise _end_to_end(editor)
     if not all(part in editor.constants for part in before):
         raise editor.refuse(
             "it puts an input before the sequence",
@@ -209,6 +218,42 @@ def written_padding(editor: StreamEditor, steps: list[Node], chunks: Chunks) -> 
     x = chunks[steps[0].all_input_nodes[0]]
     mirror = Mirror(whole_shape(copies)[x.axis], name_of(copies) == "aten::flip")
     return shifted(editor, mirrored(editor, x, mirror), 0, chunks[rest].surplus - x.surplus)
+
+
+def first_frames(node: Node, chunks: Chunks) -> list[Node] | None:
+    """The calls of `cat([x[:2], y])` or `cat([x[0][None], y])`, if this is their cut of `x`."""
+    if name_of(node) not in {*_CUTS, "aten::select"} or len(node.users) != 1:
+        return None
+    source, given, steps = node.all_input_nodes[0], arguments_of(node), [node, *node.users]
+    if source not in chunks or given["dim"] % len(whole_shape(source)) != chunks[source].axis:
+        return None
+    if name_of(node) in _CUTS:
+        fits = bounds(node)[::2] == (0, 1) and (given.get("end") or 0) >= 0
+    else:
+        fits = given["index"] == 0 and name_of(steps[-1]) == "aten::unsqueeze"
+        steps += steps[-1].users
+        fits = fits and len(steps) == 3
+    if not fits or name_of(steps[-1]) not in CONCATENATIONS:
+        return None
+    first, *rest = nodes_in(steps[-1].args[0])
+    axes = {arguments_of(each)["dim"] % len(whole_shape(source)) for each in steps}
+    has_time = len(rest) == 1 and any(each in chunks for each in ancestors(rest[0]))
+    is_first = first is steps[-2] and first not in rest
+    return steps if is_first and len(axes) == 1 and has_time else None
+
+
+def with_first_frames(editor: StreamEditor, steps: list[Node], chunks: Chunks) -> Chunk:
+    """Streams the calls that `first_frames` found, as a shift and a choice by position."""
+    first, rest = nodes_in(steps[-1].args[0])
+    x, y = chunks[steps[0].all_input_nodes[0]], chunks[rest]
+    keeps_pace = (y.axis, y.frames) == (x.axis, x.frames) and x.outer == y.outer == 1
+    if editor.longer.growth(first) or not keeps_pace:
+        raise _end_to_end(editor)
+    count = whole_shape(first)[x.axis]
+    y = editor.delayed(shifted(editor, y, count, 0), max(x.least_delay, 0))
+    is_first = editor.is_early(replace(y, delay=y.delay + count))
+    made = editor.call(aten.where.self, is_first, editor.delayed(x, y.delay).node, y.node)
+    return replace(y, node=made)
 
 
 _CUTS = names("slice narrow")

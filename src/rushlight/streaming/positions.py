@@ -24,7 +24,10 @@ def source_chunk(editor: StreamEditor, node: Node, like: Chunk, length: int) -> 
     if len(axes) != 1 or not isinstance(node.meta["val"], torch.Tensor):
         return None
     axis = axes[0]
-    frames = (editor.longer.growth(node) or {axis: like.frames})[axis]
+    growth = editor.longer.growth(node)
+    frames, uneven = divmod(growth[axis] if growth else like.frames, 1)
+    if uneven:
+        return None
     surplus = whole_shape(node)[axis] - length * frames // like.frames
     surplus += like.surplus * frames // like.frames
     x = Chunk(node, axis, frames, like.delay * frames // like.frames, surplus)

@@ -20,6 +20,7 @@ _GroupRule = Callable[[StreamEditor, list[Node], Chunks], Chunk]
 _GROUPS: list[tuple[Callable[[Node, Chunks], list[Node] | None], _GroupRule]] = [
     (attention.written_out, attention.written_attention),
     (padding.written_out, padding.written_padding),
+    (padding.first_frames, padding.with_first_frames),
 ]
 """How to find calls that spell out one operator, from the first of them, and how to stream them."""
 
@@ -66,6 +67,9 @@ class Walk:
         editor.node, editor.knows_head = node, is_pure(node) and all(known)
 
     def _refuse_use_of_length(self, node: Node) -> None:
+        for each in {node, *node.all_input_nodes} & self.chunks.keys():
+            if (cut := self.editor.longer.cuts.get(each)) and padding.bounds(cut)[0]:
+                raise padding.counted_from_the_end(self.editor, cut)
         if self.editor.longer.uses_the_length(node, self.editor.constants):
             raise self.editor.refuse(
                 "it computes with the length of the sequence, and a stream has none",

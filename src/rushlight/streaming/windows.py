@@ -5,6 +5,7 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from rushlight.frontend.rules.table import per_axis
@@ -123,7 +124,9 @@ def _pool(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
     size, stride, dilation = (per_axis(each, count)[at] for each in settings)
     pads = per_axis(given["padding"], count)
     window, pads[at] = Window(size, stride, dilation, pads[at], pads[at]), 0
-    fill = -inf if "max" in name else 0.0
+    dtype = x.node.meta["val"].dtype
+    lowest = -inf if dtype.is_floating_point else torch.iinfo(dtype).min
+    fill = lowest if "max" in name else 0.0
     y = _slide(editor, x, window, lambda seen: _call_with(editor, node, seen, padding=pads), fill)
     if given.get("count_include_pad", True) or given.get("divisor_override") or not window.before:
         return y

@@ -65,6 +65,10 @@ for _data, _names in _PARTWISE.items():
         complex_rule(_name)(partial(_partwise, RULES[_name], _data))
 
 
+complex_rule("sym_size.int")(lambda b, out, z, axis: z.shape[axis])
+complex_rule("sym_numel")(lambda b, out, z: z.real.size)
+
+
 # ---- To and from real tensors ----
 
 

@@ -152,8 +152,8 @@ rule("cumprod")(lambda b, out, x, axis: cumulate(b, "multiply", b.cast(x, out.dt
 def _log_cumulate(b: Builder, out: Expected, x: Value, axis: int) -> Value:
     """A parallel scan, since subtracting one shared maximum would lose the small early terms."""
     x, distance = ranked(b, x), 1
-    while distance < (length := x.shape[axis]):
-        earlier = b.pad(b.slice(x, axis, 0, length - distance), axis, distance, 0, -inf)
+    while distance < bounds_of(length := x.shape[axis])[1]:
+        earlier = b.slice(b.pad(x, axis, distance, 0, -inf), axis, 0, length)
         x, distance = log_add_exp(b, x, earlier), 2 * distance
     return x
 
