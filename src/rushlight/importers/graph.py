@@ -49,6 +49,8 @@ class Input:
     dtype: DType | None = None
     shape: tuple[int | str, ...] | None = None
     """A length that the file leaves open is its name there, which may be empty."""
+    default: Shape | None = None
+    """The shape that it has unless the user gives one, if the file says so."""
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,7 @@ def _argument(port: Input, given: Mapping[str, Any], symbols: Mapping[str, Lengt
     if port.dtype is None:
         raise BadFile(f"cannot be imported: the input `{port.name}` is not a tensor of numbers.")
     filled = port.shape and tuple(symbols.get(str(n), n) for n in port.shape)
-    shape = given.get(port.name, filled)
+    shape = given.get(port.name, port.default or filled)
     if shape is None or any(isinstance(length, str) for length in shape):
         example = [1 if isinstance(n, str) else n for n in port.shape or (1,)]
         raise BadFile(

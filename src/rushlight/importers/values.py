@@ -19,13 +19,14 @@ class Refused(Exception):
 
 @dataclass(frozen=True)
 class Sizes:
-    """An int64 tensor of which some elements are sizes that vary, as a shape's may be."""
+    """An integer tensor of which some elements are sizes that vary, as a shape's may be."""
 
     array: Array
     """Of Python objects: integers and `SymInt`s."""
+    dtype: torch.dtype = torch.int64
 
     def as_tensor(self) -> Tensor:
-        parts = [torch.scalar_tensor(n, dtype=torch.int64) for n in self.array.flat]
+        parts = [torch.scalar_tensor(n, dtype=self.dtype) for n in self.array.flat]
         return torch.stack(parts).reshape(self.array.shape)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from rushlight.importers.onnx.table import by_element, decided, element_type, rule, truncated
+from rushlight.importers.onnx.table import element_type, rule
+from rushlight.importers.shape_arithmetic import by_element, decided, truncated
 from rushlight.importers.values import Refused, Sizes, Tensor, is_constant, number
 
 _UNARY = (

@@ -1,17 +1,15 @@
 """The table of ONNX's rules, and what several families of them need."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from onnx.helper import tensor_dtype_to_np_dtype
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from rushlight.graph.torch_internals import outside_the_trace
 from rushlight.importers.rules import Rules
-from rushlight.importers.values import Sizes, Value, array_of, constant, sizes, torch_type
+from rushlight.importers.shape_arithmetic import rearranging
+from rushlight.importers.values import torch_type
 
 RULES = rule = Rules()
 
@@ -20,63 +18,15 @@ def element_type(number: int) -> torch.dtype:
     return torch_type(np.dtype(tensor_dtype_to_np_dtype(number)))
 
 
-def by_element(function: Callable[..., Any]) -> Callable[..., Value | None]:
-    """Arithmetic on shapes, one size at a time. It gives up on what is not known to be whole."""
-
-    def apply(*inputs: Value, **_: Any) -> Value | None:
-        arrays = [array_of(each, "sizes") for each in inputs]
-        if any(array.dtype.kind == "f" for array in arrays):
-            return None
-        spread = np.broadcast_arrays(*(array.astype(object) for array in arrays))
-        made = [function(*each) for each in zip(*(array.flat for array in spread), strict=True)]
-        if any(each is None for each in made):
-            return None
-        if made and all(isinstance(each, bool) for each in made):
-            return constant(np.reshape(made, spread[0].shape))
-        return sizes(made, spread[0].shape)
-
-    return apply
-
-
-def decided(comparison: Callable[[Any, Any], Any]) -> Callable[..., Value | None]:
-    """A comparison of sizes, if it comes out the same for all of them."""
-
-    def compare(first: Any, second: Any) -> bool | None:
-        answer = comparison(first, second)
-        is_false = statically_known_true(torch.sym_not(answer))
-        return True if statically_known_true(answer) else False if is_false else None
-
-    return by_element(compare)
-
-
-def truncated(dividend: Any, divisor: Any) -> Any:
-    is_plain = statically_known_true(dividend >= 0) and statically_known_true(divisor > 0)
-    return operator.floordiv(dividend, divisor) if is_plain else None
-
-
 def moving(count: int | None = 1, **options: Any) -> Callable[[str], Callable[..., Any]]:
     """As `rule`, for an operator that only rearranges its first `count` inputs, or all of them.
 
-    It then serves shapes too: the rule moves the numbers of their elements.
+    It then serves shapes too.
     """
 
     def named(name: str) -> Callable[..., Any]:
         def register(function: Callable[..., Any]) -> Callable[..., Any]:
-            def on_sizes(*inputs: Any, **attributes: Any) -> Any:
-                moved, elements, places = inputs[:count], list[Any](), []
-                if any(isinstance(each, Sizes) for each in inputs[len(moved) :]):
-                    return None
-                for array in (array_of(each, "sizes") for each in moved):
-                    places.append(
-                        constant(len(elements) + np.arange(array.size).reshape(array.shape))
-                    )
-                    elements += array.reshape(-1).tolist()
-                with outside_the_trace():
-                    made = function(*places, *inputs[len(moved) :], **attributes)
-                    chosen = [x.numpy() for x in (made if isinstance(made, tuple) else [made])]
-                return [sizes((elements[n] for n in each.flat), each.shape) for each in chosen]
-
-            return rule(name, on_sizes=on_sizes, **options)(function)
+            return rule(name, on_sizes=rearranging(function, count), **options)(function)
 
         return register
 
