@@ -12,7 +12,10 @@ from tests.importers.tflite_files import Net, agrees, layers_in_float, litert, o
 def classifier(precision):
     """A strided convolution, a residual block, pools and a head."""
     net = Net(precision)
-    x, once = net.input((1, 12, 10, 3), name="serving_default_image:0"), {"strideH": 1, "strideW": 1}
+    x, once = (
+        net.input((1, 12, 10, 3), name="serving_default_image:0"),
+        {"strideH": 1, "strideW": 1},
+    )
     w = net.weights(8, 3, 3, 3, axis=0, size=0.3)
     x = net.op("CONV_2D", x, w, net.bias(8, x, w), to=net.tensor(name="stem/Relu"), strideH=2,
                strideW=2, fusedActivationFunction=1)  # fmt: skip
@@ -34,7 +37,9 @@ def test_no_transposes_remain_nor_float_between_codes(precision, tmp_path):
     program = agrees(net.save(tmp_path), net.calls(), steps)
     assert not any(isinstance(each.kind, kinds.Transpose) for each in operations(program))
     assert precision == "float32" or not layers_in_float(program)
-    convolutions = (each for each in operations(program) if isinstance(each.kind, kinds.Convolution))
+    convolutions = (
+        each for each in operations(program) if isinstance(each.kind, kinds.Convolution)
+    )
     assert next(convolutions).origin.layer == "stem/Relu"
 
 
@@ -70,7 +75,9 @@ def test_an_open_axis_has_its_default_or_another_length(given, lengths, tmp_path
 
 
 def test_an_axis_that_is_not_open_keeps_its_length(tmp_path):
-    with pytest.raises(rushlight.RushlightError, match=r"has the shape \[1, \?, 1, 4\] in the file"):
+    with pytest.raises(
+        rushlight.RushlightError, match=r"has the shape \[1, \?, 1, 4\] in the file"
+    ):
         rushlight.import_model(with_an_open_axis().save(tmp_path), shapes={"frames": (2, 3, 1, 4)})
 
 
@@ -103,7 +110,9 @@ def test_int8_weights_with_float_activations(tmp_path):
 
 def test_weights_after_the_flatbuffer(tmp_path):
     net = Net()
-    path = net.give(net.op("FULLY_CONNECTED", net.input((1, 8)), net.weights(5, 8), None)).save(tmp_path)
+    path = net.give(net.op("FULLY_CONNECTED", net.input((1, 8)), net.weights(5, 8), None)).save(
+        tmp_path
+    )
     ((_, wanted),) = litert(path, calls := net.calls(1))[0]
     buffer = net.model.buffers[1]
     data, buffer.data, buffer.offset, buffer.size = buffer.data.tobytes(), None, 1001, 160

@@ -121,7 +121,9 @@ def looping():
 
 def test_a_loop_writes_variables(tmp_path):
     net = looping()
-    calls = [(x, np.array(n, np.int32)) for n, (x, _) in zip((2, 0, 4, 1), net.calls(), strict=True)]
+    calls = [
+        (x, np.array(n, np.int32)) for n, (x, _) in zip((2, 0, 4, 1), net.calls(), strict=True)
+    ]
     assert count(agrees(net.save(tmp_path), calls), kinds.While) == 1
 
 
@@ -224,7 +226,9 @@ def test_a_16x8_lstm_follows_the_float_one(tmp_path):
         tensor.type, tensor.quantization = 0, None
     wanted = litert(net.save(tmp_path), [(np.float32(x.scale) * codes,) for (codes,) in calls])
     got = np.stack(rushlight.compile(program).run(calls)) * y.scale
-    assert abs(got - [theirs for ((_, theirs),) in wanted]).max() < 2**-10  # the cell's step is half
+    assert (
+        abs(got - [theirs for ((_, theirs),) in wanted]).max() < 2**-10
+    )  # the cell's step is half
     assert not layers_in_float(program)
 
 
