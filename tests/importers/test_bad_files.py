@@ -13,6 +13,8 @@ import rushlight
 from rushlight import RushlightError
 from tests.importers.onnx_files import write
 from tests.importers.test_onnx import BRANCH, CACHE, cached
+from tests.importers.test_tflite_state import branching, looping, streaming_convolution
+from tests.importers.tflite_files import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some outputs look like")
 
@@ -29,6 +31,14 @@ def test_unsupported_operators_are_listed_together(tmp_path):
         "g (float[2] x) => (float[2] y) { [a] t = own.One(x) [b] u = own.One(t) [c] y = Unique(u) }"
     )
     assert "lacks: own.One (`a` and 1 more), Unique (`c`)." in refusal(write(tmp_path, text))
+
+
+def test_unsupported_tflite_operators_are_listed_together(tmp_path):
+    net = Net()
+    own = net.op("CUSTOM", net.input((4,)), to=net.tensor(name="a"))
+    net.model.operatorCodes[-1].customCode = "Own"
+    message = refusal(net.give(net.op("UNIQUE", own, to=net.tensor(name="b"))).save(tmp_path))
+    assert "lacks: custom:Own (`a`), UNIQUE (`b`)." in message
 
 
 def test_a_missing_shape_names_the_input_and_a_flag_that_works(tmp_path):
@@ -105,10 +115,19 @@ def test_other_formats_get_the_way_to_convert_them(tmp_path):
     assert "is not onnx" in refusal(tmp_path / "page.onnx")
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_seeded_mutations_import_or_get_one_line(tmp_path, seed):
-    original = cached(tmp_path) if seed else write(tmp_path, BRANCH, weight=(4, 4))
-    rng, data, refused = random.Random(seed), original.read_bytes(), 0
+SMALL_FILES = {
+    "onnx branch": lambda folder: write(folder, BRANCH, weight=(4, 4)),
+    "onnx cache": cached,
+    "tflite branch": lambda folder: branching().save(folder),
+    "tflite loop": lambda folder: looping().save(folder),
+    "tflite int8 state": lambda folder: streaming_convolution("int8").save(folder),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_FILES)
+def test_seeded_mutations_import_or_get_one_line(tmp_path, name):
+    original = SMALL_FILES[name](tmp_path)
+    rng, data, refused = random.Random(name), original.read_bytes(), 0
     for number in range(120):
         damaged = bytearray(data[: rng.randrange(len(data))] if number % 4 == 0 else data)
         for _ in range(number % 4):

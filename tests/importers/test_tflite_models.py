@@ -6,6 +6,7 @@ from torch.export import Dim
 
 import rushlight
 from rushlight.ir import kinds
+from tests.importers.test_tflite_state import streaming_convolution
 from tests.importers.tflite_files import Net, agrees, layers_in_float, litert, operations, schema
 
 
@@ -87,7 +88,19 @@ def test_names_may_be_missing_or_repeated(tmp_path):
     net.give(net.op("SUB", net.op("MUL", x, y), y), x)
     for number, tensor in enumerate(net.graph.tensors):
         tensor.name = "x" if number % 2 else None
-    agrees(net.save(tmp_path), net.calls())
+    agrees(path := net.save(tmp_path), net.calls())
+    rushlight.verify(rushlight.compile(path), path, net.calls())
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_verify_compares_with_litert(precision, tmp_path):
+    net = streaming_convolution(precision)
+    model = rushlight.compile(path := net.save(tmp_path))
+    rushlight.verify(model, path, calls := net.calls(8))
+    weights = max(net.model.buffers[1:], key=lambda each: len(each.data))
+    weights.data = np.zeros_like(weights.data)
+    with pytest.raises(rushlight.RushlightError, match="LiteRT"):
+        rushlight.verify(model, net.save(tmp_path), calls)
 
 
 def test_weights_of_four_bits(tmp_path):

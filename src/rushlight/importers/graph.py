@@ -20,6 +20,21 @@ class BadFile(RushlightError):
     """What is wrong with a file, as the end of a sentence that begins with its name."""
 
 
+class Names:
+    """Hands out distinct names. A file's own may be missing, or be used twice."""
+
+    def __init__(self) -> None:
+        self._uses: dict[str, int] = {}
+
+    def claim(self, stem: str) -> str:
+        name = stem
+        while name in self._uses:
+            self._uses[stem] += 1
+            name = f"{stem}_{self._uses[stem]}"
+        self._uses[name] = 0
+        return name
+
+
 def check_size(shape: Shape, what: str) -> None:
     if any(length < 0 for length in shape):
         raise BadFile(f"is inconsistent: {what} has the shape {list(shape)}.")

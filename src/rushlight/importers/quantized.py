@@ -1,6 +1,6 @@
 """Codes with a file's own scales, as PT2E's operators, which the compiler makes integers of."""
 
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -36,13 +36,13 @@ def quantize(
     return steps.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
 
 
-def dequantize(codes: Tensor, scales: Array, zero_points: Array, axis: int = 0) -> Any:
+def dequantize(codes: Tensor, scales: Array, zero_points: Array, axis: int = 0) -> Tensor:
     operators = torch.ops.quantized_decomposed
     if codes.dtype not in _MARKED or not (scales > 0).all():
         return (codes.float() - _along(codes, zero_points, axis)) * _along(codes, scales, axis)
     settings = _settings(scales, zero_points, codes.dtype)
     if scales.size == 1:
-        return operators.dequantize_per_tensor(codes, *settings)
+        return cast(Tensor, operators.dequantize_per_tensor(codes, *settings))
     zeros = constant(np.broadcast_to(zero_points.reshape(-1), scales.size), np.int64)
     by_channel = constant(scales.reshape(-1), np.float32), zeros, axis % codes.ndim
-    return operators.dequantize_per_channel(codes, *by_channel, *settings[2:])
+    return cast(Tensor, operators.dequantize_per_channel(codes, *by_channel, *settings[2:]))

@@ -81,7 +81,8 @@ def _traces(source: Source, args: Any, axis: Axes, unit: int) -> tuple[ExportedP
     source = load_program(source) if isinstance(source, str | os.PathLike) else source
     kwargs, is_exported = None, isinstance(source, ExportedProgram)
     if isinstance(source, ExportedProgram) and _is_dynamic(source) and source.example_inputs:
-        source, (args, kwargs) = source.module(), source.example_inputs
+        args, kwargs = source.example_inputs
+        source = source.module()
     whole = capture(source, args, kwargs)
     _check_whole(whole, axis)
     longer = _longer(source, whole, axis, unit)

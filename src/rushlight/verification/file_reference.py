@@ -11,6 +11,7 @@ import torch
 from rushlight.errors import RushlightError, missing_extra
 from rushlight.graph.quiet import first_line
 from rushlight.importers.exporting import buffer_names
+from rushlight.importers.graph import Names
 from rushlight.ir.interface import Signature
 from rushlight.ir.types import Array
 from rushlight.verification.reference import EagerResult
@@ -42,20 +43,23 @@ def _litert(path: Path) -> Session:
     interpreter = Interpreter(str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
     interpreter.allocate_tensors()
 
-    def run(inputs: Arrays) -> Arrays:
-        ports = interpreter.get_input_details()
-        if any(tuple(port["shape"]) != inputs[port["name"]].shape for port in ports):
-            for port in ports:
-                interpreter.resize_tensor_input(port["index"], inputs[port["name"]].shape)
-            interpreter.allocate_tensors()
-        for port in ports:
-            interpreter.set_tensor(port["index"], inputs[port["name"]])
-        interpreter.invoke()
-        return {
-            p["name"]: interpreter.get_tensor(p["index"]) for p in interpreter.get_output_details()
-        }
+    def by_name(ports: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        names = Names()  # the file's own may be missing or repeated
+        return {names.claim(port["name"]): port for port in ports}
 
-    return {port["name"]: port["dtype"] for port in interpreter.get_input_details()}, run
+    def run(inputs: Arrays) -> Arrays:
+        ports = by_name(interpreter.get_input_details()).items()
+        if any(tuple(port["shape"]) != inputs[name].shape for name, port in ports):
+            for name, port in ports:
+                interpreter.resize_tensor_input(port["index"], inputs[name].shape)
+            interpreter.allocate_tensors()
+        for name, port in ports:
+            interpreter.set_tensor(port["index"], inputs[name])
+        interpreter.invoke()
+        ports = by_name(interpreter.get_output_details()).items()
+        return {name: interpreter.get_tensor(port["index"]) for name, port in ports}
+
+    return {n: port["dtype"] for n, port in by_name(interpreter.get_input_details()).items()}, run
 
 
 _RUNTIMES = {".onnx": ("ONNX Runtime", _onnx_runtime), ".tflite": ("LiteRT", _litert)}

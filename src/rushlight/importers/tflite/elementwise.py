@@ -105,7 +105,8 @@ def _gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
 
 @rule("SELECT_V2", keeps_scale=True)
 def _select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return torch.where(condition, *alike(x, y))
+    x, y = alike(x, y)
+    return torch.where(condition, x, y)
 
 
 @rule("SELECT", keeps_scale=True)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from rushlight.importers.graph import DEEPEST_NESTING, MOST_NODES, BadFile, check_size
+from rushlight.importers.graph import DEEPEST_NESTING, MOST_NODES, BadFile, Names, check_size
 from rushlight.importers.tflite.scales import Scale
 from rushlight.ir.types import INT8, UINT8, Array, DType, Shape
 
@@ -76,21 +76,6 @@ class SubgraphRecord:
             yield operator
             for inner in operator.subgraphs:
                 yield from inner.walk()
-
-
-class Names:
-    """Hands out distinct names. A file's own may be missing, or be used twice."""
-
-    def __init__(self) -> None:
-        self._uses: dict[str, int] = {}
-
-    def claim(self, stem: str) -> str:
-        name = stem
-        while name in self._uses:
-            self._uses[stem] += 1
-            name = f"{stem}_{self._uses[stem]}"
-        self._uses[name] = 0
-        return name
 
 
 def parse(content: bytes, names: Names) -> SubgraphRecord:

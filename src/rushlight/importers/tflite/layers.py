@@ -22,7 +22,8 @@ def _fully_connected(
 ) -> Tensor:
     units, depth = weight.shape
     bias = None if bias is None else alike(bias, x)[0].reshape(units)
-    return F.linear(*alike(x if keep_num_dims else x.reshape(-1, depth), weight), bias)
+    x, weight = alike(x if keep_num_dims else x.reshape(-1, depth), weight)
+    return F.linear(x, weight, bias)
 
 
 @rule("BATCH_MATMUL")

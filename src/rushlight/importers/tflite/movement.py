@@ -145,7 +145,8 @@ def _pad(x: Tensor, widths: Value, fill: Tensor | None = None) -> Tensor:
     if fill is None or is_constant(fill):
         return padded(x, pairs, 0 if fill is None else number(fill, "its value"))
     is_inside = padded(torch.ones(x.shape, dtype=torch.bool), pairs)
-    return torch.where(is_inside, *alike(padded(x, pairs), fill.reshape(())))
+    x, fill = alike(padded(x, pairs), fill.reshape(()))
+    return torch.where(is_inside, x, fill)
 
 
 @rule("MIRROR_PAD", keeps_scale=True)
@@ -166,13 +167,13 @@ def _mirror_pad(x: Tensor, widths: Tensor, *, mode: int = 0) -> Tensor:
 @rule("DEPTH_TO_SPACE", keeps_scale=True)
 def _depth_to_space(x: Tensor, *, block_size: int = 0) -> Tensor:
     batch, rows, columns, _ = x.shape
-    blocks = x.unflatten(3, (block_size, block_size, -1)).transpose(2, 3)
+    blocks = torch.unflatten(x, 3, (block_size, block_size, -1)).transpose(2, 3)
     return blocks.reshape(batch, rows * block_size, columns * block_size, -1)
 
 
 @rule("SPACE_TO_DEPTH", keeps_scale=True)
 def _space_to_depth(x: Tensor, *, block_size: int = 0) -> Tensor:
-    blocks = x.unflatten(2, (-1, block_size)).unflatten(1, (-1, block_size))
+    blocks = torch.unflatten(torch.unflatten(x, 2, (-1, block_size)), 1, (-1, block_size))
     return blocks.transpose(2, 3).flatten(3)
 
 

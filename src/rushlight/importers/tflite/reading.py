@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from rushlight.importers.graph import BadFile, Graph, Input, Node, Variable
+from rushlight.importers.graph import BadFile, Graph, Input, Names, Node, Variable
 from rushlight.importers.interpreter import Interpreter
 from rushlight.importers.tflite.flatbuffer import (
-    Names,
     OperatorRecord,
     SubgraphRecord,
     TensorRecord,

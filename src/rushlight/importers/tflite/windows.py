@@ -94,8 +94,8 @@ def _transposed_convolution(
     starts = [before for before, _ in _widths(padding, lengths, sizes, strides)]
     axes = zip(x.shape[1:3], sizes, strides, starts, lengths, strict=True)
     extra = [torch.sym_max(at + n - (old - 1) * step - size, 0) for old, size, step, at, n in axes]
-    factors = alike(_channels_first(x), weight.permute(3, 0, 1, 2))
-    y = _channels_last(F.conv_transpose2d(*factors, _bias(bias, weight), strides, 0, extra))
+    x, kernel = alike(_channels_first(x), weight.permute(3, 0, 1, 2))
+    y = _channels_last(F.conv_transpose2d(x, kernel, _bias(bias, weight), strides, 0, extra))
     return y.narrow(1, starts[0], lengths[0]).narrow(2, starts[1], lengths[1])
 
 
