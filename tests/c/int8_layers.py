@@ -133,6 +133,25 @@ def separable(rng):
     return [TensorType(INT8, (1, 9, 11, 8))], body
 
 
+def rounded_twice(rng):
+    """TensorFlow Lite's rounding. Small sums and small shifts make ties of both roundings."""
+    columns = pick(rng, 5, 16, 35)
+
+    def body(b, x):
+        matrix = b.constant(rng.integers(-1, 2, (3, columns), np.int8))
+        sums = b.emit(kinds.MatMul((zero_point(rng), 0)), x, matrix)
+        multipliers = rng.choice([2**30, 3 * 2**29, 1_234_567_891, 2**31 - 1], columns)
+        results = []
+        for least, most in ((32, 35), (30, 34), (40, 63)):
+            shifts = rng.integers(least, most, columns)
+            factors = (b.broadcast(b.constant(n, INT32), sums.shape) for n in (multipliers, shifts))
+            kind = kinds.Requantize(zero_point(rng), function="rescale_twice")
+            results.append(b.emit(kind, sums, *factors))
+        return tuple(results)
+
+    return [TensorType(INT8, (pick(rng, 4, 9), 3))], body
+
+
 def table(rng):
     """A product whose requantised result is looked up."""
     columns = pick(rng, 3, 16, 45)
@@ -226,7 +245,7 @@ def int16(rng):
 
 
 LAYERS = (linear, matmul, convolution, depthwise, add, multiply, residual, pool, conversions)
-LAYERS += (separable, table, int16)
+LAYERS += (separable, table, int16, rounded_twice)
 
 
 def inputs(rng, type_, extreme):

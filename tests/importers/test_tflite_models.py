@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from torch.export import Dim
 
 import rushlight
@@ -42,6 +43,25 @@ def test_no_transposes_remain_nor_float_between_codes(precision, tmp_path):
         each for each in operations(program) if isinstance(each.kind, kinds.Convolution)
     )
     assert next(convolutions).origin.layer == "stem/Relu"
+
+
+@pytest.mark.parametrize("target", ["host", "c", "cortex-m4", "cortex-m55", "tosa"])
+def test_int8_layers_give_the_bits_of_litert(target, tmp_path):
+    net, once = Net("int8"), {"strideH": 1, "strideW": 1}
+    x = net.input((1, 16, 16, 2))
+    for kind, w, options in (
+        ("CONV_2D", net.weights(16, 1, 1, 2, axis=0, size=2), {}),
+        ("DEPTHWISE_CONV_2D", net.weights(1, 3, 3, 16, axis=3), {"fusedActivationFunction": 1}),
+        ("CONV_2D", net.weights(16, 1, 1, 16, axis=0), {}),
+    ):
+        x = net.op(kind, x, w, net.bias(16, x, w), **once, **options)
+    w = net.weights(64, 16, size=0.2)
+    x = net.op("FULLY_CONNECTED", x, w, net.bias(64, x, w))
+    path, calls = net.give(x).save(tmp_path), net.calls()
+    torch.export.save(rushlight.import_model(path), saved := tmp_path / "model.pt2")
+    model = rushlight.compile(saved, target=target)
+    wanted = [y for ((_, y),) in litert(path, calls)]
+    np.testing.assert_array_equal(model.run(calls), wanted)
 
 
 def test_ports_have_the_files_own_scales(tmp_path):
@@ -99,7 +119,7 @@ def test_verify_compares_with_litert(precision, tmp_path):
     rushlight.verify(model, path, calls := net.calls(8))
     weights = max(net.model.buffers[1:], key=lambda each: len(each.data))
     weights.data = np.zeros_like(weights.data)
-    with pytest.raises(rushlight.RushlightError, match="LiteRT"):
+    with pytest.raises(rushlight.RushlightError, match="output differs"):
         rushlight.verify(model, net.save(tmp_path), calls)
 
 

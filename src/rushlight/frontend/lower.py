@@ -17,6 +17,7 @@ from rushlight.frontend.random_numbers import RANDOM_STATE, Generator, random_st
 from rushlight.frontend.sizes import Sizes
 from rushlight.frontend.tensors import Unsupported, torch_dtype_of
 from rushlight.graph.dimensions import VARIANT, axes_of
+from rushlight.graph.import_options import rounds_twice
 from rushlight.graph.operators import is_random, modules_in
 from rushlight.graph.origins import origin_of
 from rushlight.graph.quiet import TRACING
@@ -90,7 +91,7 @@ class _MethodLowering:
         ports = tuple(self.inputs.values()), tuple(self.outputs)
         variant = self.program.graph_module.meta.get(VARIANT)
         signature_ = Signature(name, *ports, arguments, self.results)
-        return Method(signature_, body, variant and Variant(*variant))
+        return Method(signature_, body, variant and Variant(*variant), rounds_twice(self.program))
 
     def _port(self, role: str, name: str, traced: Any, origin: Origin) -> Port:
         try:

@@ -1,4 +1,4 @@
-"""How a program was imported from a file, which `verify` needs to run that file alike."""
+"""How a program was imported from a file, so that it can be run as that file is."""
 
 import json
 from collections.abc import Mapping
@@ -9,16 +9,23 @@ from torch.export import Dim, ExportedProgram
 from rushlight.graph.torch_internals import root_of
 
 _RECORD = "rushlight.import"
+_ROUNDS_TWICE = "rushlight.rounds_twice"
 
 
-def note_options(program: ExportedProgram, options: Mapping[str, Any]) -> None:
+def note_options(program: ExportedProgram, options: Mapping[str, Any], is_tflite: bool) -> None:
     """As JSON under `custom`, which a saved program keeps."""
 
     def plain(value: Any) -> Any:
         return {"Dim": root_of(value)} if isinstance(value, Dim) else value.tolist()
 
     meta = program.graph_module.meta
-    meta["custom"] = {**meta.get("custom", {}), _RECORD: json.dumps(options, default=plain)}
+    notes = {_RECORD: json.dumps(options, default=plain), _ROUNDS_TWICE: is_tflite}
+    meta["custom"] = {**meta.get("custom", {}), **notes}
+
+
+def rounds_twice(program: ExportedProgram) -> bool:
+    """Whether its int8 convolutions round as TensorFlow Lite's do."""
+    return bool(program.graph_module.meta.get("custom", {}).get(_ROUNDS_TWICE))
 
 
 def options_text(program: ExportedProgram) -> str | None:

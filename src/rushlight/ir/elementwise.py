@@ -37,6 +37,11 @@ def _rescale(x: Array, multiplier: Array, shift: Array) -> Any:
     return ((x * multiplier.astype(np.int64) >> (shift - 1)) + 1) >> 1
 
 
+def _rescale_twice(x: Array, multiplier: Array, shift: Array) -> Any:
+    nudge = np.where(shift > 31, np.where(x < 0, -(2**30), 2**30), 0)
+    return (((x * multiplier.astype(np.int64) + nudge) >> (shift - 1)) + 1) >> 1
+
+
 def _log_gamma(x: float) -> float:
     return math.inf if x <= 0 and float(x).is_integer() else math.lgamma(x)
 
@@ -83,6 +88,11 @@ FUNCTIONS: dict[str, Primitive] = {
     "rescale": Primitive(3, "i", _rescale),
     # The same for a shift over 32, where the product's upper half decides. It takes `32 - shift`.
     "rescale_high": Primitive(3, "i", lambda x, m, n: _rescale(x, m, 32 - n)),
+    # As TensorFlow Lite does, and TOSA's DOUBLE_ROUND: it rounds after 31 bits of the shift, and
+    # again, half away from zero, after the rest. The multiplier is at least 2 ** 30.
+    "rescale_twice": Primitive(3, "i", _rescale_twice),
+    # The same for a shift over 31. It takes `31 - shift`.
+    "rescale_high_twice": Primitive(3, "i", lambda x, m, n: _rescale_twice(x, m, 31 - n)),
     "floor": Primitive(1, "f", np.floor),
     "ceil": Primitive(1, "f", np.ceil),
     "trunc": Primitive(1, "f", np.trunc),

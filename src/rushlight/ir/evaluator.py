@@ -80,8 +80,8 @@ def _pointwise(kind: Kind, operands: list[Array]) -> Any:
             return table[place] * kind.SPACING + (table[place + 1] - table[place]) * along
         case kinds.Elementwise(function):
             return FUNCTIONS[function].evaluate(*operands)
-        case kinds.Requantize(zero_point, low, high):
-            return np.clip(FUNCTIONS["rescale"].evaluate(*operands) + zero_point, low, high)
+        case kinds.Requantize(zero_point, low, high, _, rescaling):
+            return np.clip(FUNCTIONS[rescaling].evaluate(*operands) + zero_point, low, high)
         case kinds.Bitcast(dtype):
             return operands[0].view(dtype)
         case kinds.Cast(dtype):

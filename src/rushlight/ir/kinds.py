@@ -115,13 +115,14 @@ class Interpolate:
 class Requantize:
     """`(x, multiplier, shift)`, all int32, gives int8 or int16.
 
-    It is the function `rescale` of these, plus the zero point, and clamped to `low`, then `high`.
+    It is its `function` of these, plus the zero point, and clamped to `low`, then `high`.
     """
 
     zero_point: int
     low: int = -128
     high: int = 127
     dtype: DType = INT8
+    function: Literal["rescale", "rescale_twice"] = "rescale"
 
 
 # ---- Markers, which the pass `lower_quantized` removes before any back end runs ----

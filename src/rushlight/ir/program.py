@@ -186,6 +186,8 @@ class Method:
     signature: Signature
     body: Region
     variant: Variant | None = None
+    rounds_twice: bool = False
+    """Its int8 convolutions are rescaled as TensorFlow Lite does it, by `rescale_twice`."""
 
     @property
     def name(self) -> str:

@@ -197,6 +197,22 @@ RL_INLINE int32_t rescale_high(int32_t x, int32_t multiplier, int32_t n) {
     return rescale_high_plus(x, multiplier, n, 0);
 }
 
+/* The same three as TensorFlow Lite rounds: after 31 bits of the shift, and again, half away from
+ * zero, after the other -n. Twice the multiplier is 2^32 plus an int32, which makes one SMMLAR. */
+RL_INLINE int32_t rescale_high_twice_plus(int32_t x, int32_t multiplier, int32_t n, int32_t zero_point) {
+    const int64_t rest = wide_product(x, (int32_t)((uint32_t)multiplier << 1));
+    const int32_t high = (int32_t)((((uint64_t)(uint32_t)x << 32 | 0x80000000u) + (uint64_t)rest) >> 32);
+    return (((high + (high >> 31)) >> ~n) + (2 * zero_point + 1)) >> 1;
+}
+
+RL_INLINE int32_t rescale_high_twice(int32_t x, int32_t multiplier, int32_t n) {
+    return rescale_high_twice_plus(x, multiplier, n, 0);
+}
+
+RL_INLINE int32_t rescale_twice(int32_t x, int32_t multiplier, int32_t shift) {
+    return shift > 31 ? rescale_high_twice(x, multiplier, 31 - shift) : rescale(x, multiplier, shift);
+}
+
 /* Integer operations that are defined for every operand. They wrap around, as PyTorch's do. */
 #define RL_INTEGER_OPERATIONS(T, U)                                                            \
     RL_INLINE T T##_quotient(T a, T b) { return b == -1 ? (T)(0 - (U)a) : b ? a / b : 0; }     \

@@ -16,6 +16,10 @@ RL_VECTOR vi i_multiply(vi a, vi b) { return vmulq_s32(a, b); }
 RL_VECTOR vi i_maximum(vi a, vi b) { return vmaxq_s32(a, b); }
 RL_VECTOR vi i_minimum(vi a, vi b) { return vminq_s32(a, b); }
 RL_VECTOR vi i_rescale_high(vi x, vi m, vi n) { return vrshlq_s32(vmulhq_s32(x, m), n); }
+RL_VECTOR vi i_rescale_high_twice(vi x, vi m, vi n) {
+    const vi high = vqrdmulhq_s32(x, m);
+    return vrshlq_s32(vaddq_s32(high, vshrq_n_s32(high, 31)), n);
+}
 #if __ARM_FEATURE_MVE & 2
 RL_VECTOR vi i_read_i32(const i32 *p) { return (vi)v_load((const f32 *)p); }
 RL_VECTOR void i_write_i32(i32 *p, vi x) { v_store((f32 *)p, (vf)x); }

@@ -23,6 +23,10 @@ RL_VECTOR vi i_minimum(vi a, vi b) { return vminq_s32(a, b); }
 RL_VECTOR vi i_rescale_high(vi x, vi m, vi n) {
     return vrshlq_s32(vshrq_n_s32(vqdmulhq_s32(x, m), 1), n);
 }
+RL_VECTOR vi i_rescale_high_twice(vi x, vi m, vi n) {
+    const vi high = vqrdmulhq_s32(x, m);
+    return vrshlq_s32(vsraq_n_s32(high, high, 31), n);
+}
 RL_VECTOR vi i_from_floats(vf x) { return vcvtq_s32_f32(x); }
 RL_VECTOR vf i_to_floats(vi x) { return vcvtq_f32_s32(x); }
 

@@ -36,6 +36,7 @@ _ATTRIBUTES: dict[str, dict[str, Any]] = {
     "ARITHMETIC_RIGHT_SHIFT": {"round": False},
 }
 _LARGEST_FACTOR = 2**20
+_ROUNDING_MODES = {"rescale": "SINGLE_ROUND", "rescale_twice": "DOUBLE_ROUND"}
 _LARGEST_SHIFT = 62
 
 
@@ -43,8 +44,8 @@ def elementwise(g: Graph, kind: kinds.Elementwise, operation: Operation) -> Tens
     result, function = operation.result, kind.function
     if fused := with_bias(g, result) or _scaled_int8(g, result):
         return fused
-    if function == "rescale":
-        return _rescale(g, result, INT32, 0)
+    if function in _ROUNDING_MODES:
+        return _rescale(g, result, INT32, 0, function)
     if function in ("maximum", "minimum") and result.dtype in CODE_TYPES:
         inner, high = match_scalar(result, "minimum", limits(result.dtype)[1])
         inner, low = match_scalar(inner, "maximum", limits(result.dtype)[0])
@@ -124,17 +125,18 @@ def _scaled_int8(g: Graph, value: Value) -> Tensor | None:
 
 
 def requantize(g: Graph, kind: kinds.Requantize, operation: Operation) -> Tensor:
-    codes = _rescale(g, operation.result, kind.dtype, kind.zero_point)
+    codes = _rescale(g, operation.result, kind.dtype, kind.zero_point, kind.function)
     return _clamp(g, codes, kind.low, kind.high)
 
 
-def _rescale(g: Graph, rescaled: Value, dtype: DType, zero_point: int) -> Tensor:
+def _rescale(g: Graph, rescaled: Value, dtype: DType, zero_point: int, function: str) -> Tensor:
     x, multiplier, shift = rescaled.operands
     multipliers, shifts = per_channel(multiplier), per_channel(shift)
     if multipliers is not None and shifts is not None:
         source, centre = centred(x) or (x, 0)
-        return _emit_rescale(g, g.tensor(source), multipliers, shifts, dtype, (centre, zero_point))
-    if (count := uniform(shift)) is None:
+        zeros = centre, zero_point
+        return _emit_rescale(g, g.tensor(source), multipliers, shifts, dtype, zeros, function)
+    if (count := uniform(shift)) is None or function != "rescale":
         raise NotInTosa("TOSA rescales only by constants that vary along the last axis")
     operands = [_unrepeated(g, x), _unrepeated(g, multiplier)]
     return g.tile(_apply(g, "MUL", operands, int(count)), x.shape)
@@ -147,6 +149,7 @@ def _emit_rescale(
     shifts: Array | list[int],
     dtype: DType,
     zero_points: tuple[int, int] = (0, 0),
+    function: str = "rescale",
 ) -> Tensor:
     """RESCALE is defined for inputs below `2 ** (shift - 1)`, so the shift is made large."""
     pairs = []
@@ -162,7 +165,7 @@ def _emit_rescale(
         dtype,
         x.shape,
         scale32=True,
-        rounding_mode="SINGLE_ROUND",
+        rounding_mode=_ROUNDING_MODES[function],
         per_channel=len(scales) > 1,
         input_unsigned=False,
         output_unsigned=False,

@@ -87,7 +87,7 @@ def _expanded(b: Builder, kind: Kind, operands: list[Value]) -> Value | None:
         case kinds.Requantize(zero_point, low, high, dtype), [_, *factors]:
             is_offset = zero_point and dtype != INT8  # RESCALE takes a zero point only for int8
             if is_offset or low > high or any(per_channel(factor) is None for factor in factors):
-                return saturate(b, b.apply("rescale", *operands), kind)
+                return saturate(b, b.apply(kind.function, *operands), kind)
         case kinds.MatMul(), [x, weights] if x.dtype == INT16 and not is_linear(kind, weights):
             return _product_by_bytes(b, kind, x, weights)
         case kinds.Gather(axis), [x, indices] if x.dtype == BOOL:

@@ -5,13 +5,15 @@ from rushlight.ir.quantization import CODE_TYPES
 from rushlight.ir.types import FLOAT32, INT32
 
 _LARGEST_CODE = 2**16
+_RESCALES = ("rescale_high", "rescale_high_twice")
 
 
 def combined(node: Apply) -> Apply:
     """The node itself, unless it ends such a run."""
     match node:
-        case Apply(dtype, "add", (Apply(_, "rescale_high", rescaling), zero)) if _is_code(zero):
-            return Apply(dtype, "rescale_high_plus", (*rescaling, zero))
+        case Apply(dtype, "add", (Apply(_, function, rescaling), zero)) if function in _RESCALES:
+            if _is_code(zero):
+                return Apply(dtype, f"{function}_plus", (*rescaling, zero))
         case Apply(dtype, "cast", (x,)) if x.dtype == FLOAT32 and dtype in CODE_TYPES:
             numbers: list[Expression] = []
             for function in ("minimum", "maximum", "add"):

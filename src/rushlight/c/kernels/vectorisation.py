@@ -26,7 +26,7 @@ _FLOAT_FUNCTIONS = """
 negate abs add subtract multiply divide maximum minimum at_least at_most sqrt floor ceil trunc rint
 equal less less_equal select exp log tanh sigmoid erf
 """
-_INT32_FUNCTIONS = "add subtract multiply maximum minimum rescale_high"
+_INT32_FUNCTIONS = "add subtract multiply maximum minimum rescale_high rescale_high_twice"
 INTRINSICS: dict[DType, dict[str, str]] = {
     FLOAT32: {name: f"v_{name}" for name in _FLOAT_FUNCTIONS.split()},
     INT32: {name: f"i_{name}" for name in _INT32_FUNCTIONS.split()},

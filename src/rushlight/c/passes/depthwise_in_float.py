@@ -58,5 +58,5 @@ def _centred(b: Builder, codes: Value, zero_point: int) -> Value:
     """The codes less their zero point, which a requantisation then need not add."""
     if not isinstance(kind := codes.kind, kinds.Requantize) or kind.zero_point != zero_point:
         return b.apply("subtract", b.cast(codes, INT32), zero_point)
-    steps = b.apply("maximum", b.apply("rescale", *codes.operands), kind.low - zero_point)
+    steps = b.apply("maximum", b.apply(kind.function, *codes.operands), kind.low - zero_point)
     return b.apply("minimum", steps, kind.high - zero_point)

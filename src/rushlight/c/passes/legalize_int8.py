@@ -17,6 +17,9 @@ from rushlight.ir.quantization import CODE_TYPES
 from rushlight.ir.rewrite import rewrite
 from rushlight.ir.types import INT8, INT32, compact
 
+_HIGH_FORMS = {"rescale": ("rescale_high", 32), "rescale_twice": ("rescale_high_twice", 31)}
+"""Each with the number of low bits that it drops from the product."""
+
 
 @dataclass(frozen=True)
 class FilledConvolution(kinds.Convolution):
@@ -49,17 +52,18 @@ def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
         case kinds.Elementwise("add"), [x, y] if x.kind == operation.kind and x.dtype == INT32:
             if y.data is not None and x.operands[1].data is not None:
                 return b.apply("add", x.operands[0], b.apply("add", x.operands[1], y))
-        case kinds.Elementwise("rescale"), _:
-            return _rescale(b, *operands)
+        case kinds.Elementwise(function), _ if function in _HIGH_FORMS:
+            return _rescale(b, function, *operands)
         case kinds.Requantize() as kind, _:
-            return saturate(b, _rescale(b, *operands), kind)
+            return saturate(b, _rescale(b, kind.function, *operands), kind)
     return None
 
 
-def _rescale(b: Builder, x: Value, multiplier: Value, shift: Value) -> Value:
-    if shift.data is not None and compact(shift.data).min() > 32:
-        return b.apply("rescale_high", x, multiplier, b.apply("subtract", 32, shift))
-    return b.apply("rescale", x, multiplier, shift)
+def _rescale(b: Builder, function: str, x: Value, multiplier: Value, shift: Value) -> Value:
+    high, bits = _HIGH_FORMS[function]
+    if shift.data is not None and compact(shift.data).min() > bits:
+        return b.apply(high, x, multiplier, b.apply("subtract", bits, shift))
+    return b.apply(function, x, multiplier, shift)
 
 
 def _subtract_zero_point(

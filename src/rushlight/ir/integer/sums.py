@@ -15,11 +15,14 @@ from rushlight.ir.builder import Builder
 from rushlight.ir.evaluator import evaluate
 from rushlight.ir.program import Operation, Value
 from rushlight.ir.quantization import Quantization
+from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import INT32, Array, TensorType, compact
 
 INT32_LIMIT = 2**31
 _RESCALED_LIMIT = 2**29
 """TOSA defines a rescale only where its result is about this small."""
+_LEAST_RATIO = 2.0**-32
+"""It rounds any int32 to zero, and is the least that has a multiplier of 31 bits."""
 _TOLERANCES = {8: 1 / 16, 16: 1 / 2}
 """By the bits of the result, how far in its steps a sum may be off before it is rounded."""
 _MOST_ADDED = 2**16
@@ -153,8 +156,11 @@ def by_sign(b: Builder, above: Sum, below: Sum) -> Sum | None:
     return Sum((replace(x, integers=positive), replace(y, integers=negative)), above.offset)
 
 
-def requantize(b: Builder, x: Sum, quantization: Quantization) -> Value | None:
-    """The nearest code of each element."""
+def requantize(
+    b: Builder, x: Sum, quantization: Quantization, rounds_twice: bool = False
+) -> Value | None:
+    """The nearest code of each element. `rounds_twice` is as in `Method`."""
+    rounds_twice &= quantization.bits == 8
     step, limits = quantization.scale, (quantization.low, quantization.high)
     kind = kinds.Requantize(quantization.zero_point, *limits, quantization.dtype)
     # An offset that saturates every element, as a mask's does, need be no larger than that takes.
@@ -168,8 +174,19 @@ def requantize(b: Builder, x: Sum, quantization: Quantization) -> Value | None:
     ways += [*(partial(_by_factors, bits) for bits in _FACTOR_BITS), _by_rescaling]
     for way in ways:
         if total := way(b, x, step * _TOLERANCES[quantization.bits]):
-            return b.emit(kind, *_rescaling(b, total.integers, total.scale / step))
+            ratio = total.scale / step
+            if rounds_twice and way is _with_bias and _is_convolved(total.integers):
+                kind, ratio = replace(kind, function="rescale_twice"), ratio.clip(_LEAST_RATIO)
+            return b.emit(kind, *_rescaling(b, total.integers, ratio))
     return None
+
+
+def _is_convolved(x: Value) -> bool:
+    """Whether these are the sums of a convolution, which may have moved or got a bias."""
+    if x.kind is None or isinstance(x.kind, kinds.Convolution):
+        return x.kind is not None
+    is_offset = x.kind in (kinds.Elementwise("add"), kinds.Elementwise("subtract"))
+    return (is_offset or has_trait(x.kind, Trait.VIEW)) and _is_convolved(x.operands[0])
 
 
 def _with_mask_capped(b: Builder, x: Sum, span: float) -> Sum:

@@ -12,6 +12,7 @@ form, and the builder then drops the float operations that nothing reads.
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from rushlight.ir.integer.roles import Role, role_of_kind
 from rushlight.ir.integer.softmax import LONGEST_ROW, softmax
 from rushlight.ir.integer.sums import Sum
 from rushlight.ir.passes.narrow_carries import is_quantized
-from rushlight.ir.program import Operation, Program, Value
+from rushlight.ir.program import Method, Operation, Program, Value
 from rushlight.ir.quantization import Quantization, all_codes
 from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.simplify import uniform
@@ -51,6 +52,11 @@ class _QuantizedLowering(Rewriter):
         self.lookups: dict[Value, Lookup] = {}
         self.sums: dict[Value, Sum] = {}
         self.weights: dict[Value, QuantizedWeights] = {}
+        self.rounds_twice = False
+
+    def method(self, method: Method, *args: Any, **kwargs: Any) -> Method:
+        self.rounds_twice = method.rounds_twice
+        return super().method(method, *args, **kwargs)
 
     def lower(self, b: Builder, operation: Operation, operands: list[Value]) -> Value | None:
         kind, old = operation.kind, operation.operands
@@ -299,7 +305,7 @@ class _QuantizedLowering(Rewriter):
         around, b.origin = b.origin, operation.origin
         found = self.moved(operation, quantization, depth - 1)
         for form in () if found else self.sums_for(operation, quantization):
-            if form and (found := sums.requantize(b, form, quantization)):
+            if form and (found := sums.requantize(b, form, quantization, self.rounds_twice)):
                 break
         b.origin = around
         return found

@@ -114,7 +114,9 @@ class _Interface:
             return [*results[:split], *found, *sizes, *results[split:]]
 
         types = [*(port.type for port in signature.inputs), *types_of(method.states)]
-        return Method(replace(signature, name=method.name), b.region(types, body), method.variant)
+        return replace(
+            method, signature=replace(signature, name=method.name), body=b.region(types, body)
+        )
 
     def places_of_found(self, method: Method) -> Mapping[int, int]:
         """What each found length is in this method. A variant must fit the same interface."""
