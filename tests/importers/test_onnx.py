@@ -229,3 +229,41 @@ def test_silero_takes_a_sequence_from_its_own_file():
     )
     calls = [(0.1 * noise((n, 576))[0][0],) for n in (6, 1, 3)]
     agrees(path, calls, shapes=shapes, state={"h": "hn", "c": "cn"})
+
+
+RESIZED = "resized (float[a,b,c,d] x) => (float[e,f,g,h] y) {{ {} }}"
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize(
+    ("opset", "operator", "scales"), [(9, "Upsample", [2, 1.5]), (10, "Resize", [0.4, 2.5])]
+)
+def test_old_opsets_resize_from_the_corner(tmp_path, opset, operator, scales, mode):
+    text = RESIZED.format(f'y = {operator}<mode="{mode}">(x, scales)')
+    path = write(tmp_path, text, opset, scales=np.array([1, 1, *scales], "f"))
+    agrees(path, noise((1, 2, 11, 6)), shapes={"x": (1, 2, 11, 6)})
+
+
+def test_a_resized_length_is_computed_in_float32(tmp_path):
+    scales = np.array([1, 1, 0.7, 0.9], "f")
+    path = write(tmp_path, RESIZED.format('y = Resize(x, "", scales)'), scales=scales)
+    agrees(path, noise((1, 1, 10, 20)), shapes={"x": (1, 1, 10, 20)})
+
+
+def test_resizing_to_sizes_leaves_a_batch_that_varies(tmp_path):
+    nodes = """
+        kept = Shape<end=2>(x)
+        sizes = Concat<axis=0>(kept, image)
+        y = Resize<mode="linear">(x, "", "", sizes)"""
+    path = write(tmp_path, RESIZED.format(nodes), image=[7, 9])
+    calls = noise((1, 2, 4, 4)) + noise((5, 2, 4, 4))
+    agrees(path, calls, shapes={"x": (Dim("n", min=1, max=5), 2, 4, 4)})
+
+
+def test_a_length_that_varies_is_resized_only_by_repeating(tmp_path):
+    shapes, scales = {"x": (1, 2, 3, Dim("n", min=1, max=9))}, np.array([1, 1, 1, 3], "f")
+    path = write(tmp_path, RESIZED.format('y = Resize(x, "", scales)'), scales=scales)
+    agrees(path, noise((1, 2, 3, 1)) + noise((1, 2, 3, 9)), shapes=shapes)
+    shifted = RESIZED.format('y = Resize<nearest_mode="floor">(x, "", scales)')
+    with pytest.raises(RushlightError, match="not by repeating"):
+        rushlight.import_model(write(tmp_path, shifted, scales=scales), shapes=shapes)

@@ -17,6 +17,7 @@ from rushlight.importers.graph import (
     Node,
     check_size,
 )
+from rushlight.importers.onnx.resampling import OLD_RESIZE
 from rushlight.importers.onnx.table import RULES
 from rushlight.ir.types import Array
 
@@ -36,13 +37,22 @@ def read(file: Path) -> Graph:
     _check_expansion(model)
     model = inliner.inline_local_functions(model) if model.functions else model
     if opsets[0] < OLDEST_OPSET:
-        model = version_converter.convert_version(model, OLDEST_OPSET)
+        model = _converted(model)
     opset = max(opsets[0], OLDEST_OPSET)
     for _ in range(_MOST_EXPANSIONS):
         operators = {node.op_type for node in _nodes_in(model.graph) if not node.domain}
         if lacking := [("", name) for name in operators if is_expanded(name, opset)]:
             model = _expanded(model, lacking, opset)
     return _graph(model.graph, file.parent, opset)
+
+
+def _converted(model: Any) -> Any:
+    """The library leaves an old Resize or Upsample with the new defaults, which sample elsewhere."""
+    model = version_converter.convert_version(model, OLDEST_OPSET)
+    for node in _nodes_in(model.graph):
+        if node.op_type == "Resize":
+            node.attribute.extend(helper.make_attribute(*pair) for pair in OLD_RESIZE.items())
+    return model
 
 
 def _expanded(model: Any, functions: list[tuple[str, str]], opset: int) -> Any:

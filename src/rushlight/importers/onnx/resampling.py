@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 
 from rushlight.importers.graph import check_size
@@ -19,7 +20,12 @@ _NEAREST: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+_PERIODIC = ("asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
+"""The transformations that treat all elements alike if the scale is whole."""
 _LONGEST = 1 << 20
+_BY_DIRECTION = "floor_up_ceil_down"
+OLD_RESIZE = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": _BY_DIRECTION}
+"""The attributes for what Resize did before opset 11. No newer file has this way to round."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,20 @@ class _Axis:
         }
         return by_mode[mode]
 
+    def nearest(self, mode: str, rounding: str) -> Array:
+        """Which element of the input each element of the result is."""
+        if rounding == _BY_DIRECTION:
+            rounding = "ceil" if self.scale < 1 else "floor"
+        return _NEAREST[rounding](self.sources(mode).astype(np.float32))
+
+    def repeats(self, mode: str, rounding: str) -> bool:
+        """Whether `nearest` repeats each element so many times, whatever the length."""
+        if mode not in _PERIODIC or type(self.scale) is not float or self.scale % 1:
+            return False
+        if not 1 < self.scale <= _LONGEST:
+            return False
+        return not replace(self, old=1, new=int(self.scale)).nearest(mode, rounding).any()
+
 
 def _filter(mode: str, distance: Array, a: float) -> Array:
     if mode == "linear":
@@ -54,6 +74,13 @@ def _filter(mode: str, distance: Array, a: float) -> Array:
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = ((distance - 5) * distance + 8) * distance * a - 4 * a
     return np.where(distance <= 1, near, far * (distance < 2))
+
+
+def _scaled(length: int, scale: float) -> int:
+    """ONNX multiplies in float32, where 10 times 0.7 is 7. A length that varies gives another."""
+    if type(length) is not int:
+        return math.floor(length * scale)
+    return math.floor(np.float32(length) * np.float32(scale))
 
 
 def _axes(
@@ -66,7 +93,10 @@ def _axes(
 ) -> dict[int, _Axis]:
     olds = [x.shape[axis] for axis in chosen]
     if sizes:
-        scales = [1.0 if old is new else new / old for old, new in zip(olds, sizes, strict=True)]
+        scales = [
+            1.0 if statically_known_true(old == new) else new / old
+            for old, new in zip(olds, sizes, strict=True)
+        ]
     if sizes and policy != "stretch":
         scales = [(min if policy == "not_larger" else max)(scales)] * len(olds)
         sizes = [int(scales[0] * old + 0.5) for old in olds]
@@ -75,7 +105,7 @@ def _axes(
     for n, (axis, old, scale) in enumerate(zip(chosen, olds, scales, strict=True)):
         ends = region[n], region[len(olds) + n]
         if not isinstance(scale, float) or scale != 1 or ends != (0, 1):
-            new = sizes[n] if sizes else math.floor(old * scale)
+            new = sizes[n] if sizes else _scaled(old, scale)
             found[axis % x.ndim] = _Axis(old, new, scale, ends)
     return found
 
@@ -103,12 +133,17 @@ def _resize(
     dtype, outside = x.dtype, constant(False)
     found = _axes(x, axes or range(x.ndim), region, scales, sizes, keep_aspect_ratio_policy)
     for axis, each in found.items():
-        if type(each.old) is not int or type(each.new) is not int or each.new > _LONGEST:
-            raise Refused("resizes an axis whose length varies, or to over a million elements")
+        if mode == "nearest" and each.repeats(coordinate_transformation_mode, nearest_mode):
+            x = x.repeat_interleave(int(each.scale), axis)
+            continue
+        if type(each.old) is not int or type(each.new) is not int:
+            raise Refused("resizes an axis whose length varies, and not by repeating each element")
+        if each.new > _LONGEST:
+            raise Refused("resizes an axis to over a million elements")
         places, later = each.sources(coordinate_transformation_mode), [1] * (x.ndim - 1 - axis)
         outside = outside | constant(((places < 0) | (places > each.old - 1)).reshape(-1, *later))
         if mode == "nearest":
-            x = _picked(x, axis, _NEAREST[nearest_mode](places.astype(np.float32)))
+            x = _picked(x, axis, each.nearest(coordinate_transformation_mode, nearest_mode))
             continue
         stretch = 1 / min(each.scale, 1) if antialias else 1
         reach = math.ceil(stretch * (1 if mode == "linear" else 2))
