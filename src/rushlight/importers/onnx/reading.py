@@ -47,7 +47,7 @@ def read(file: Path) -> Graph:
 
 
 def _converted(model: Any) -> Any:
-    """The library leaves an old Resize or Upsample with the new defaults, which sample elsewhere."""
+    """The library gives an old Resize or Upsample the new defaults, which sample elsewhere."""
     model = version_converter.convert_version(model, OLDEST_OPSET)
     for node in _nodes_in(model.graph):
         if node.op_type == "Resize":
