@@ -267,3 +267,20 @@ def test_a_length_that_varies_is_resized_only_by_repeating(tmp_path):
     shifted = RESIZED.format('y = Resize<nearest_mode="floor">(x, "", scales)')
     with pytest.raises(RushlightError, match="not by repeating"):
         rushlight.import_model(write(tmp_path, shifted, scales=scales), shapes=shapes)
+
+
+def test_sizes_that_vary_may_pass_through_int32(tmp_path):
+    """Files that were converted from TensorFlow compute their shapes so."""
+    text = """
+    flat (float[n,2,3] x) => (float[m,3] y, int32[2] lengths, int32[1] columns) {
+        shape = Shape(x)
+        narrow = Cast<to=6>(shape)
+        batch, pair, columns = Split<num_outputs=3>(narrow)
+        rows = Mul(batch, pair)
+        lengths = Concat<axis=0>(rows, columns)
+        wide = Cast<to=7>(lengths)
+        y = Reshape(x, wide)
+    }"""
+    calls, shapes = noise((1, 2, 3)) + noise((5, 2, 3)), {"x": (Dim("n", min=1, max=5), 2, 3)}
+    model, _ = agrees(write(tmp_path, text), calls, shapes=shapes)
+    assert [np.asarray(y).dtype for y in model(*calls[0])] == ["float32", "int32", "int32"]

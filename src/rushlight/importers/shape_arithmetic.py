@@ -25,7 +25,7 @@ def by_element(function: Callable[..., Any]) -> Callable[..., Value | None]:
             return None
         if made and all(isinstance(each, bool) for each in made):
             return constant(np.reshape(made, spread[0].shape))
-        return sizes(made, spread[0].shape)
+        return sizes(made, spread[0].shape, inputs[-1].dtype)
 
     return apply
 
@@ -62,6 +62,8 @@ def rearranging(function: Callable[..., Any], count: int | None) -> Callable[...
         with outside_the_trace():
             made = function(*places, *inputs[len(moved) :], **attributes)
             chosen = [x.numpy() for x in (made if isinstance(made, tuple) else [made])]
-        return [sizes((elements[n] for n in each.flat), each.shape) for each in chosen]
+        return [
+            sizes((elements[n] for n in each.flat), each.shape, moved[0].dtype) for each in chosen
+        ]
 
     return on_sizes

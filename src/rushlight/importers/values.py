@@ -25,6 +25,11 @@ class Sizes:
     """Of Python objects: integers and `SymInt`s."""
     dtype: torch.dtype = torch.int64
 
+    def to(self, dtype: torch.dtype) -> "Value":
+        """They stay sizes in a type that holds any size."""
+        is_wide = dtype in (torch.int32, torch.int64)
+        return Sizes(self.array, dtype) if is_wide else self.as_tensor().to(dtype)
+
     def as_tensor(self) -> Tensor:
         parts = [torch.scalar_tensor(n, dtype=self.dtype) for n in self.array.flat]
         return torch.stack(parts).reshape(self.array.shape)
@@ -33,14 +38,18 @@ class Sizes:
 Value = Tensor | Sizes
 
 
-def sizes(numbers: Iterable[Any], shape: tuple[int, ...] = (-1,)) -> Value:
+def sizes(
+    numbers: Iterable[Any], shape: tuple[int, ...] = (-1,), dtype: torch.dtype = torch.int64
+) -> Value:
     """A constant, unless one of the numbers varies."""
     listed = list(numbers)
     array = np.empty(len(listed), object)
     array[:] = listed
     if any(isinstance(each, torch.SymInt) for each in listed):
-        return Sizes(array.reshape(shape))
-    return constant(array.astype(np.int64).reshape(shape if listed or shape != (-1,) else 0))
+        return Sizes(array.reshape(shape), dtype)
+    with outside_the_trace():
+        whole = array.astype(np.int64).reshape(shape if listed or shape != (-1,) else 0)
+        return constant(whole).to(dtype)
 
 
 def torch_type(dtype: DType) -> torch.dtype:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from rushlight.importers.onnx.table import element_type, rule
 from rushlight.importers.shape_arithmetic import by_element, decided, truncated
-from rushlight.importers.values import Refused, Sizes, Tensor, is_constant, number
+from rushlight.importers.values import Refused, Tensor, Value, is_constant, number
 
 _UNARY = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Reciprocal Relu Round "
@@ -154,17 +154,13 @@ def _dropout(x: Tensor, _: Any = None, training: Tensor | None = None, **__: Any
     return [x, torch.ones_like(x, dtype=torch.bool)]
 
 
-def _as_integers(sizes: Sizes, *, to: int, **_: Any) -> Sizes | None:
-    return sizes if element_type(to) is torch.int64 else None
-
-
-@rule("Cast", on_sizes=_as_integers)
-def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+@rule("Cast", sizes=[0])
+def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     return x.to(element_type(to))
 
 
-@rule("CastLike")
-def _cast_like(x: Tensor, like: Tensor, **_: Any) -> Tensor:
+@rule("CastLike", sizes=[0, 1])
+def _cast_like(x: Value, like: Value, **_: Any) -> Value:
     return x.to(like.dtype)
 
 

@@ -54,10 +54,9 @@ def _full(shape: Value, *, value: Array | None = None) -> Tensor:
 
 @rule("Range", sizes=[0, 1, 2])
 def _range(start: Value, stop: Value, step: Value) -> Tensor:
-    dtype = torch.int64 if isinstance(start, Sizes) else start.dtype
     first, last, rise = (number(each, "its ends") for each in (start, stop, step))
     is_empty = statically_known_true((last - first) * rise <= 0)
-    return torch.arange(first, first if is_empty else last, rise, dtype=dtype)
+    return torch.arange(first, first if is_empty else last, rise, dtype=start.dtype)
 
 
 @rule("EyeLike")

@@ -74,7 +74,7 @@ def _count(shape: Value, *_: Any, keepdims: int = 1, **options: Any) -> Value | 
     """The product of a shape."""
     if not isinstance(shape, Sizes) or shape.array.ndim != 1 or options.get("noop_with_empty_axes"):
         return None
-    return sizes([math.prod(shape.array)], (1,) * keepdims)
+    return sizes([math.prod(shape.array)], (1,) * keepdims, shape.dtype)
 
 
 for _name, _reducer in _REDUCERS.items():

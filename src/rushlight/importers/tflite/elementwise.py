@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from rushlight.importers.shape_arithmetic import by_element, decided, truncated
 from rushlight.importers.tflite.scales import Scale
 from rushlight.importers.tflite.table import CLAMPS, RELU6, RELU_N1_TO_1, alike, rule
-from rushlight.importers.values import Refused, Sizes, Tensor, Value, torch_type
+from rushlight.importers.values import Refused, Tensor, Value, torch_type
 from rushlight.ir.types import DType
 
 
@@ -117,11 +117,7 @@ def _select_rows(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 @rule("CAST", sizes=[0])
 def _cast(x: Value, *, types: Sequence[DType]) -> Value:
-    dtype = torch_type(types[0])
-    if isinstance(x, Sizes):
-        is_size = dtype in (torch.int32, torch.int64)
-        return Sizes(x.array, dtype) if is_size else x.as_tensor().to(dtype)
-    return x.to(dtype)
+    return x.to(torch_type(types[0]))
 
 
 # The reader puts these two around each quantised operator, with a scale. The file's own have none,
