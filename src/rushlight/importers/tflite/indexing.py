@@ -68,8 +68,14 @@ def _sliced(x: Tensor, axis: int, start: Any, stop: Any, step: int) -> Tensor:
     return y
 
 
+def _as_indices(indices: Tensor) -> Tensor:
+    """PyTorch takes none of 16 bits."""
+    return indices.int() if indices.dtype is torch.int16 else indices
+
+
 @moving("GATHER")
 def _gather(x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -> Tensor:
+    indices = _as_indices(indices)
     axis, batches = range(x.ndim)[axis], batch_dims + indices.ndim * (batch_dims < 0)
     shape = (*x.shape[:axis], *indices.shape[batches:], *x.shape[axis + 1 :])
     if not batches:
@@ -84,7 +90,7 @@ def _gather(x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -
 
 @rule("GATHER_ND", keeps_scale=True)
 def _gather_by_coordinates(x: Tensor, indices: Tensor) -> Tensor:
-    y: Tensor = torch.ops.aten.index.Tensor(x, list(indices.unbind(-1)))
+    y: Tensor = torch.ops.aten.index.Tensor(x, list(_as_indices(indices).unbind(-1)))
     return y
 
 

@@ -13,6 +13,8 @@ Scales = list[Scale | None]
 
 _ON_CODES = ("CAST", "FILL", "SHAPE", "ZEROS_LIKE")
 """These ignore scales."""
+_GATHERS = ("GATHER", "GATHER_ND")
+"""Their indices may have the type of their codes."""
 _BIASES = {
     "CONV_2D": {2: (0, 1)},
     "DEPTHWISE_CONV_2D": {2: (0, 1)},
@@ -31,7 +33,10 @@ def scales_of(operator: OperatorRecord) -> tuple[Scales, Scales]:
         return [None] * len(inputs), [None] * len(outputs)
     if kind in ("QUANTIZE", "DEQUANTIZE"):
         return [x.scale if x else None for x in inputs], [y.scale for y in outputs]
-    if kind in KEEP_THEIR_SCALE and outputs and all(y.dtype.kind != "f" for y in outputs):
+    # LiteRT rescales the parts of a uint8 concatenation, and of no other.
+    rescales = kind == "CONCATENATION" and any(y.dtype == UINT8 and y.scale for y in outputs)
+    gives_integers = outputs and all(y.dtype.kind != "f" for y in outputs)
+    if kind in KEEP_THEIR_SCALE and gives_integers and not rescales:
         return _kept(operator)
     taken = list(map(_own, inputs))
     given = [y.scale if any(taken) and kind in _BIASES else _own(y) for y in outputs]
@@ -58,6 +63,8 @@ def _kept(operator: OperatorRecord) -> tuple[Scales, Scales]:
         [scale if scale and x and x.dtype == scale.dtype else None for x in tensors]
         for tensors in (operator.inputs, operator.outputs)
     )
+    if operator.kind in _GATHERS:
+        taken[1:] = [None] * len(taken[1:])
     return taken, given
 
 
