@@ -284,3 +284,8 @@ def test_sizes_that_vary_may_pass_through_int32(tmp_path):
     calls, shapes = noise((1, 2, 3)) + noise((5, 2, 3)), {"x": (Dim("n", min=1, max=5), 2, 3)}
     model, _ = agrees(write(tmp_path, text), calls, shapes=shapes)
     assert [np.asarray(y).dtype for y in model(*calls[0])] == ["float32", "int32", "int32"]
+
+
+def test_verify_takes_an_output_that_is_given_twice(tmp_path):
+    text = "twice (float[3] x) => (float[3] y, float[3] x, float[3] y) { y = Relu(x) }"
+    agrees(write(tmp_path, text), noise((3,)))

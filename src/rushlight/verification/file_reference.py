@@ -17,8 +17,10 @@ from rushlight.ir.types import Array
 from rushlight.verification.reference import EagerResult
 
 Arrays = dict[str, Array]
-Session = tuple[dict[str, Any], Callable[[Arrays], Arrays]]
-"""The type of each input, in order, and a function from the inputs to the outputs by name."""
+Outputs = list[tuple[str, Array]]
+"""Each with its name. A file may give one twice."""
+Session = tuple[dict[str, Any], Callable[[Arrays], Outputs]]
+"""The type of each input, in order, and a function from the inputs by name to the outputs."""
 
 
 def _onnx_runtime(path: Path) -> Session:
@@ -34,7 +36,7 @@ def _onnx_runtime(path: Path) -> Session:
     names = [each.name for each in session.get_outputs()]
     types = {each.name: each.type[len("tensor(") : -1] for each in session.get_inputs()}
     dtypes = {name: "float32" if type_ == "float" else type_ for name, type_ in types.items()}
-    return dtypes, lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
+    return dtypes, lambda inputs: list(zip(names, session.run(names, inputs), strict=True))
 
 
 def _litert(path: Path) -> Session:
@@ -47,7 +49,7 @@ def _litert(path: Path) -> Session:
         names = Names()  # the file's own may be missing or repeated
         return {names.claim(port["name"]): port for port in ports}
 
-    def run(inputs: Arrays) -> Arrays:
+    def run(inputs: Arrays) -> Outputs:
         ports = by_name(interpreter.get_input_details()).items()
         if any(tuple(port["shape"]) != inputs[name].shape for name, port in ports):
             for name, port in ports:
@@ -57,7 +59,7 @@ def _litert(path: Path) -> Session:
             interpreter.set_tensor(port["index"], inputs[name])
         interpreter.invoke()
         ports = by_name(interpreter.get_output_details()).items()
-        return {name: interpreter.get_tensor(port["index"]) for name, port in ports}
+        return [(name, interpreter.get_tensor(port["index"])) for name, port in ports]
 
     return {n: port["dtype"] for n, port in by_name(interpreter.get_input_details()).items()}, run
 
@@ -90,8 +92,8 @@ class FileReference:
         pairs = zip(self._taken.items(), args, strict=False)
         given = {name: np.asarray(value).astype(dtype) for (name, dtype), value in pairs}
         outputs = self._attempt(self._run, self._fixed | given)
-        self._fixed |= {name: outputs[output] for name, output in self._following.items()}
-        results = [torch.tensor(y) for n, y in outputs.items() if n not in self._following.values()]
+        self._fixed |= {name: dict(outputs)[output] for name, output in self._following.items()}
+        results = [torch.tensor(y) for n, y in outputs if n not in self._following.values()]
         state = {buffer: torch.tensor(self._fixed[name]) for name, buffer in self._buffers.items()}
         return EagerResult(results, args, state, has_all_state=False)
 
