@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from rushlight.importers.onnx.table import element_type, rule
+from rushlight.importers.operators import divide
 from rushlight.importers.shape_arithmetic import by_element, decided, truncated
 from rushlight.importers.values import Refused, Tensor, Value, is_constant, number
 
@@ -29,6 +30,7 @@ _ON_SIZES_TOO: dict[str, tuple[Callable[..., Tensor], Callable[..., Any]]] = {
     "Add": (torch.add, by_element(operator.add)),
     "Sub": (torch.sub, by_element(operator.sub)),
     "Mul": (torch.mul, by_element(operator.mul)),
+    "Div": (divide, by_element(truncated)),
     "Neg": (torch.neg, by_element(operator.neg)),
     "Equal": (torch.eq, decided(operator.eq)),
     "Greater": (torch.gt, decided(operator.gt)),
@@ -59,11 +61,6 @@ rule("Sum")(partial(_of_all, torch.add))
 @rule("Mean")
 def _mean(*inputs: Tensor) -> Tensor:
     return reduce(torch.add, inputs) / len(inputs)
-
-
-@rule("Div", on_sizes=by_element(truncated))
-def _divide(x: Tensor, y: Tensor) -> Tensor:
-    return torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc")
 
 
 @rule("Mod", on_sizes=by_element(lambda x, y: None if truncated(x, y) is None else x % y))

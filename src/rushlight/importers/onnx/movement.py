@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 
 from rushlight.importers.onnx.table import element_type, moving, rule
+from rushlight.importers.operators import sliced
 from rushlight.importers.values import (
     Refused,
     Sizes,
@@ -149,10 +150,9 @@ def _slice(
     strides = [1] * len(firsts) if steps is None else numbers(steps, "its steps")
     chosen = axes_of(axes, range(len(firsts))) or ()
     for axis, start, stop, step in zip(chosen, firsts, stops, strides, strict=True):
-        if step < 0:  # Counted from the other end, position `n` is `-1 - n`.
-            start = max(start, -x.shape[axis]) if start < 0 else start
-            x, start, stop, step = x.flip(axis), -1 - start, -1 - stop, -step
-        x = torch.ops.aten.slice.Tensor(x, axis, start, stop, min(step, 2**31))
+        if step < 0 and start < 0:  # From before the first element, Python would give none.
+            start = max(start, -x.shape[axis])
+        x = sliced(x, axis, start, stop, step)
     return x
 
 

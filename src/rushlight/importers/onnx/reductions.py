@@ -10,7 +10,8 @@ import torch
 
 from rushlight.importers.onnx.movement import Axes, axes_of
 from rushlight.importers.onnx.table import rule
-from rushlight.importers.values import Sizes, Tensor, Value, number, sizes
+from rushlight.importers.operators import cumulate, mean
+from rushlight.importers.values import Sizes, Tensor, Value, sizes
 from rushlight.ir.elementwise import identity_of
 
 Reducer = Callable[[Tensor, list[int]], Tensor]
@@ -27,12 +28,6 @@ def _product(x: Tensor, axes: list[int]) -> Tensor:
     return x
 
 
-def _mean(x: Tensor, axes: list[int]) -> Tensor:
-    if x.is_floating_point():
-        return x.mean(axes, True) if axes else x
-    return _sum(x, axes).div(math.prod(x.shape[axis] for axis in axes), rounding_mode="trunc")
-
-
 def _extreme(function: str, x: Tensor, axes: list[int]) -> Tensor:
     if any(type(x.shape[axis]) is int and not x.shape[axis] for axis in axes):
         dtype = np.dtype(
@@ -44,7 +39,7 @@ def _extreme(function: str, x: Tensor, axes: list[int]) -> Tensor:
 
 _REDUCERS: dict[str, Reducer] = {
     "Sum": _sum,
-    "Mean": _mean,
+    "Mean": lambda x, axes: mean(x, axes, True) if axes else x,
     "Prod": _product,
     "Max": partial(_extreme, "maximum"),
     "Min": partial(_extreme, "minimum"),
@@ -94,25 +89,7 @@ def _locate(
     return find(x, axis, bool(keepdims))
 
 
-def _cumulate(
-    run: Callable[..., Tensor],
-    start: int,
-    x: Tensor,
-    along: Tensor,
-    *,
-    exclusive: int = 0,
-    reverse: int = 0,
-) -> Tensor:
-    axis = number(along, "its axis")
-    x = x.flip(axis) if reverse else x
-    if exclusive:
-        first = torch.full_like(x.narrow(axis, 0, 1), start)
-        x = torch.cat([first, x.narrow(axis, 0, x.shape[axis] - 1)], axis)
-    totals = run(x, axis).to(x.dtype)
-    return totals.flip(axis) if reverse else totals
-
-
 rule("ArgMax")(partial(_locate, torch.argmax))
 rule("ArgMin")(partial(_locate, torch.argmin))
-rule("CumSum")(partial(_cumulate, torch.cumsum, 0))
-rule("CumProd")(partial(_cumulate, torch.cumprod, 1))
+rule("CumSum")(partial(cumulate, torch.cumsum, 0))
+rule("CumProd")(partial(cumulate, torch.cumprod, 1))

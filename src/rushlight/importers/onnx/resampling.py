@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from rushlight.importers.graph import check_size
 from rushlight.importers.onnx.table import rule
+from rushlight.importers.operators import LONGEST_RESIZED, picked
 from rushlight.importers.values import Refused, Tensor, Value, constant, numbers
 from rushlight.ir.types import Array
 
@@ -22,7 +23,6 @@ _NEAREST: dict[str, Callable[[Array], Array]] = {
 }
 _PERIODIC = ("asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
 """The transformations that treat all elements alike if the scale is whole."""
-_LONGEST = 1 << 20
 _BY_DIRECTION = "floor_up_ceil_down"
 OLD_RESIZE = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": _BY_DIRECTION}
 """The attributes for what Resize did before opset 11. No newer file has this way to round."""
@@ -63,7 +63,7 @@ class _Axis:
         """Whether `nearest` repeats each element so many times, whatever the length."""
         if mode not in _PERIODIC or type(self.scale) is not float or self.scale % 1:
             return False
-        if not 1 < self.scale <= _LONGEST:
+        if not 1 < self.scale <= LONGEST_RESIZED:
             return False
         return not replace(self, old=1, new=int(self.scale)).nearest(mode, rounding).any()
 
@@ -138,12 +138,12 @@ def _resize(
             continue
         if type(each.old) is not int or type(each.new) is not int:
             raise Refused("resizes an axis whose length varies, and not by repeating each element")
-        if each.new > _LONGEST:
+        if each.new > LONGEST_RESIZED:
             raise Refused("resizes an axis to over a million elements")
         places, later = each.sources(coordinate_transformation_mode), [1] * (x.ndim - 1 - axis)
         outside = outside | constant(((places < 0) | (places > each.old - 1)).reshape(-1, *later))
         if mode == "nearest":
-            x = _picked(x, axis, each.nearest(coordinate_transformation_mode, nearest_mode))
+            x = picked(x, axis, each.nearest(coordinate_transformation_mode, nearest_mode))
             continue
         stretch = 1 / min(each.scale, 1) if antialias else 1
         reach = math.ceil(stretch * (1 if mode == "linear" else 2))
@@ -153,19 +153,11 @@ def _resize(
         weights *= (taps >= 0) & (taps < each.old) if exclude_outside else 1
         shares = (weights / weights.sum(0)).astype(np.float32).reshape(len(taps), -1, *later)
         terms = [
-            _picked(x, axis, t).float() * constant(s) for t, s in zip(taps, shares, strict=True)
+            picked(x, axis, t).float() * constant(s) for t, s in zip(taps, shares, strict=True)
         ]
         x = sum(terms[1:], terms[0])
     x = torch.where(outside, extrapolation_value, x) if crops else x
     return x.to(dtype)
-
-
-def _picked(x: Tensor, axis: int, places: Array) -> Tensor:
-    length = x.shape[axis]
-    indices, factor = places.clip(0, length - 1).astype(np.int64), len(places) // length
-    if factor and np.array_equal(indices, np.arange(length).repeat(factor)):
-        return x.repeat_interleave(factor, axis)
-    return x.index_select(axis, constant(indices))
 
 
 @rule("GridSample")

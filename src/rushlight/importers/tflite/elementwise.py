@@ -8,15 +8,12 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from rushlight.importers.operators import divide
 from rushlight.importers.shape_arithmetic import by_element, decided, truncated
 from rushlight.importers.tflite.scales import Scale
 from rushlight.importers.tflite.table import CLAMPS, RELU6, RELU_N1_TO_1, alike, rule
 from rushlight.importers.values import Refused, Tensor, Value, torch_type
 from rushlight.ir.types import DType
-
-
-def _divide(x: Tensor, y: Tensor) -> Tensor:
-    return torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc")
 
 
 def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
@@ -50,7 +47,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
 }
 _BINARY: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], Callable[..., Any] | None]] = {
     "ADD": (torch.add, by_element(operator.add)),
-    "DIV": (_divide, by_element(truncated)),
+    "DIV": (divide, by_element(truncated)),
     "EQUAL": (torch.eq, decided(operator.eq)),
     "FLOOR_DIV": (_floor_divide, by_element(operator.floordiv)),
     "FLOOR_MOD": (torch.remainder, by_element(operator.mod)),

@@ -1,10 +1,10 @@
 """Slices, gathers and updates."""
 
 from math import prod
-from typing import Any
 
 import torch
 
+from rushlight.importers.operators import sliced
 from rushlight.importers.tflite.movement import is_rest
 from rushlight.importers.tflite.table import alike, moving, rule
 from rushlight.importers.values import Refused, Tensor, Value, is_constant, numbers
@@ -56,16 +56,8 @@ def _strided_slice(
             if offset:  # the end counts from the start
                 stop = stop + (start + x.shape[axis] if start < 0 else start)
             ends = None if begin_mask >> n & 1 else start, None if end_mask >> n & 1 else stop
-            x, axis = _sliced(x, axis, *ends, step), axis + 1
+            x, axis = sliced(x, axis, *ends, step), axis + 1
     return x
-
-
-def _sliced(x: Tensor, axis: int, start: Any, stop: Any, step: int) -> Tensor:
-    if step < 0:  # Counted from the other end, position `n` is `-1 - n`.
-        x, step = x.flip(axis), -step
-        start, stop = (None if each is None else -1 - each for each in (start, stop))
-    y: Tensor = torch.ops.aten.slice.Tensor(x, axis, start, stop, step)
-    return y
 
 
 def _as_indices(indices: Tensor) -> Tensor:

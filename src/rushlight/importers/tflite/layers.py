@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from rushlight.importers.operators import cumulate, mean
 from rushlight.importers.tflite.scales import Scale
 from rushlight.importers.tflite.table import alike, rule
 from rushlight.importers.values import Sizes, Tensor, Value, number, numbers, sizes
@@ -50,23 +51,11 @@ def _normalize(x: Tensor) -> Tensor:
     return x / (x * x).sum(-1, True).sqrt().clamp(min=_SMALLEST_NORM)
 
 
-@rule("CUMSUM")
-def _cumulative_sum(
-    x: Tensor, axis: Tensor, *, exclusive: bool = False, reverse: bool = False
-) -> Tensor:
-    along = number(axis, "its axis")
-    x = x.flip(along) if reverse else x
-    if exclusive:
-        first = torch.zeros_like(x.narrow(along, 0, 1))
-        x = torch.cat([first, x.narrow(along, 0, x.shape[along] - 1)], along)
-    sums = x.cumsum(along, dtype=x.dtype)
-    return sums.flip(along) if reverse else sums
-
-
 def _place(function: Callable[..., Tensor], x: Tensor, axis: Tensor) -> Tensor:
     return function(x, number(axis, "its axis"))
 
 
+rule("CUMSUM")(partial(cumulate, torch.cumsum, 0))
 rule("ARG_MAX")(partial(_place, torch.argmax))
 rule("ARG_MIN")(partial(_place, torch.argmin))
 
@@ -77,12 +66,6 @@ def _reduce(
     """An axis may be named twice. With no axes nothing is reduced, where PyTorch reduces all."""
     chosen = {range(x.ndim)[axis] for axis in numbers(axes, "its axes") if x.ndim}
     return function(x, sorted(chosen), keep_dims) if chosen else x
-
-
-def _mean(x: Tensor, axes: list[int], keeps: bool) -> Tensor:
-    if x.is_floating_point():
-        return x.mean(axes, keeps)
-    return torch.div(x.sum(axes, keeps), prod(x.shape[n] for n in axes), rounding_mode="trunc")
 
 
 def _product(x: Tensor, axes: list[int], keeps: bool) -> Tensor:
@@ -101,7 +84,7 @@ def _product_of_sizes(x: Value, axes: Value, *, keep_dims: bool = False) -> Any:
     return sizes([prod(x.array.tolist())], (1,) if keep_dims else ())
 
 
-rule("MEAN")(partial(_reduce, _mean))
+rule("MEAN")(partial(_reduce, mean))
 rule("SUM")(partial(_reduce, lambda x, axes, keeps: x.sum(axes, keeps, dtype=x.dtype)))
 rule("REDUCE_PROD", on_sizes=_product_of_sizes)(partial(_reduce, _product))
 rule("REDUCE_ALL")(partial(_reduce, torch.all))

@@ -3,18 +3,17 @@
 import numpy as np
 
 from rushlight.importers.graph import check_size
+from rushlight.importers.operators import LONGEST_RESIZED, picked
 from rushlight.importers.tflite.table import rule
 from rushlight.importers.values import Refused, Tensor, constant, numbers
 from rushlight.ir.types import Array
-
-_LONGEST = 1 << 20
 
 
 def _centres(x: Tensor, size: Tensor, aligns_corners: bool, has_half_pixels: bool) -> list[Array]:
     """Where in the input each row and column of the result lies, in float32 as LiteRT has it."""
     batch, *olds, channels = x.shape
     news = numbers(size, "its size")
-    if not all(type(length) is int and 0 < length <= _LONGEST for length in (*olds, *news)):
+    if not all(type(length) is int and 0 < length <= LONGEST_RESIZED for length in (*olds, *news)):
         raise Refused("resizes an axis whose length varies, is zero or is over a million")
     check_size(tuple(n for n in (batch, *news, channels) if type(n) is int), "a resized image")
     found = []
@@ -26,14 +25,7 @@ def _centres(x: Tensor, size: Tensor, aligns_corners: bool, has_half_pixels: boo
 
 
 def _picked(x: Tensor, rows: Array, columns: Array) -> Tensor:
-    for axis, places in ((1, rows), (2, columns)):
-        length = x.shape[axis]
-        indices, factor = places.clip(0, length - 1).astype(np.int32), len(places) // length
-        if not np.array_equal(indices, np.arange(length).repeat(factor)):
-            x = x.index_select(axis, constant(indices))
-        elif factor > 1:
-            x = x.repeat_interleave(factor, axis)
-    return x
+    return picked(picked(x, 1, rows), 2, columns)
 
 
 @rule("RESIZE_NEAREST_NEIGHBOR", keeps_scale=True)
