@@ -10,12 +10,14 @@ from rushlight.importers.onnx.reading import is_expanded
 
 PAGE = Path(__file__).with_name("model-files.md")
 MARK = "<!-- The rest is written by python -m docs.list_file_operators. -->\n"
+INTO_REFUSED = {"Bernoulli", "SequenceMap"}
+"""Their functions draw random numbers or make sequences."""
 
 
 def page():
     newest = defs.onnx_opset_version()
     standard = {s.name for s in defs.get_all_schemas() if not s.domain and not s.deprecated}
-    expanded = {name for name in standard if is_expanded(name, newest)}
+    expanded = {name for name in standard if is_expanded(name, newest)} - INTO_REFUSED
     ruled = {"Constant", *onnx.RULES.table}
     lists = {
         "ONNX, by a rule": ruled,

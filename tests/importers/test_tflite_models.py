@@ -64,6 +64,24 @@ def test_int8_layers_give_the_bits_of_litert(target, tmp_path):
     np.testing.assert_array_equal(model.run(calls), wanted)
 
 
+def test_a_quantised_file_runs_on_executorch(tmp_path):
+    runtime = pytest.importorskip("executorch.runtime").Runtime.get()
+    net = Net("int8")
+    x, w = net.input((2, 8)), net.weights(5, 8)
+    path = net.give(net.op("FULLY_CONNECTED", x, w, net.bias(5, x, w))).save(tmp_path)
+    loaded = runtime.load_program(rushlight.to_executorch(path).buffer)
+    ((_, wanted),) = litert(path, calls := net.calls(1))[0]
+    (found,) = loaded.load_method("forward").execute([torch.tensor(calls[0][0])])
+    np.testing.assert_allclose(found.int(), wanted, atol=1)
+
+
+def test_a_float_file_that_is_quantised_here_rounds_once(tmp_path):
+    net = classifier("float32")
+    program = rushlight.quantize(rushlight.import_model(net.save(tmp_path)), net.calls())
+    found = (each.kind for each in operations(program))
+    assert {kind.function for kind in found if isinstance(kind, kinds.Requantize)} == {"rescale"}
+
+
 def test_ports_have_the_files_own_scales(tmp_path):
     net = Net("int8")
     x = net.input((4,), scale=(0.25, -3))

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rushlight.capture.model_code import is_model_class, is_model_file
+from rushlight.capture.model_code import is_model_class, is_model_code
 from rushlight.graph.torch_internals import FAKE_TENSOR_ATTRIBUTES
 
 Contents = dict[Any, Any]
@@ -235,14 +235,14 @@ def _slots(holder: Any) -> dict[str, tuple[Any, Any]]:
 
 
 def _closure(function: Any) -> dict[str, tuple[Any, Any]]:
-    if not is_model_file(function.__code__.co_filename):
+    if not is_model_code(function.__code__.co_filename):
         return {}
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: (vars(types.CellType)["cell_contents"], cell) for name, cell in cells}
 
 
 def _defaults(function: Any) -> dict[str, tuple[Any, Any]]:
-    if not is_model_file(function.__code__.co_filename):
+    if not is_model_code(function.__code__.co_filename):
         return {}
     names = (name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name))
     return {name: (vars(types.FunctionType)[name], function) for name in names}

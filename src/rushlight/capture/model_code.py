@@ -28,7 +28,7 @@ _GLOBAL_ACCESSES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
 
 
 @lru_cache(maxsize=4096)
-def is_model_file(file: str) -> bool:
+def is_model_code(file: str) -> bool:
     """Installed packages count as the model's code: transformers' caches hold state too."""
     is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
     return not (is_standard or is_library(file) or file.startswith(_FOUNDATIONS))
@@ -42,7 +42,7 @@ def is_model_class(kind: type) -> bool:
 def _is_model_module(module: ModuleType) -> bool:
     members = getattr(module, "__dict__", {})
     if file := members.get("__file__"):
-        return is_model_file(file)
+        return is_model_code(file)
     package = str(members.get("__name__")).partition(".")[0]
     return package not in sys.stdlib_module_names and package != "torch"
 

@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from rushlight.capture.containers import GENERATORS
-from rushlight.capture.model_code import is_model_file
+from rushlight.capture.model_code import is_model_code
 from rushlight.errors import Origin, RushlightError, describe, refusal
 from rushlight.graph.origins import innermost, parse_frames
 from rushlight.graph.quiet import first_line
@@ -60,7 +60,7 @@ def line_of(error: BaseException) -> Origin:
     """The model's line at which an error was raised."""
     frames = list(traceback.extract_tb(error.__traceback__))
     frames += parse_frames(str(error).partition("from user code:")[2])  # inside a branch or loop
-    return innermost(frame for frame in frames if is_model_file(frame.filename))
+    return innermost(frame for frame in frames if is_model_code(frame.filename))
 
 
 def export_failure(error: Exception) -> RushlightError:

@@ -259,8 +259,10 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-def open_program(path: str | os.PathLike[str], trust: bool) -> ExportedProgram:
-    """The program in a .pt2 file. For some other formats, the error says how to convert them."""
+def open_program(path: str | os.PathLike[str], trust: bool = False) -> ExportedProgram:
+    """The program in a .pt2, .onnx or .tflite file. Some other formats get a way to convert."""
+    if is_model_file(path):
+        return import_model(path)
     try:
         return load_program(path, trust=trust)
     except RushlightError:

@@ -4,13 +4,14 @@ import importlib.util
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase
 
-from rushlight.capture.archive import load_program
+from rushlight.capture import open_program
 from rushlight.capture.suitability import (
     refuse_dropout,
     refuse_merged_inputs,
@@ -96,7 +97,7 @@ def _partitioners(given: Any, methods: Collection[str]) -> dict[str, list[Any]]:
 
 def _prepared(source: Source) -> ExportedProgram:
     """A new functional program, in operators that ExecuTorch computes as PyTorch does."""
-    program = load_program(source) if isinstance(source, str | os.PathLike) else source
+    program = open_program(source) if isinstance(source, str | os.PathLike) else source
     if not isinstance(program, ExportedProgram):
         raise RushlightError(
             f"to_executorch takes an ExportedProgram, not a {type(program).__name__}. "
@@ -161,6 +162,7 @@ def _to_edge(
 
 
 def _emit(edge: Any, config: Any) -> Any:
+    import_module("executorch.kernels.quantized")  # which registers their `out` variants
     programs = [edge.exported_program(name) for name in edge.methods]
     for program in programs:
         workarounds.keep_region_results(program)

@@ -12,14 +12,14 @@ _RECORD = "rushlight.import"
 _ROUNDS_TWICE = "rushlight.rounds_twice"
 
 
-def note_options(program: ExportedProgram, options: Mapping[str, Any], is_tflite: bool) -> None:
-    """As JSON under `custom`, which a saved program keeps."""
+def note_options(program: ExportedProgram, options: Mapping[str, Any], twice: bool) -> None:
+    """As JSON under `custom`, which a saved program keeps. `twice` is for `rounds_twice`."""
 
     def plain(value: Any) -> Any:
         return {"Dim": root_of(value)} if isinstance(value, Dim) else value.tolist()
 
     meta = program.graph_module.meta
-    notes = {_RECORD: json.dumps(options, default=plain), _ROUNDS_TWICE: is_tflite}
+    notes = {_RECORD: json.dumps(options, default=plain), _ROUNDS_TWICE: twice}
     meta["custom"] = {**meta.get("custom", {}), **notes}
 
 

@@ -89,6 +89,8 @@ class Graph:
     """Only the main graph has any."""
     opset: int = 0
     """The version of the format's operators."""
+    rounds_twice: bool = False
+    """Whether its int8 convolutions round as TensorFlow Lite's do."""
 
     def walk(self) -> Iterator["Graph"]:
         """Itself, and the graphs inside its nodes at any depth."""

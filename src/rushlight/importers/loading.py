@@ -77,7 +77,7 @@ def import_model(
     fixed = {name: graph.constants[name] for name in constants or {}}
     lengths = {name: list(shape) for name, shape in (shapes or {}).items()}
     options = {"shapes": lengths, "state": dict(state or {}), "constants": fixed}
-    note_options(program, options, is_tflite=file.suffix.lower() == ".tflite")
+    note_options(program, options, graph.rounds_twice)
     taken = zip((each.name for each in arguments), user_inputs(program), strict=True)
     given = zip(reversed(graph.outputs), reversed(outputs_of(program.graph)), strict=False)
     point_out_pairs(

@@ -14,8 +14,7 @@ import torch
 from torch.export import Dim, ExportedProgram, ExportGraphSignature
 from torch.fx import Node
 
-from rushlight.capture import Source, capture
-from rushlight.capture.archive import load_program
+from rushlight.capture import Source, capture, open_program
 from rushlight.capture.sources import is_python
 from rushlight.errors import RushlightError, refusal
 from rushlight.graph import functionalize, rebuild_signature
@@ -78,7 +77,7 @@ def stream(
 
 def _traces(source: Source, args: Any, axis: Axes, unit: int) -> tuple[ExportedProgram, Retraced]:
     """A program with dynamic shapes is traced as a module is, as far as its bounds allow."""
-    source = load_program(source) if isinstance(source, str | os.PathLike) else source
+    source = open_program(source) if isinstance(source, str | os.PathLike) else source
     kwargs, is_exported = None, isinstance(source, ExportedProgram)
     if isinstance(source, ExportedProgram) and _is_dynamic(source) and source.example_inputs:
         args, kwargs = source.example_inputs

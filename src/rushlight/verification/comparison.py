@@ -239,7 +239,9 @@ def _one_call(
 def _outputs(signature: Signature, ours: Any, theirs: Any) -> Iterator[tuple[str, tuple[Any, Any]]]:
     actual, expected = pytree.tree_leaves(ours), pytree.tree_leaves(theirs)
     if len(actual) != len(expected):
-        raise RushlightError(f"there are {len(actual)} outputs, and PyTorch gives {len(expected)}.")
+        raise RushlightError(
+            f"there are {len(actual)} outputs, and the source gives {len(expected)}."
+        )
     names = (port.name for port in signature.outputs)
     for kind, got, wanted in zip(_leaf_kinds(signature.results), actual, expected, strict=True):
         if kind != "constant":

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from rushlight.capture.heap.memoised import MemoisedResults
 from rushlight.capture.heap.snapshots import Heap, Snapshot
-from rushlight.capture.model_code import is_model_file, running_line
+from rushlight.capture.model_code import is_model_code, running_line
 from rushlight.capture.refusals import torchscript
 from rushlight.errors import Origin, describe
 
@@ -71,7 +71,7 @@ class Watcher:
             self._check_fast_path(frame.f_locals)
         elif code is _CALL_MODULE and isinstance(frame.f_locals["self"], torch.jit.ScriptModule):
             raise torchscript(running_line())
-        if not is_model_file(code.co_filename):
+        if not is_model_code(code.co_filename):
             return None
         self._heap.include_globals(code, frame.f_globals)
         frame.f_trace_lines = False

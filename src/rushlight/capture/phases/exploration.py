@@ -15,7 +15,7 @@ from rushlight.capture.heap.eager import private_copies, run_eagerly
 from rushlight.capture.heap.python_model import Entry, PythonModel
 from rushlight.capture.heap.snapshots import FoundMore
 from rushlight.capture.heap.watching import ChangeFinder
-from rushlight.capture.model_code import is_model_file
+from rushlight.capture.model_code import is_model_code
 from rushlight.capture.phases.knowledge import Knowledge, Phase, sharing_memory
 from rushlight.capture.phases.machine import (
     Failure,
@@ -286,7 +286,7 @@ def _is_raised_by_model(error: Exception) -> bool:
         place = place.tb_next
     code = place.tb_frame.f_code
     is_raise = dis.opname[code.co_code[place.tb_lasti]] == "RAISE_VARARGS"
-    return is_raise and is_model_file(code.co_filename)
+    return is_raise and is_model_code(code.co_filename)
 
 
 def _symbols(shapes: Iterable[Sequence[Any]]) -> set[Any]:

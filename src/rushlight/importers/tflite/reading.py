@@ -45,7 +45,9 @@ def read(file: Path) -> Graph:
     graph = body.graph()
     fixed = {name: data for name, data in body.initial.items() if name not in body.written}
     variables = {name: Variable(body.initial[name], name) for name in body.written}
-    return replace(graph, constants={**graph.constants, **fixed}, variables=variables)
+    is_quantized = any(y.scale for each in main.walk() for y in each.outputs)
+    constants = {**graph.constants, **fixed}
+    return replace(graph, constants=constants, variables=variables, rounds_twice=is_quantized)
 
 
 def _input(tensor: TensorRecord) -> Input:
