@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rushlight.ir import kinds
-from rushlight.ir.types import FLOAT32, INT8, TensorType
+from rushlight.ir.types import FLOAT32, INT8, INT16, TensorType
 from rushlight.runtime.selection import runs_here
 from rushlight.targets import TARGETS, Target
 from tests.c.int8_layers import pick, window
@@ -22,6 +22,8 @@ def name_of(microkernel):
 def random_array(rng, dtype, shape):
     if dtype == INT8:
         return rng.integers(-128, 128, shape).astype(dtype)
+    if dtype == INT16:  # small enough for the longest sums to fit in int32
+        return rng.integers(-640, 640, shape).astype(dtype)
     return rng.standard_normal(shape).astype(dtype)
 
 
@@ -44,8 +46,9 @@ def layer(rng, target, microkernel):
     weights = random_array(rng, microkernel.weights, shape)
 
     def build(b, x):
-        if microkernel.inputs == INT8:
-            return b.emit(kinds.Convolution(windows, groups, 3), x, b.constant(weights))
+        if x.dtype in (INT8, INT16):
+            kind = kinds.Convolution(windows, groups, 3 if x.dtype == INT8 else 0)
+            return b.emit(kind, x, b.constant(weights))
         size = (1 + 73 * (microkernel.weights == INT8)) * np.sqrt(weights[..., 0].size)
         if microkernel.weights == FLOAT32:
             matrix = b.constant(weights / size, FLOAT32)

@@ -54,7 +54,7 @@ def test_every_layout_matches_the_dense_product(target, monkeypatch):
     program = single_method(types, body)
     record = TARGETS.get(target) or host_target()
     changed, found = layouts(program, record)
-    assert len(found) == 7
+    assert len(found) == (7 if record.lanes < 16 else 6)  # wider vectors favour the dense product
     assert {banded for _, _, banded in found} == {True, False}
     assert (False, True, True) in found
     assert ((True, False, True) in found) == (record.lanes > 1)

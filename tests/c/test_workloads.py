@@ -79,7 +79,7 @@ def test_a_long_sequence_is_a_loop_with_its_projection_outside(tmp_path):
     reports = []
     for length in (8, 80):
         module = ChunkedRecurrence(torch.nn.GRU, 6, 16, 1).eval()
-        model = rushlight.compile(module, (torch.randn(1, length, 6),), name="m0")
+        model = rushlight.compile(module, (torch.randn(1, length, 6),), name="m0", target="c")
         reports.append(model.report)
     assert len(reports[0].kernels) == len(reports[1].kernels)
     model.save(tmp_path / "out")

@@ -103,7 +103,7 @@ PADDINGS = {
 
 def padded_network(padding):
     torch.manual_seed(0)
-    layers = [nn.Conv2d(16, 16, 1), nn.ReLU(), Function(padding)]
+    layers = [nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(), Function(padding)]
     return nn.Sequential(*layers, nn.Conv2d(16, 16, 3, 2, groups=16), nn.Conv2d(16, 2, 1)).eval()
 
 
@@ -121,10 +121,13 @@ def test_zero_padding_joins_its_convolution(name, int8):
 
 
 def test_padding_of_a_float_input_joins_an_int8_convolution():
-    module, x = padded_network(PADDINGS["zeros"])[2:], torch.randn(1, 16, 24, 24)
+    torch.manual_seed(0)
+    module = nn.Sequential(Function(PADDINGS["zeros"]), nn.Conv2d(16, 32, 3)).eval()
+    x = torch.randn(1, 16, 24, 24)
     model = rushlight.compile(rushlight.quantize(module, [(x,)]), target="tosa")
     close(model(x), module(x), atol=0.05)
-    assert "PAD" not in dict(model.report.graphs[0].operators)
+    operators = dict(model.report.graphs[0].operators)
+    assert "RESCALE" in operators and "PAD" not in operators
 
 
 @pytest.mark.parametrize("value", [0.0, 1.0, -torch.inf])

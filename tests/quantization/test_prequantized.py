@@ -53,6 +53,15 @@ def test_a_quantised_module_keeps_its_codes(name, tmp_path, monkeypatch):
     rushlight.verify(model, module, [(x,)])
 
 
+def test_a_product_of_uint8_by_int8_keeps_its_codes():
+    """On a machine with AVX-512 VNNI, torchao's dynamic int8 takes this form."""
+    weights = torch.randint(-128, 128, (WIDTH, WIDTH), dtype=torch.int8)
+    x = torch.randint(0, 256, (24, WIDTH), dtype=torch.uint8)
+    model = rushlight.compile(Function(lambda x: torch._int_mm(x, weights)), (x,))
+    assert torch.equal(model(x), x.int() @ weights.int())
+    assert model.report.weight_bytes < weights.nbytes * 9 / 8
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"weight_qmin": -8, "weight_qmax": 7}, {"is_per_channel": False}]
 )

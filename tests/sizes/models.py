@@ -174,6 +174,12 @@ def buffers_used_to_their_full_length():
 
 
 @case
+def median_and_running_log_sum():
+    module = module_of(lambda self, x: x.median(0)[0].logcumsumexp(0) + x.logcumsumexp(0))
+    return module, of_lengths((None, 3), 4, 2, 9, 7), along(0, 9, 2)
+
+
+@case
 def lengths_of_one_inside():
     def forward(self, x):
         return self.conv(x), F.pad(x, (0, -x.shape[2] % 4)).reshape(3, -1, 4).sum(-1)

@@ -115,12 +115,7 @@ def packed(self, x):
         (lambda self, x: x.nonzero().squeeze(), None, {}, r"squeeze\(1\)"),
         (lambda self, x: x.T.flatten()[:: x.shape[0]], along(0, 9), {}, "a size that varies"),
         (lambda self, x: x.squeeze(), along(0, 9), {}, "another form when n is 1.*\n.*min=2"),
-        (
-            lambda self, x: x.median(0)[0].logcumsumexp(0) + x.logcumsumexp(0),
-            along(0, 9, 2),
-            {},
-            "a size that varies",
-        ),
+        (lambda self, x: torch.fft.rfft(x, dim=0).abs(), along(0, 9, 2), {}, "a size that varies"),
         (packed, None, {}, "(?s)in packed: a packed sequence.*each sequence alone"),
     ],
 )

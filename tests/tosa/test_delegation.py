@@ -145,7 +145,7 @@ def test_on_a_u55_the_branch_stays_in_c_around_the_network():
         ({"delegate": "tosa", "target": "tosa"}, "needs a C target"),
         ({"vela": "ethos-u55-128"}, "choose the target tosa"),
         ({"vela": "u99", "target": "tosa"}, "ethos-u85-256"),
-        ({"vela": "ethos-u85-256", "target": "tosa"}, "quantised throughout"),
+        ({"vela": "ethos-u85-256", "target": "tosa"}, "takes no float.*integer_only=True"),
     ],
 )
 def test_options_that_do_not_fit_are_explained(options, message):

@@ -168,11 +168,15 @@ def variants_of(axes: Axes, general: Axes) -> list[Fixed]:
 
 
 def example_for(arguments: Any, axes: Axes, fixed: Fixed = ()) -> Any:
-    """Arguments with these sizes, and with the others moved within their bounds."""
+    """Arguments with these sizes, and with the others moved within their bounds.
+
+    The largest size is avoided. It may fill a buffer, and a trace would then hold for it alone.
+    """
     leaves, nesting = pytree.tree_flatten(arguments)
     for (number, axis), each in axes.items():
         length = leaves[number].shape[axis]
         nearest = min(max((length - each.offset) // each.factor, each.low), each.high)
+        nearest -= nearest == each.high > max(each.low, 2)
         places = torch.arange(each.length(dict(fixed).get(each.name, nearest))) % length
         leaves[number] = leaves[number].index_select(axis, places)
     return pytree.tree_unflatten(leaves, nesting)

@@ -84,6 +84,9 @@ class KernelSet:
             and prod(v.extent for v in work.variables) <= _SMALL_ELEMENTS
         )
         parameters = renderer.parameters.values()
+        renderer.w.lines(
+            *(f"(void){p.name};" for p in parameters if not renderer.w.mentions(p.name))
+        )
         listed = ", ".join([*(parameter.declaration for parameter in parameters), *share]) or "void"
         before = f"{'RL_SMALL_KERNEL' if small else 'RL_KERNEL'} {'int' if checks else 'void'}"
         key = before, f"({listed}) {{\n{renderer.w.text}}}\n"
@@ -131,17 +134,16 @@ class _Renderer:
             self.parameters[place_of(output)] = _Parameter("out", output.dtype, output)
         self.names: dict[Local | Variable, str] = {}
         self.counts = Counter[str]()
-        self.read: set[str] = set()
 
     def block(self, statements: Sequence[Statement]) -> None:
-        """Drops each index that nothing in the block reads, of which C would warn."""
-        outer, indices = self.counts.copy(), []
+        """Drops each constant that nothing in the block reads, of which C would warn."""
+        outer, constants = self.counts.copy(), []
         for statement in without_single_trips(statements):
             self.statement(statement)
-            if isinstance(statement, Let) and isinstance(statement.name, Variable):
-                indices.append((self.w.last_line, self.names[statement.name]))
-        for line, name in reversed(indices):
-            if name not in self.read:
+            if isinstance(statement, Let) and not statement.mutable:
+                constants.append((self.w.last_line, self.names[statement.name]))
+        for line, name in reversed(constants):
+            if not self.w.mentions(name, after=line):
                 self.w.delete(line)
         self.counts = outer
 
@@ -149,7 +151,6 @@ class _Renderer:
         hint = name.hint if isinstance(name, Local) else _INDEX_HINT
         self.names[name] = f"{hint}{self.counts[hint]}"
         self.counts[hint] += 1
-        self.read.discard(self.names[name])
         return self.names[name]
 
     def statement(self, statement: Statement) -> None:
@@ -225,7 +226,6 @@ class _Renderer:
                 return f"(idx)((size_t)({self.text(dividend)}) {operator} {divisor})"
             case Computed(value):
                 return f"(idx){self.text(value)}"
-        self.read.add(self.names[atom])
         return self.names[atom]
 
     def pointer(self, element: Load) -> str:

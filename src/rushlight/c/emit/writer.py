@@ -21,6 +21,10 @@ class Writer:
     def last_line(self) -> int:
         return len(self._lines) - 1
 
+    def mentions(self, name: str, after: int = -1) -> bool:
+        word = re.compile(rf"\b{name}\b")
+        return any(word.search(self._lines[n]) for n in range(after + 1, len(self._lines)))
+
     def delete(self, line: int) -> None:
         del self._lines[line]
 

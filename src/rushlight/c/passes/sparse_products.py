@@ -98,7 +98,9 @@ def _as_sparse(kind: kinds.Kind, operands: list[Value]) -> _Product | None:
             axis = x.rank - 1
         case _:
             return None
-    if weights.data is None or x.dtype != weights.dtype or x.dtype not in (FLOAT32, INT8):
+    if x.dtype != weights.dtype or x.dtype not in (FLOAT32, INT8):
+        return None
+    if weights.encoded or weights.data is None:
         return None
     # On the left, a matrix that is repeated for a batch would also repeat the result.
     repeats = weights is operands[0] and prod(weights.shape[:-2]) != prod(x.shape[:-2])

@@ -14,7 +14,7 @@ from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 from rushlight.ir.sizes import at_bounds, broadcast_shapes
-from rushlight.ir.types import BOOL, FLOAT32, INT8, Array
+from rushlight.ir.types import BOOL, FLOAT32, INT8, INT32, Array
 
 _LONGEST_INT8_SUM = 2**31 // 128**2
 
@@ -44,8 +44,12 @@ def _matmul(b: Builder, out: Expected, x: Value, y: Value, *_: Any) -> Value:
 
 @rule("_int_mm")
 def _integer_matmul(b: Builder, out: Expected, x: Value, y: Value) -> Value:
-    fits = x.dtype == y.dtype == INT8 and x.shape[-1] < _LONGEST_INT8_SUM
-    return b.matmul(x, y) if fits else _matmul(b, out, x, y)
+    if y.dtype != INT8 or x.shape[-1] >= _LONGEST_INT8_SUM // (1 if x.dtype == INT8 else 2):
+        return _matmul(b, out, x, y)
+    if x.dtype == INT8:
+        return b.matmul(x, y)
+    signed = b.cast(b.apply("subtract", b.cast(x, INT32), 128), INT8)  # from uint8
+    return b.emit(kinds.MatMul((-128, 0)), signed, y)
 
 
 @rule("linear")
