@@ -1,5 +1,6 @@
 """Capture leaves the user's objects, torch and other threads as they were."""
 
+import gc
 import importlib
 import math
 import sys
@@ -64,6 +65,26 @@ def test_compiles_on_two_threads():
     expected = replay(module, calls)
     for model in models:
         close(replay(model, calls), expected)
+
+
+COLLECTIONS = 0
+
+
+def test_a_callback_of_the_garbage_collector_is_no_part_of_the_model():
+    def count(phase, details):
+        global COLLECTIONS
+        COLLECTIONS += 1
+
+    def forward(self, x):
+        return x * len([[] for _ in range(5 * gc.get_threshold()[0])])
+
+    gc.callbacks.append(count)
+    try:
+        model = rushlight.compile(holding(forward), (X,))
+    finally:
+        gc.callbacks.remove(count)
+    assert not model.state_dict() and gc.isenabled()
+    assert type(COLLECTIONS) is int and COLLECTIONS > 0
 
 
 def test_what_an_import_registers_during_a_call_stays(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Follows the model's Python code as it runs, through `sys.settrace`."""
 
 import dis
+import gc
 import linecache
 import sys
 from collections.abc import Callable, Iterator
@@ -26,13 +27,19 @@ _SEEDING = ("manual_seed", "set_rng_state")
 
 @contextmanager
 def python_tracing(function: TraceFunction | None) -> Iterator[None]:
-    """Sets a debugger's or a coverage tool's function aside, and then gives it back."""
-    previous = sys.gettrace()
+    """Sets a debugger's or a coverage tool's function aside, and then gives it back.
+
+    The garbage collector waits, since its callbacks and finalisers would pass for the model's code.
+    """
+    previous, was_collecting = sys.gettrace(), gc.isenabled()
+    gc.disable()
     sys.settrace(function)
     try:
         yield
     finally:
         sys.settrace(previous)
+        if was_collecting:
+            gc.enable()
 
 
 class Watcher:
