@@ -3,6 +3,7 @@
 import gc
 import importlib
 import math
+import os
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -67,24 +68,26 @@ def test_compiles_on_two_threads():
         close(replay(model, calls), expected)
 
 
-COLLECTIONS = 0
+SECONDS = 0.0
 
 
-def test_a_callback_of_the_garbage_collector_is_no_part_of_the_model():
-    def count(phase, details):
-        global COLLECTIONS
-        COLLECTIONS += 1
+def test_a_callback_of_the_garbage_collector_is_no_part_of_the_model(capfd):
+    def account(phase, details):
+        global SECONDS
+        SECONDS += 0.5
+        os.write(1, f"{type(SECONDS).__name__} ".encode())
 
     def forward(self, x):
         return x * len([[] for _ in range(5 * gc.get_threshold()[0])])
 
-    gc.callbacks.append(count)
+    gc.callbacks.append(account)
     try:
-        model = rushlight.compile(holding(forward), (X,))
+        rushlight.compile(holding(forward), (X,))
     finally:
-        gc.callbacks.remove(count)
-    assert not model.state_dict() and gc.isenabled()
-    assert type(COLLECTIONS) is int and COLLECTIONS > 0
+        gc.callbacks.remove(account)
+    kinds = capfd.readouterr().out.split()
+    assert set(kinds) == {"float"} and len(kinds) / 2 == SECONDS
+    assert gc.isenabled()
 
 
 def test_what_an_import_registers_during_a_call_stays(tmp_path, monkeypatch):
