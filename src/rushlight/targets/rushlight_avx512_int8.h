@@ -99,6 +99,8 @@ RL_VECTOR void q_widen_1(i32 *quads, idx pixel, const i8 *x, idx depth) {
     const __m128i top = _mm_set1_epi8(-128);
     i8 *const to = (i8 *)quads + pixel * depth;
     idx k = 0;
+    for (; k + 64 <= depth; k += 64)
+        _mm512_storeu_si512(to + k, _mm512_xor_si512(_mm512_loadu_si512(x + k), _mm512_set1_epi8(-128)));
     for (; k + 16 <= depth; k += 16)
         _mm_storeu_si128((__m128i *)(void *)(to + k), _mm_xor_si128(q_bytes(x + k), top));
     if (k < depth) _mm_storeu_si64(to + k, _mm_xor_si128(_mm_loadu_si64(x + k), top));
@@ -111,7 +113,7 @@ RL_VECTOR vi q_four_steps(const i8 *w) {
     return _mm512_permutexvar_epi16(_mm512_loadu_si512(order), _mm512_loadu_si512(w));
 }
 
-/* The same tile from those inputs. */
+/* The same tile from those inputs. It fetches the next tile's weights meanwhile. */
 RL_VECTOR void q_tile(i32 *sums, const i32 *quads, const i8 *w, idx depth, int pixels, int panels) {
     vi dots[16], excess[4], steps[4];
     RL_UNROLL for (int n = 0; n < panels; n++) excess[n] = i_splat(0);
@@ -120,6 +122,7 @@ RL_VECTOR void q_tile(i32 *sums, const i32 *quads, const i8 *w, idx depth, int p
     RL_ROLLED for (idx k = 0; k < depth / 4; k++, w += 64) {
         RL_UNROLL for (int n = 0; n < panels; n++) {
             steps[n] = q_four_steps(w + n * 16 * depth);
+            _mm_prefetch((const char *)((uintptr_t)w + (uintptr_t)((n + panels) * 16 * depth)), _MM_HINT_T0);
             excess[n] = _mm512_dpbusd_epi32(excess[n], _mm512_set1_epi8(-128), steps[n]);
             RL_IN_REGISTER(excess[n]);
         }
