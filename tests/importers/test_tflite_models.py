@@ -9,6 +9,7 @@ import rushlight
 from rushlight.ir import kinds
 from tests.importers.test_tflite_state import streaming_convolution
 from tests.importers.tflite_files import Net, agrees, layers_in_float, litert, operations, schema
+from tests.tools import use_target
 
 
 def classifier(precision):
@@ -46,7 +47,7 @@ def test_no_transposes_remain_nor_float_between_codes(precision, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["host", "c", "cortex-m4", "cortex-m55", "tosa"])
-def test_int8_layers_give_the_bits_of_litert(target, tmp_path):
+def test_int8_layers_give_the_bits_of_litert(target, tmp_path, monkeypatch):
     net, once = Net("int8"), {"strideH": 1, "strideW": 1}
     x = net.input((1, 16, 16, 2))
     for kind, w, options in (
@@ -59,7 +60,7 @@ def test_int8_layers_give_the_bits_of_litert(target, tmp_path):
     x = net.op("FULLY_CONNECTED", x, w, net.bias(64, x, w))
     path, calls = net.give(x).save(tmp_path), net.calls()
     torch.export.save(rushlight.import_model(path), saved := tmp_path / "model.pt2")
-    model = rushlight.compile(saved, target=target)
+    model = rushlight.compile(saved, target=use_target(target, monkeypatch))
     wanted = [y for ((_, y),) in litert(path, calls)]
     np.testing.assert_array_equal(model.run(calls), wanted)
 

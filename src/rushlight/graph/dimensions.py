@@ -175,8 +175,8 @@ def example_for(arguments: Any, axes: Axes, fixed: Fixed = ()) -> Any:
     leaves, nesting = pytree.tree_flatten(arguments)
     for (number, axis), each in axes.items():
         length = leaves[number].shape[axis]
-        nearest = min(max((length - each.offset) // each.factor, each.low), each.high)
-        nearest -= nearest == each.high > max(each.low, 2)
+        largest = each.high - 1 if each.high > max(each.low, 2) else each.high
+        nearest = min(max((length - each.offset) // each.factor, each.low), largest)
         places = torch.arange(each.length(dict(fixed).get(each.name, nearest))) % length
         leaves[number] = leaves[number].index_select(axis, places)
     return pytree.tree_unflatten(leaves, nesting)

@@ -23,18 +23,20 @@ RL_VECTOR vi i_multiply(vi a, vi b) { return _mm256_mullo_epi32(a, b); }
 RL_VECTOR vi i_maximum(vi a, vi b) { return _mm256_max_epi32(a, b); }
 RL_VECTOR vi i_minimum(vi a, vi b) { return _mm256_min_epi32(a, b); }
 RL_VECTOR vi odd_lanes(vi x) { return _mm256_castps_si256(_mm256_movehdup_ps(_mm256_castsi256_ps(x))); }
+/* x / 2^-n, rounded half up, where n is negative. */
+RL_VECTOR vi rounded_shift(vi x, vi n) {
+    return _mm256_srai_epi32(i_add(_mm256_srav_epi32(x, i_subtract(i_splat(-1), n)), i_splat(1)), 1);
+}
 RL_VECTOR vi i_rescale_high(vi x, vi m, vi n) {
     const vi even = odd_lanes(_mm256_mul_epi32(x, m)), odd = _mm256_mul_epi32(odd_lanes(x), odd_lanes(m));
-    const vi twice = _mm256_srav_epi32(_mm256_blend_epi32(even, odd, 0xaa), i_subtract(i_splat(-1), n));
-    return _mm256_srai_epi32(i_add(twice, i_splat(1)), 1);
+    return rounded_shift(_mm256_blend_epi32(even, odd, 0xaa), n);
 }
 RL_VECTOR vi i_rescale_high_twice(vi x, vi m, vi n) {
     const vi half = _mm256_set1_epi64x(1 << 30);
     const vi even = _mm256_srli_epi64(_mm256_add_epi64(_mm256_mul_epi32(x, m), half), 31);
     const vi odd = _mm256_add_epi64(_mm256_mul_epi32(odd_lanes(x), odd_lanes(m)), half);
     const vi high = _mm256_blend_epi32(even, _mm256_add_epi64(odd, odd), 0xaa);
-    const vi twice = _mm256_srav_epi32(i_add(high, _mm256_srai_epi32(high, 31)), i_subtract(i_splat(-1), n));
-    return _mm256_srai_epi32(i_add(twice, i_splat(1)), 1);
+    return rounded_shift(i_add(high, _mm256_srai_epi32(high, 31)), n);
 }
 RL_VECTOR vi i_from_floats(vf x) { return _mm256_cvttps_epi32(m_and(x, v_equal(x, x))); }
 RL_VECTOR vf i_to_floats(vi x) { return _mm256_cvtepi32_ps(x); }

@@ -27,19 +27,21 @@ RL_VECTOR vi i_subtract(vi a, vi b) { return _mm512_sub_epi32(a, b); }
 RL_VECTOR vi i_multiply(vi a, vi b) { return _mm512_mullo_epi32(a, b); }
 RL_VECTOR vi i_maximum(vi a, vi b) { return _mm512_max_epi32(a, b); }
 RL_VECTOR vi i_minimum(vi a, vi b) { return _mm512_min_epi32(a, b); }
+/* x / 2^-n, rounded half up, where n is negative. */
+RL_VECTOR vi rounded_shift(vi x, vi n) {
+    return _mm512_srai_epi32(i_add(_mm512_srav_epi32(x, i_subtract(i_splat(-1), n)), i_splat(1)), 1);
+}
 RL_VECTOR vi i_rescale_high(vi x, vi m, vi n) {
     const vi even = _mm512_srli_epi64(_mm512_mul_epi32(x, m), 32);
     const vi odd = _mm512_mul_epi32(_mm512_srli_epi64(x, 32), _mm512_srli_epi64(m, 32));
-    const vi high = _mm512_mask_blend_epi32(0xaaaa, even, odd);
-    return _mm512_srai_epi32(i_add(_mm512_srav_epi32(high, i_subtract(i_splat(-1), n)), i_splat(1)), 1);
+    return rounded_shift(_mm512_mask_blend_epi32(0xaaaa, even, odd), n);
 }
 RL_VECTOR vi i_rescale_high_twice(vi x, vi m, vi n) {
     const vi half = _mm512_set1_epi64(1 << 30);
     const vi even = _mm512_srli_epi64(_mm512_add_epi64(_mm512_mul_epi32(x, m), half), 31);
     const vi odd = _mm512_add_epi64(_mm512_mul_epi32(_mm512_srli_epi64(x, 32), _mm512_srli_epi64(m, 32)), half);
     const vi high = _mm512_mask_blend_epi32(0xaaaa, even, _mm512_add_epi64(odd, odd));
-    const vi twice = _mm512_srav_epi32(i_add(high, _mm512_srai_epi32(high, 31)), i_subtract(i_splat(-1), n));
-    return _mm512_srai_epi32(i_add(twice, i_splat(1)), 1);
+    return rounded_shift(i_add(high, _mm512_srai_epi32(high, 31)), n);
 }
 RL_VECTOR vi i_from_floats(vf x) { return _mm512_maskz_cvttps_epi32(v_equal(x, x), x); }
 RL_VECTOR vf i_to_floats(vi x) { return _mm512_cvtepi32_ps(x); }

@@ -49,19 +49,20 @@ def _litert(path: Path) -> Session:
         names = Names()  # the file's own may be missing or repeated
         return {names.claim(port["name"]): port for port in ports}
 
+    taken, given = map(by_name, (interpreter.get_input_details(), interpreter.get_output_details()))
+
     def run(inputs: Arrays) -> Outputs:
-        ports = by_name(interpreter.get_input_details()).items()
-        if any(tuple(port["shape"]) != inputs[name].shape for name, port in ports):
-            for name, port in ports:
+        shapes = [tuple(port["shape"]) for port in interpreter.get_input_details()]
+        if shapes != [inputs[name].shape for name in taken]:
+            for name, port in taken.items():
                 interpreter.resize_tensor_input(port["index"], inputs[name].shape)
             interpreter.allocate_tensors()
-        for name, port in ports:
+        for name, port in taken.items():
             interpreter.set_tensor(port["index"], inputs[name])
         interpreter.invoke()
-        ports = by_name(interpreter.get_output_details()).items()
-        return [(name, interpreter.get_tensor(port["index"])) for name, port in ports]
+        return [(name, interpreter.get_tensor(port["index"])) for name, port in given.items()]
 
-    return {n: port["dtype"] for n, port in by_name(interpreter.get_input_details()).items()}, run
+    return {name: port["dtype"] for name, port in taken.items()}, run
 
 
 _RUNTIMES = {".onnx": ("ONNX Runtime", _onnx_runtime), ".tflite": ("LiteRT", _litert)}

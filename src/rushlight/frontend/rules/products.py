@@ -8,13 +8,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from rushlight.frontend.rules.arithmetic import add, multiply
 from rushlight.frontend.rules.movement import stretch
+from rushlight.frontend.rules.quantized import moved_codes
 from rushlight.frontend.rules.table import Expected, Operand, as_value, combiner_for, rule
 from rushlight.frontend.tensors import Unsupported
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 from rushlight.ir.sizes import at_bounds, broadcast_shapes
-from rushlight.ir.types import BOOL, FLOAT32, INT8, INT32, Array
+from rushlight.ir.types import BOOL, FLOAT32, INT8, Array
 
 _LONGEST_INT8_SUM = 2**31 // 128**2
 
@@ -48,8 +49,7 @@ def _integer_matmul(b: Builder, out: Expected, x: Value, y: Value) -> Value:
         return _matmul(b, out, x, y)
     if x.dtype == INT8:
         return b.matmul(x, y)
-    signed = b.cast(b.apply("subtract", b.cast(x, INT32), 128), INT8)  # from uint8
-    return b.emit(kinds.MatMul((-128, 0)), signed, y)
+    return b.emit(kinds.MatMul((-128, 0)), moved_codes(b, x, -128, INT8), y)  # from uint8
 
 
 @rule("linear")

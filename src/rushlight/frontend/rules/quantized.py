@@ -25,7 +25,7 @@ def _quantize(b: Builder, out: Expected, x: Value, *parameters: Operand) -> Valu
     if not (found := _signed(out.dtype, numbers)):
         return rounded(b, out.dtype, x, scale, zero_point, low, high)
     quantization, offset = found
-    return _moved(b, b.emit(kinds.Quantize(quantization), x), offset, out.dtype)
+    return moved_codes(b, b.emit(kinds.Quantize(quantization), x), offset, out.dtype)
 
 
 @rule("quantized_decomposed.dequantize_per_tensor")
@@ -34,7 +34,7 @@ def _dequantize(b: Builder, out: Expected, x: Value, *parameters: Operand, **_: 
     if not (found := _signed(x.dtype, numbers)) or (x.is_constant and x.dtype not in _OFFSETS):
         return dequantized(b, x, *parameters[:2])
     quantization, offset = found
-    return b.emit(kinds.Dequantize(quantization), _moved(b, x, -offset, quantization.dtype))
+    return b.emit(kinds.Dequantize(quantization), moved_codes(b, x, -offset, quantization.dtype))
 
 
 @rule("quantized_decomposed.quantize_per_channel")
@@ -59,7 +59,9 @@ def _dequantize_channels(
     zeros = b.cast(along(b, zero_points, axis, x.rank), FLOAT32) if zero_points else 0
     if x.dtype in _OFFSETS:
         zeros = b.apply("subtract", as_value(b, zeros, FLOAT32), _OFFSETS[x.dtype])
-        x = b.emit(kinds.Dequantize(Quantization(1.0, 0)), _moved(b, x, -_OFFSETS[x.dtype], INT8))
+        x = b.emit(
+            kinds.Dequantize(Quantization(1.0, 0)), moved_codes(b, x, -_OFFSETS[x.dtype], INT8)
+        )
     return _scaled(b, b.cast(x, FLOAT32), along(b, scales, axis, x.rank), zeros)
 
 
@@ -88,7 +90,7 @@ def rounded(b: Builder, dtype: DType, x: Value, *parameters: Operand) -> Value:
     offset = _OFFSETS[dtype]
     unscaled = Quantization(1.0, -offset, int(low) - offset, int(high) - offset)
     codes = b.emit(kinds.Quantize(unscaled), codes)
-    return _moved(b, codes, offset, dtype)
+    return moved_codes(b, codes, offset, dtype)
 
 
 def dequantized(b: Builder, codes: Value, scale: Operand, zero_point: Operand) -> Value:
@@ -96,7 +98,7 @@ def dequantized(b: Builder, codes: Value, scale: Operand, zero_point: Operand) -
     zero = as_value(b, zero_point, FLOAT32)
     if codes.dtype == UINT8:
         codes, zero = (
-            _moved(b, codes, -_OFFSETS[UINT8], INT8),
+            moved_codes(b, codes, -_OFFSETS[UINT8], INT8),
             b.apply("subtract", zero, _OFFSETS[UINT8]),
         )
     return _scaled(b, b.cast(codes, FLOAT32), scale, zero)
@@ -107,7 +109,7 @@ def _scaled(b: Builder, codes: Value, scale: Operand, zero_point: Operand) -> Va
     return b.apply("multiply", steps, as_value(b, scale, FLOAT32))
 
 
-def _moved(b: Builder, codes: Value, step: int, dtype: DType) -> Value:
+def moved_codes(b: Builder, codes: Value, step: int, dtype: DType) -> Value:
     """The codes plus `step`, in another type. It undoes itself, so that markers meet."""
 
     def move(x: Value, step: int, dtype: DType) -> Value:

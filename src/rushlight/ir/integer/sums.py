@@ -183,10 +183,10 @@ def requantize(
 
 def _is_convolved(x: Value) -> bool:
     """Whether these are the sums of a convolution, which may have moved or got a bias."""
-    if x.kind is None or isinstance(x.kind, kinds.Convolution):
-        return x.kind is not None
-    is_offset = x.kind in (kinds.Elementwise("add"), kinds.Elementwise("subtract"))
-    return (is_offset or has_trait(x.kind, Trait.VIEW)) and _is_convolved(x.operands[0])
+    offsets = kinds.Elementwise("add"), kinds.Elementwise("subtract")
+    while x.kind is not None and (x.kind in offsets or has_trait(x.kind, Trait.VIEW)):
+        x = x.operands[0]
+    return isinstance(x.kind, kinds.Convolution)
 
 
 def _with_mask_capped(b: Builder, x: Sum, span: float) -> Sum:
