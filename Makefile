@@ -5,7 +5,7 @@ BIN := .venv/bin
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 CORE_TESTS := $(addprefix tests/,bundle c/test_corpus.py capture cli frontend graph ir runtime/test_model.py streaming)
 
-.PHONY: setup tools demo test lint openvino bench bench-large bench-scaling bench-cortex-m bench-speech bench-files fuzz opinfo onnx-tests models test-newest-torch clean
+.PHONY: setup tools demo test lint openvino bench bench-large bench-scaling bench-cortex-m bench-speech bench-files bench-web wine fuzz opinfo onnx-tests models test-newest-torch clean
 
 setup: .venv/installed
 
@@ -13,7 +13,7 @@ setup: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
 	$(BIN)/pip install --quiet --constraint constraints.txt \
-		--editable '.[bench,dev,examples,executorch,int8,onnx,tflite,tosa,zig]'
+		--editable '.[bench,dev,examples,executorch,int8,onnx,tflite,tosa,wasm,zig]'
 	touch $@
 
 tools:
@@ -50,6 +50,10 @@ bench-cortex-m: setup tools
 bench-files: setup
 	$(BIN)/python -m benchmarks.model_files $(GTCRN)
 
+bench-web: setup
+	npm install --silent --prefix build/web onnxruntime-web@1.31.1
+	$(BIN)/python -m benchmarks.web build/web
+
 # It needs the program espeak-ng.
 bench-speech: setup tools
 	$(BIN)/python -m benchmarks.quantized_speech
@@ -57,6 +61,11 @@ bench-speech: setup tools
 fuzz: setup
 	$(BIN)/python -m tests.fuzz.campaign --programs $(PROGRAMS) --seed $(SEED)
 	$(BIN)/python -m tests.fuzz.varying --seed $(SEED)
+
+# With WINDOWS_PYTHON=python.exe, rushlight itself also runs there. See tests/windows.py.
+wine: setup
+	@sh .ci/install-tools wine
+	$(BIN)/pytest --quiet -rs tests/windows.py
 
 opinfo: setup
 	$(BIN)/python -m tests.frontend.opinfo

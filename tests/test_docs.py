@@ -1,8 +1,9 @@
 """The examples in the manual run, in order, and their assertions hold.
 
 `python` blocks run in one namespace for each page, and `console` blocks hold commands. A block
-whose first line is `# model.py` is saved under that name first. A `c` block with a `main` is
-built against the folder `out`. `sh` blocks install things or call make, and are not run here.
+whose first line is `# model.py` is saved under that name first, and so is a `js` block.
+A `c` block with a `main` is built against the folder `out`. `sh` blocks install things or call
+make, and are not run here.
 """
 
 import os
@@ -19,7 +20,7 @@ PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"
 
 
 def examples(page):
-    return re.findall(r"(?ms)^```(python|console|c)\n(.*?)^```", PAGES[page].read_text())
+    return re.findall(r"(?ms)^```(python|console|c|js)\n(.*?)^```", PAGES[page].read_text())
 
 
 @pytest.mark.parametrize("page", sorted(filter(examples, PAGES)))
@@ -33,11 +34,13 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             file = tmp_path / (re.match(r"(?:# (\w+\.py)\n)?", text)[1] or f"{len(scope)}.py")
             file.write_text(text)
             exec(compile(text, file, "exec"), scope)
+        elif language == "js":
+            (tmp_path / re.match(r"// (\S+)", text)[1]).write_text(text)
         elif language == "console":
             for line in re.findall(r"(?m)^\$ (.*)", text):
                 run("sh", "-c", line)
         elif "int main(" in text:
-            run(link(text, [tmp_path / "out"]))
+            run(link(text, [tmp_path / "out"], *tmp_path.glob("out/*_selftest.c")))
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))

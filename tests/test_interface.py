@@ -13,7 +13,8 @@ from tests.models import notebook
 PYTHON = """
 compile(source, args=(), kwargs=None, *, target='host', name=None, kernels=(), weights=None,
     weight_dtype='float32', delegate=None, vela=None, max_ram=None, max_flash=None, trust=False,
-    seed=None, dump=None, threads=1, activation_dtype='float32', dynamic_shapes=None)
+    seed=None, dump=None, threads=1, activation_dtype='float32', dynamic_shapes=None,
+    vela_system=None, vela_memory_mode=None, vela_config=None)
 load(path)
 import_model(path, *, shapes=None, state=None, constants=None)
 verify(model, source, calls, *, rtol=None, atol=None, trust=False)
@@ -30,7 +31,7 @@ Model.reset(self)
 Model.state_dict(self)
 Model.load_state_dict(self, state)
 Model.clone(self)
-Model.save(self, path)
+Model.save(self, path, *, selftest=None, prebuilt=False)
 graph.functionalize(program)
 graph.create_mutable_buffer(program, name, data)
 graph.write_buffer(program, buffer, value)
@@ -45,13 +46,14 @@ graph.buffer_aliases(program)
 
 COMPILE_OPTIONS = """--help --json --target --name --weights --weight-dtype --stream --int8
     --keep-float --int8-io --delegate --vela --max-ram --max-flash --dump --trust --seed
-    --threads --activation-dtype --dynamic --max-error --integer-only --shape --state --constant"""
+    --threads --activation-dtype --dynamic --max-error --integer-only --shape --state --constant
+    --sample-rate --vela-system --vela-memory-mode --vela-config"""
 FLAGS = {
-    "compile": f"{COMPILE_OPTIONS} -o --output",
+    "compile": f"{COMPILE_OPTIONS} -o --output --selftest --prebuilt",
     "verify": f"{COMPILE_OPTIONS} --inputs --rtol --atol",
     "bench": f"{COMPILE_OPTIONS} --inputs --profile",
     "report": f"{COMPILE_OPTIONS} --inputs --html",
-    "run": "--help --json --inputs -o --output --method",
+    "run": "--help --json --inputs -o --output --method --sample-rate",
 }
 
 DECLARATIONS = """

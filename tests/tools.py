@@ -19,7 +19,7 @@ def require(*, program=None, module=None, install):
 
 
 WITH_FPU = ["cortex-m4", "cortex-m4 gcc", "cortex-m7", "cortex-m33", "cortex-m55", "cortex-m55 gcc"]
-EMULATED = ["neon", *WITH_FPU, "cortex-m0plus", "rv32imc"]
+EMULATED = ["neon", *WITH_FPU, "cortex-m0plus", "rv32imc", "wasm"]
 """Targets for `use_target`, some with the compiler that is not the default."""
 
 
@@ -28,7 +28,9 @@ def use_target(choice, monkeypatch):
     if choice.startswith("avx512"):
         return use_avx512(choice == "avx512", monkeypatch)
     target, _, compiler = choice.partition(" ")
-    if cross := target in TARGETS and TARGETS[target].cross:
+    if target == "wasm":
+        require(module="wasmtime", install="pip install 'rushlight[wasm]'")
+    elif cross := target in TARGETS and TARGETS[target].cross:
         require(program=cross.emulator, install=f"sudo apt-get install {cross.package}")
     if compiler:
         require_arm_gcc()

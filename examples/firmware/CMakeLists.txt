@@ -12,6 +12,8 @@ set(CMAKE_C_FLAGS_INIT "-mthumb -mcpu=cortex-m4 -mfpu=fpv4-sp-d16 -mfloat-abi=ha
 project(firmware LANGUAGES C)
 
 set(MODEL "" CACHE PATH "The folder that rushlight saved, with the name kws")
+set(KWS_WEIGHTS_SECTION .model_weights) # board.ld says where these two go
+set(KWS_KERNEL_SECTION .model_kernels)
 add_subdirectory("${MODEL}" kws)
 
 add_executable(firmware.elf main.c startup.c)
@@ -21,4 +23,4 @@ target_link_options(firmware.elf PRIVATE
 
 add_custom_target(run DEPENDS firmware.elf COMMAND
   qemu-system-arm -M mps2-an386 -display none -serial none -monitor none -nic none
-  -semihosting-config enable=on,target=native -kernel firmware.elf)
+  -icount shift=5 -semihosting-config enable=on,target=native -kernel firmware.elf)

@@ -10,6 +10,9 @@ SECTIONS {
         KEEP(*(.vectors))
         *(.text .text.* .rodata .rodata.*)
     } > FLASH
+    /* On a real board these might be external flash, and tightly coupled memory. */
+    .model_weights : { *(.model_weights) } > FLASH
+    .model_kernels : { *(.model_kernels) } > FLASH
     .ARM.exidx : { *(.ARM.exidx*) } > FLASH
     .data : ALIGN(8) {
         data_start = .;

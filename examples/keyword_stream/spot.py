@@ -3,7 +3,8 @@
     python -m examples.keyword_stream.spot [FOLDER]
 
 The network sees one second of features: 49 frames of 10 coefficients. Its weights are seeded and
-random, since the example is about cost. With a FOLDER, the streamed model is saved there.
+random, since the example is about cost. With a FOLDER, the streamed model is saved there, with
+a self-test for examples/firmware.
 """
 
 import sys
@@ -62,7 +63,7 @@ def main(folder: str | None = None) -> float:
         f"A frame costs {costs[0] / costs[1]:.0f} times fewer instructions (emulated, not cycles)."
     )
     if folder:
-        streamed.save(folder)
+        streamed.save(folder, selftest=frames[: 2 * FRAMES])
     return costs[0] / costs[1]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,13 +13,14 @@ import torch
 
 from rushlight.bundle import tosa
 from rushlight.bundle.manifest import Bundle
-from rushlight.c.backend import Options, compile_to_c, early_passes
+from rushlight.c.backend import Options, compile_around_npu, compile_to_c, early_passes
+from rushlight.c.emit.npu import with_npu_files
 from rushlight.c.passes.legalize_groups import ActivationType, has_narrow_products
 from rushlight.capture import Methods, Source, capture_methods
 from rushlight.capture.heap.python_model import owner_of
 from rushlight.custom_kernels import CKernel, gather_user_code
 from rushlight.dump import Dump
-from rushlight.errors import RushlightError, refusing_what_cannot_fit
+from rushlight.errors import RushlightError, checked_path, refusing_what_cannot_fit
 from rushlight.frontend.lower import lower
 from rushlight.graph.import_options import options_text
 from rushlight.ir.passes.encode_weights import WeightType
@@ -33,6 +35,7 @@ from rushlight.runtime.fitting import fit
 from rushlight.runtime.loading import start
 from rushlight.runtime.model import Model
 from rushlight.runtime.selection import host_target
+from rushlight.runtime.wasm.linking import with_module
 from rushlight.targets import TARGETS, Target
 from rushlight.tosa.compiler import compile_to_tosa, refuse_varying_sizes
 from rushlight.tosa.devices import Npu, npu_named
@@ -61,6 +64,9 @@ def compile(
     threads: int = 1,
     activation_dtype: ActivationType = "float32",
     dynamic_shapes: Any = None,
+    vela_system: str | None = None,
+    vela_memory_mode: str | None = None,
+    vela_config: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Compiles a model. Neither `source` nor the example arguments are changed.
 
@@ -72,7 +78,8 @@ def compile(
     `weight_dtype` rounds large weights to float16, int8 or int4, while the arithmetic stays float32
     unless `activation_dtype` is int8. Products then quantise their inputs, and multiply integers.
     `delegate` moves what TOSA supports out of the C. `vela` names an NPU, such as `ethos-u85-256`,
-    for which the TOSA is then compiled.
+    for which the TOSA is then compiled. `vela_system` and `vela_memory_mode` name sections of
+    Vela's own configuration file, or of the file `vela_config`.
     `max_ram` and `max_flash` are limits in bytes. The model gives up speed to fit them, and if it
     cannot, the compile fails.
     `trust` allows a `.pt2` file whose loading may run code from it.
@@ -96,7 +103,8 @@ def compile(
     if isinstance(source, Model):
         raise RushlightError("This model is compiled already. Compile its PyTorch module.")
     _check_threads(threads, instruction_set)
-    npu, dumped = _npu(target, delegate, vela), Dump(dump)
+    _check_route(target, delegate, vela)
+    npu, dumped = _npu(vela, vela_system, vela_memory_mode, vela_config), Dump(dump)
     user_code = gather_user_code(kernels)
     if delegate or target == tosa.TARGET:
         dtypes = {"activation_dtype": activation_dtype, "weight_dtype": weight_dtype}
@@ -138,6 +146,7 @@ def compile(
             device = npu and replace(npu, saves_memory=max_scratch is not None)
             if instruction_set is None:
                 bundle = compile_to_tosa(program, name, device)
+                bundle = compile_around_npu(program, bundle) if device else bundle
             else:
                 options = Options(
                     name,
@@ -153,10 +162,18 @@ def compile(
                 to_c = partial(compile_to_c, options=options, dump=dumped)
                 bundle = compile_with_delegate(program, device, to_c) if delegate else to_c(program)
             stage("building")
+            if device and bundle.manifest.tosa_files:
+                bundle = with_npu_files(bundle)
+            if instruction_set and instruction_set.is_webassembly:
+                bundle = with_module(bundle, instruction_set)
             manifest = replace(bundle.manifest, quantized=quantized, integer_arithmetic=arithmetic)
             return replace(bundle, manifest=replace(manifest, import_options=imported))
 
-        return start(fit(generate, max_ram, max_flash))
+        fitted = fit(generate, max_ram, max_flash)
+        for file in fitted.manifest.tosa_files:
+            for limit in file.beyond_level_8k:
+                warnings.warn(f"{file.path} passes TOSA's level 8K. {limit}", stacklevel=2)
+        return start(fitted)
 
 
 def _format_programs(programs: Mapping[str, object]) -> str:
@@ -182,6 +199,11 @@ def _check_threads(threads: int, target: Target | None) -> None:
         raise RushlightError(
             f"threads={threads} applies to C, and the device decides how TOSA runs. Leave it out."
         )
+    if threads > 1 and target and target.is_webassembly:
+        raise RushlightError(
+            f"threads={threads} does not go with the target {target.name}, whose module has one "
+            "thread. Leave it out, and run several models in workers."
+        )
     if threads > 1 and target and target.cross and target.cross.board:
         raise RushlightError(
             f"threads={threads} needs several cores, and the target {target.name} is one. "
@@ -197,14 +219,24 @@ def _check_narrow_weights(program: Program, weight_dtype: str) -> None:
         )
 
 
-def _npu(target: str, delegate: str | None, vela: str | None) -> Npu | None:
+def _npu(name: str | None, system: str | None, memory_mode: str | None, config: Any) -> Npu | None:
+    if name is not None:
+        path = None if config is None else checked_path(config, "vela_config")
+        return npu_named(name, system, memory_mode, path)
+    if (system, memory_mode, config) != (None, None, None):
+        raise RushlightError("vela_system, vela_memory_mode and vela_config need an NPU in vela.")
+    return None
+
+
+def _check_route(target: str, delegate: str | None, vela: str | None) -> None:
     if delegate not in (None, "tosa"):
         raise RushlightError(f"There is no delegate {delegate!r}. The only one is 'tosa'.")
     if delegate and target == tosa.TARGET:
         raise RushlightError("A delegate needs a C target. The target tosa takes the whole model.")
+    if delegate and target in TARGETS and TARGETS[target].is_webassembly:
+        raise RushlightError(f"A delegate needs a hook, which the target {target} cannot import.")
     if vela is not None and not delegate and target != tosa.TARGET:
         raise RushlightError("Vela compiles TOSA, so choose the target tosa or the delegate tosa.")
-    return None if vela is None else npu_named(vela)
 
 
 def _check_tosa_options(

@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
+from elftools.elf.elffile import ELFFile
 from torch.utils._pytree import tree_leaves
 
 import rushlight
@@ -13,6 +14,7 @@ from benchmarks import workloads
 from rushlight.c import backend
 from rushlight.c.emit import build_files, weight_storage
 from rushlight.c.emit.names import model_prefix
+from rushlight.runtime.qemu.image import Image
 from rushlight.targets import TARGETS
 from tests.c.programs import COMPILERS, STRICT, link, run
 from tests.harness import relative_error
@@ -235,6 +237,41 @@ def test_an_unoptimised_build_keeps_its_frames_small(tmp_path, monkeypatch):
     assert max(frames) < 4 * model.report.image.stack_bytes
 
 
+@pytest.mark.parametrize("build_type", ["Debug", "Release", "MinSizeRel"])
+def test_cmake_gives_the_stack_that_was_reported(build_type, tmp_path, monkeypatch):
+    require(program="cmake", install="sudo apt-get install cmake")
+    module, calls = workloads.load("gru_denoiser")
+    target = use_target("cortex-m4 gcc", monkeypatch)
+    model = rushlight.compile(module, calls[0], target=target, name="net")
+    model.save(tmp_path)
+    settings = {
+        "SYSTEM_NAME": "Generic",
+        "C_COMPILER": "arm-none-eabi-gcc",
+        "C_FLAGS": " ".join(M4.gcc_flags),
+        "TRY_COMPILE_TARGET_TYPE": "STATIC_LIBRARY",
+        "BUILD_TYPE": build_type,
+    }
+    run("cmake", "-B", "build", *(f"-DCMAKE_{k}={v}" for k, v in settings.items()), cwd=tmp_path)
+    run("cmake", "--build", "build", cwd=tmp_path)
+    entry = ["-nostartfiles", "-Wl,-e,net_forward", "build/libnet.a", "-lm"]
+    run("arm-none-eabi-gcc", *M4.gcc_flags, *entry, cwd=tmp_path)
+    assert Image(tmp_path / "a.out").stack_bytes("net_forward") == model.report.image.stack_bytes
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("weights", ["embedded", "external"])
+def test_large_weights_go_into_a_chosen_section(weights, compiler, tmp_path, monkeypatch):
+    monkeypatch.setattr(weight_storage, "LARGEST_LITERAL_BYTES", 1000)
+    model = rushlight.compile(torch.nn.Linear(80, 8), torch.ones(80), name="net", weights=weights)
+    model.save(tmp_path)
+    (source,) = tmp_path.glob("net_weights.*")
+    flags = ['-DNET_WEIGHTS_SECTION=".flash"', f"-I{tmp_path}", "-c", "-o", tmp_path / "w.o"]
+    run(*COMPILERS[compiler], *flags, source)
+    with (tmp_path / "w.o").open("rb") as file:
+        placed = ELFFile(file).get_section_by_name(".flash").data()
+    assert placed == (tmp_path / "net.weights").read_bytes()
+
+
 @pytest.fixture
 def with_large_weights(tmp_path, monkeypatch):
     for module in (backend, weight_storage):
@@ -254,7 +291,7 @@ def test_cmake_undoes_fast_math_and_links_large_weights_under_lto(with_large_wei
     )
     run("cmake", "-S", place, "-B", place / "build", "-DCMAKE_BUILD_TYPE=Debug")
     commands = run("cmake", "--build", place / "build", "--verbose").decode()
-    assert re.search(f"-Ofast .*{' '.join(build_files.FLOAT_FLAGS)} .*-O2 .*net.c", commands)
+    assert re.search(f"-Ofast .*{' '.join(build_files.C_FLAGS)} .*net.c", commands)
     run(place / "build" / "client")
 
 

@@ -144,7 +144,8 @@ def test_it_stays_near_float_with_the_same_bits_in_c_and_in_tosa(name, tmp_path)
     results = model.run(codes)
     assert relative_error(as_reals(model, results), eager(module, calls)) < 0.04
     close(in_tosa.run(codes[:4]), results[:4], rtol=0, atol=0)
-    assert "f32" not in "".join(validated(in_tosa, tmp_path, profiles="pro_int"))
+    assert "f32" not in "".join(validated(in_tosa, tmp_path))
+    assert in_tosa.manifest.tosa_files[0].profiles == ("PRO-INT",)
     assert rushlight.verify(model, program, codes[:4])
 
 

@@ -157,7 +157,7 @@ def test_an_endless_loop_is_an_error(m4, monkeypatch):
         return torch.while_loop(lambda x: x > 0, lambda x: (x * 0.5,), (x,))[0]
 
     model = rushlight.compile(module_of(forward), torch.tensor(1.0), target=m4)
-    monkeypatch.setenv(emulated.TIMEOUT, "1")
+    monkeypatch.setenv("RUSHLIGHT_EMULATOR_TIMEOUT", "1")
     with pytest.raises(RushlightError, match="may be endless"):
         model(torch.tensor(torch.inf))
 

@@ -1,6 +1,4 @@
-"""Partitions in a C program, and Vela."""
-
-from functools import cache
+"""Partitions in a C program."""
 
 import pytest
 import torch
@@ -12,7 +10,8 @@ from rushlight import RushlightError
 from tests.c.programs import link, run
 from tests.corpus.cases import CASES
 from tests.graph.harness import module_of
-from tests.harness import agrees, build, close
+from tests.harness import agrees, build
+from tests.tools import use_target
 from tests.tosa.checks import validated
 
 X = [(torch.randn(2, 4),), (-torch.rand(2, 4),), (torch.rand(2, 4),)]
@@ -63,6 +62,17 @@ def test_a_loop_with_a_counter_goes_whole_and_wide_integers_stay_exact():
     )
 
 
+@pytest.mark.parametrize("core", ["cortex-m55", "neon"])
+def test_an_emulated_core_has_python_run_its_partitions(core, monkeypatch):
+    def forward(self, x):
+        self.total += self.layer(x).sort().values.tanh()
+        return self.total.exp()
+
+    module = module_of(forward, layer=nn.Linear(4, 4), total=torch.zeros(2, 4))
+    model = agrees(module, X, target=use_target(core, monkeypatch), delegate="tosa")
+    assert len(model.report.graphs) == 2
+
+
 FIRMWARE = r"""
 #include <stdio.h>
 #include "net.h"
@@ -94,48 +104,6 @@ def test_firmware_supplies_the_hook(tmp_path):
     rushlight.compile(module, torch.ones(2), name="net", delegate="tosa").save(tmp_path / "out")
     assert run(link(FIRMWARE, [tmp_path / "out"])) == b"1 0 6 8 1"
     assert rushlight.load(tmp_path / "out")(torch.ones(2)).tolist() == [2, 2]
-
-
-@cache
-def in_int8(name):
-    module, calls = workloads.load(name)
-    return rushlight.quantize(module, calls, int8_io=True)
-
-
-@pytest.mark.parametrize(
-    "name, npu",
-    [
-        ("ds_cnn", "ethos-u85-256"),
-        ("streaming_tcn", "ethos-u85-256"),
-        ("gated_spotter", "ethos-u85-256"),
-        ("ds_cnn", "ethos-u55-128"),
-        ("streaming_tcn", "ethos-u55-128"),
-    ],
-)
-def test_vela_compiles_a_whole_model(name, npu, tmp_path):
-    rushlight.compile(in_int8(name), target="tosa", vela=npu).save(tmp_path)
-    manifest = rushlight.load(tmp_path).manifest
-    (stream,) = manifest.report.streams
-    assert (tmp_path / stream.commands_file).read_bytes().startswith(b"COP1")
-    sizes = {memory.region: memory.bytes for memory in stream.memories}
-    assert sizes[0] == (tmp_path / stream.weights_file).stat().st_size
-    for side in (stream.inputs, stream.outputs):
-        assert sum(p.bytes for p in side if p.role == "state") == manifest.report.state_bytes
-        assert all(p.offset + p.bytes <= sizes[p.region] for p in side)
-    assert stream.cycles > 0 and stream.sram_bytes >= manifest.report.state_bytes
-    assert any("both arms" in limit for limit in stream.limits) == (name == "gated_spotter")
-
-
-def test_on_a_u55_the_branch_stays_in_c_around_the_network():
-    program, npu = in_int8("gated_spotter"), "ethos-u55-128"
-    with pytest.raises(RushlightError, match=r"(?s)no control flow.*delegate='tosa'"):
-        rushlight.compile(program, target="tosa", vela=npu)
-    model = rushlight.compile(program, delegate="tosa", vela=npu)
-    (network,) = (graph for graph in model.report.graphs if "CONV2D" in dict(graph.operators))
-    assert network.regions == ("then",) and dict(network.operators)["DEPTHWISE_CONV2D"] >= 4
-    assert [s.source for s in model.report.streams] == [g.path for g in model.report.graphs]
-    calls = [(torch.full((10,), code, dtype=torch.int8),) for code in (100, -20, -110)]
-    close(model.run(calls), rushlight.compile(program).run(calls), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

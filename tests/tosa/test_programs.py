@@ -45,13 +45,45 @@ def test_int8_is_in_the_integer_profile_and_gives_the_bits_of_c(name, tmp_path):
     scale = in_c.manifest.signatures[0].inputs[0].quantization
     codes = [(scale.quantize(x.numpy()),) for (x,) in calls[:5]]
     close(in_tosa.run(codes), in_c.run(codes), rtol=0, atol=0)
-    assert validated(in_tosa, tmp_path, profiles="pro_int")
+    assert validated(in_tosa, tmp_path)
+    assert in_tosa.manifest.tosa_files[0].profiles == ("PRO-INT",)
 
 
 def test_the_validation_can_fail(tmp_path):
     rushlight.compile(nn.Tanh(), torch.ones(2), target="tosa").save(tmp_path)
     with pytest.raises(AssertionError, match="pro_fp"):
-        validate(tmp_path / "forward.tosa", profiles="pro_int")
+        validate(tmp_path / "forward.tosa", ["PRO-INT"])
+
+
+def test_a_branch_over_many_layers_stays_within_level_8k(tmp_path):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: self.layers(x), torch.sin, (x,))
+
+    module = module_of(forward, layers=nn.Sequential(*(nn.Linear(3, 3) for _ in range(40))))
+    assert validated(agrees(module, [(torch.ones(3),), (-torch.ones(3),)], target="tosa"), tmp_path)
+
+
+def test_a_limit_of_level_8k_that_is_passed_is_named(tmp_path):
+    layer, x = nn.Sequential(nn.Conv1d(1, 1, 3, dilation=4096)), torch.randn(1, 1, 8200)
+    with pytest.warns(UserWarning, match="level 8K.*MAX_KERNEL is 8,192, and CONV2D has 12,288"):
+        model = rushlight.compile(layer, x, target="tosa")
+    model.save(tmp_path)
+    assert rushlight.load(tmp_path).manifest.tosa_files[0].beyond_level_8k
+    assert validate(tmp_path / "forward.tosa", ["PRO-FP"], level="none")
+    with pytest.raises(AssertionError, match="MAX_KERNEL"):
+        validate(tmp_path / "forward.tosa", ["PRO-FP"])
+
+
+@pytest.mark.parametrize("name", ["greedy_loop", "kv_decoder", "gated_spotter"])
+def test_a_file_needs_all_that_the_manifest_lists(name, tmp_path):
+    module, calls = workloads.load(name)
+    model = rushlight.compile(module, calls[0], target="tosa")
+    model.save(tmp_path)
+    (file,) = model.manifest.tosa_files
+    for needed in (*file.profiles, *file.extensions):
+        profiles = {"PRO-INT", "PRO-FP"} - {needed}
+        with pytest.raises(AssertionError, match="requires"):
+            validate(tmp_path / file.path, profiles, set(file.extensions) - {needed})
 
 
 def test_nested_regions_are_real(tmp_path):

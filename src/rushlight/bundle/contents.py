@@ -1,10 +1,13 @@
 """The contents of a bundle's files: bytes, or a large file that is read in chunks."""
 
 import hashlib
+import mmap
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import IO
 
 from rushlight.bundle.manifest import Contents
 
@@ -14,13 +17,14 @@ _CHUNK_BYTES = 1 << 22
 class OpenFile:
     """A large file on disk. It stays readable even after its path is given to another file."""
 
-    def __init__(self, path: Path) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
-        self.size = os.fstat(self.descriptor).st_size
+    def __init__(self, file: Path | IO[bytes]) -> None:
+        self._file = file.open("rb") if isinstance(file, Path) else file
+        self.size = os.fstat(self._file.fileno()).st_size
+        weakref.finalize(self, self._file.close)
 
-    def __del__(self) -> None:
-        if hasattr(self, "descriptor"):
-            os.close(self.descriptor)
+    def mapped(self, offset: int = 0, length: int = 0) -> mmap.mmap:
+        """By default, all of it."""
+        return mmap.mmap(self._file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)
 
     @cached_property
     def digest(self) -> str:
@@ -28,7 +32,9 @@ class OpenFile:
 
     def chunks(self) -> Iterator[bytes]:
         for offset in range(0, self.size, _CHUNK_BYTES):
-            yield os.pread(self.descriptor, _CHUNK_BYTES, offset)
+            # A map has no position in the file, which threads and forks would have to share.
+            with self.mapped(offset, min(_CHUNK_BYTES, self.size - offset)) as chunk:
+                yield chunk.read()
 
 
 def chunks_of(contents: Contents) -> Iterable[bytes | memoryview]:

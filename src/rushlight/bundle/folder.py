@@ -7,18 +7,19 @@ old files move to `.rushlight-save/old`, manifest first, and the new ones move i
 a folder without a manifest was interrupted: `load` reads the old model, and `save` puts it back.
 """
 
-import fcntl
 import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import msgspec
+from filelock import FileLock
+from platformdirs import user_cache_path
 
 from rushlight.bundle.contents import OpenFile, bytes_of, sha256_of, write_files
 from rushlight.bundle.manifest import FORMAT_VERSION, Bundle, Contents, Manifest
@@ -38,7 +39,7 @@ def save(bundle: Bundle, folder: Path) -> None:
     files = {**bundle.files, MANIFEST: json.dumps(record, indent=1).encode() + b"\n"}
     with reporting_os_errors(f"Cannot save to {folder}"):
         if folder.is_dir():
-            with _locked(folder, fcntl.LOCK_EX):
+            with _locked(folder):
                 _replace_files(files, folder)
             return
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -100,19 +101,17 @@ def _unchanged_files(manifest: Path, folder: Path) -> list[str] | None:
 
 
 @contextmanager
-def _locked(folder: Path, mode: int) -> Iterator[None]:
-    """Locks the folder itself, so that no lock file is left in it, and a kill releases it."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems cannot lock a folder
-            fcntl.flock(descriptor, mode)
+def _locked(folder: Path) -> Iterator[None]:
+    """Takes one of 256 locks in the user's cache, so that none is left in the model's folder."""
+    name = f"{os.stat(folder).st_ino % 256}.lock"
+    with ExitStack() as held:
+        with suppress(OSError, NotImplementedError):  # a cache may be read-only, or have no locks
+            held.enter_context(FileLock(user_cache_path("rushlight") / "locks" / name))
         yield
-    finally:
-        os.close(descriptor)
 
 
 def load(folder: Path) -> Bundle:
-    with reporting_os_errors(f"{folder} is not a saved model"), _locked(folder, fcntl.LOCK_SH):
+    with reporting_os_errors(f"{folder} is not a saved model"), _locked(folder):
         old = folder / _STAGING / "old"
         is_interrupted = not (folder / MANIFEST).exists()
 
@@ -126,6 +125,7 @@ def load(folder: Path) -> Bundle:
             for name, digest in record.digests.items()
         }
     needed = {*manifest.sources, manifest.weights_file, *(f.path for f in manifest.tosa_files)}
+    needed |= {library.path for library in manifest.libraries}
     if missing := needed - {None, *files}:
         raise RushlightError(f"{record.path} is damaged: it does not list {missing.pop()}.")
     return Bundle(manifest, files)

@@ -13,6 +13,7 @@ from rushlight.bundle.report import Report
 from rushlight.bundle.tosa import TosaFile
 from rushlight.errors import Origin
 from rushlight.ir.interface import Signature
+from rushlight.ir.kinds import Fault
 from rushlight.ir.state_format import StateFormat
 from rushlight.ir.types import Array, Shape, TensorType
 
@@ -36,6 +37,15 @@ class Status(IntEnum):
     ERROR_WEIGHTS_READ = 11
     ERROR_DELEGATE_MISSING = 12
     ERROR_SIZE = 13
+
+    @staticmethod
+    def of(fault: Fault) -> "Status":
+        return Status[f"ERROR_{fault.upper()}"]
+
+    @property
+    def has_site(self) -> bool:
+        """Whether the call leaves the number of a `Site` at the start of its scratch."""
+        return self <= Status.ERROR_NEEDS_RESET or self is Status.ERROR_SIZE
 
 
 STATUS_MEANINGS = {
@@ -79,6 +89,19 @@ class StoredState:
 
 
 @dataclass(frozen=True)
+class Library:
+    """A shared library in a saved folder, which `load` takes in place of building one."""
+
+    path: str
+    platform: str
+    """The operating system and the kind of processor, as in `linux-x86_64`."""
+    target: str
+    flags: tuple[str, ...]
+    """Those of the target, which say what the processor must have."""
+    harness_version: int
+
+
+@dataclass(frozen=True)
 class Manifest:
     """Describes a compiled model: its methods, its state, its costs and how to build it."""
 
@@ -107,6 +130,8 @@ class Manifest:
     """The version of the rules by which its quantised layers round, if `verify` can follow them."""
     import_options: str | None = None
     """What `import_model` was given, as JSON, if the model came from it."""
+    libraries: tuple[Library, ...] = ()
+    """With the fastest for each platform first."""
 
     def __post_init__(self) -> None:
         """The report takes its inputs and outputs from the signatures, which every folder has."""

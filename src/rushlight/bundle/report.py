@@ -2,9 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from rushlight.bundle.tosa import CommandStream, GraphUse, LeftInC
 from rushlight.errors import Origin
+
+Operand = tuple[str, tuple[int, ...]]
+"""An element type and a shape."""
+Node = tuple[Literal["step", "input", "state", "output"], int | str]
+"""A step by its number among the report's kernels, or any of the others by its name."""
+_LISTED_COPIES = 5
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,26 @@ class KernelUse:
     multiply_adds: int
     weight_bytes: int
     """The size of the weights that it reads."""
+    operands: tuple[Operand, ...] = ()
+    """What it reads, other than weights, as that lies in memory."""
+    result: Operand | None = None
+    weight_dtype: str = ""
+    """That of its largest weight."""
+    regions: tuple[tuple[int, str], ...] = ()
+    """Those around it, outermost first: a number that is its own, and `then`, `else` or `loop`."""
+
+    @property
+    def layer_name(self) -> str:
+        return self.origin.title or self.function
+
+
+@dataclass(frozen=True)
+class Edge:
+    """Data that goes from one step, input or state of a method to a step, an output or a state."""
+
+    method: str
+    source: Node
+    destination: Node
 
 
 @dataclass(frozen=True)
@@ -74,6 +101,12 @@ class Report:
     input_bytes: int = 0
     output_bytes: int = 0
     """The caller's own tensors, for the method that has most. They lie outside the scratch."""
+    edges: tuple[Edge, ...] = ()
+
+    @property
+    def npu_bytes(self) -> int:
+        """The working memory that the generated C gives to an NPU."""
+        return max((stream.working_bytes for stream in self.streams), default=0)
 
     @property
     def copied_bytes(self) -> int:
@@ -89,11 +122,19 @@ class Report:
             ("outputs", f"{self.output_bytes:,}", ""),
             ("weights", f"{self.weight_bytes:,}", ""),
         ]
+        if self.graphs and not self.kernels:  # the device then manages the scratch
+            del sizes[1]
+        if self.streams:
+            sizes.append(("NPU", f"{self.npu_bytes:,}", "its working memory"))
         if image := self.image:
             with_ports = image.ram_bytes + self.input_bytes + self.output_bytes
             sizes += [
                 ("code", f"{image.code_bytes:,}", f"as linked by {image.compiler}"),
-                ("stack", f"{image.stack_bytes:,}", "at its deepest"),
+                (
+                    "stack",
+                    f"{image.stack_bytes:,}",
+                    "at its deepest, with CMake's flags",
+                ),
                 ("flash", f"{image.flash_bytes:,}", "code and embedded weights"),
                 ("RAM", f"{image.ram_bytes:,}", "state, scratch and stack"),
                 ("all RAM", f"{with_ports:,}", "with inputs and outputs"),
@@ -101,16 +142,22 @@ class Report:
         parts = [table(("memory", "bytes", ""), sizes, right=[1])]
         if self.kernels:
             parts.append(f"{len(self.kernels)} steps, {distinct} distinct kernels")
-        copies = [(c.what, f"{c.bytes:,}", c.origin.place, c.reason) for c in self.copies]
-        parts.append(table(("copy", "bytes", "at", "why"), copies, [1]) if copies else "no copies")
-        if self.graphs and not self.kernels:  # the device then manages scratch and copies
-            known = [(name, size) for name, size, _ in sizes if name != "scratch"]
-            parts = [table(("memory", "bytes"), known, right=[1])]
+        if self.kernels or self.streams or not self.graphs:
+            parts.append(self._largest_copies() if self.copies else "no copies")
         return "\n\n".join([*parts, *self._tosa_tables()])
+
+    def _largest_copies(self) -> str:
+        ranked = sorted(self.copies, key=lambda copy: -copy.bytes)
+        rows = [(c.what, f"{c.bytes:,}", c.origin.place, c.reason) for c in ranked[:_LISTED_COPIES]]
+        if rest := ranked[_LISTED_COPIES:]:
+            size = sum(copy.bytes for copy in rest)
+            rows.append((f"and {len(rest)} more", f"{size:,}", "", "--html and --json list all"))
+        return table(("copy", "bytes", "at", "why"), rows, right=[1])
 
     def _tosa_tables(self) -> Iterator[str]:
         if self.graphs:
-            yield table(("file", "in", "TOSA operators"), [graph.row for graph in self.graphs])
+            headings = ("file", "in", "needs", "TOSA operators")
+            yield table(headings, [graph.row for graph in self.graphs])
         if self.left_in_c:
             rows = dict.fromkeys((e.origin.label, e.origin.place, e.reason) for e in self.left_in_c)
             yield table(("left in C", "at", "why"), list(rows))

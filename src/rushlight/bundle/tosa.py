@@ -14,6 +14,9 @@ TARGET = "tosa"
 INITIAL_STATE = "initial_state.bin"
 """The whole state of a model for that target, laid out as the manifest's `states` say."""
 
+CACHE_LINE = 32
+"""In bytes, of the cores that an Ethos-U is paired with."""
+
 Role = Literal["input", "state", "output", "status"]
 
 
@@ -59,6 +62,11 @@ class TosaFile:
     outputs: tuple[TosaPort, ...]
     checks: tuple[Check, ...] = ()
     """A status of `n` says that the `n`th of these failed, and zero that none did."""
+    profiles: tuple[str, ...] = ()
+    extensions: tuple[str, ...] = ()
+    """What a device must implement, by the specification's names, as in `EXT-CONTROLFLOW`."""
+    beyond_level_8k: tuple[str, ...] = ()
+    """Each limit of that level that the file passes."""
 
 
 @dataclass(frozen=True)
@@ -71,11 +79,13 @@ class GraphUse:
     """The regions in C around the call, outermost first: `then`, `else`, `test` or `body`."""
     operators: tuple[tuple[str, int], ...]
     """How often each TOSA operator occurs."""
+    needs: tuple[str, ...] = ()
+    """Its profiles, its extensions and its level."""
 
     @property
     def row(self) -> tuple[str, ...]:
         listed = ", ".join(f"{count} {name}" for name, count in self.operators)
-        return self.path, "/".join([self.method, *self.regions]), listed
+        return self.path, "/".join([self.method, *self.regions]), ", ".join(self.needs), listed
 
 
 @dataclass(frozen=True)
@@ -123,6 +133,18 @@ class CommandStream:
     cycles: int
     limits: tuple[str, ...]
     """What the estimates of SRAM and cycles assume and leave out."""
+
+    @property
+    def region_bytes(self) -> list[int]:
+        """By the number of the region: weights, scratch and fast scratch."""
+        sizes = {memory.region: memory.bytes for memory in self.memories}
+        return [sizes.get(region, 0) for region in range(3)]
+
+    @property
+    def working_bytes(self) -> int:
+        """Both kinds of scratch, each in whole cache lines, and room to align the first."""
+        lines = sum(-(-size // CACHE_LINE) for size in self.region_bytes[1:])
+        return (lines + 1) * CACHE_LINE
 
     @property
     def row(self) -> tuple[str, ...]:

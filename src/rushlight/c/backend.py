@@ -1,25 +1,28 @@
 """The stages from a program to the files of a C library."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
-from rushlight.bundle.manifest import Bundle, Contents, Manifest, StoredState
+from rushlight.bundle.manifest import Bundle, Contents, Manifest, Site, StoredState
 from rushlight.bundle.report import Report
 from rushlight.c.depth_first.loops import run_depth_first
 from rushlight.c.emit.accounting import arena_of, copies_of
 from rushlight.c.emit.build_files import Variant, cmake_file, pool_files, source_files
+from rushlight.c.emit.dataflow import edges_of
 from rushlight.c.emit.function_bodies import Emitter
 from rushlight.c.emit.header import POOL_NAMES, header_text
+from rushlight.c.emit.javascript import MEMBER_NAMES, javascript_files
 from rushlight.c.emit.names import model_prefix
+from rushlight.c.emit.npu import method_on_npu
 from rushlight.c.emit.public_functions import PublicFunction, public_functions
 from rushlight.c.emit.renderer import KernelSet
 from rushlight.c.emit.weight_storage import LARGEST_LITERAL_BYTES, EmbeddedWeights, ExternalWeights
 from rushlight.c.listings import format_plan, format_steps
 from rushlight.c.memory.bufferization import bufferize
 from rushlight.c.memory.checker import check
-from rushlight.c.memory.planning import Plan, plan
+from rushlight.c.memory.planning import STATE, Place, Plan, plan
 from rushlight.c.passes.depthwise_in_float import depthwise_in_float
 from rushlight.c.passes.legalize import legalize
 from rushlight.c.passes.legalize_fourier import legalize_fourier
@@ -40,7 +43,7 @@ from rushlight.ir.passes.rings import make_rings
 from rushlight.ir.program import Program
 from rushlight.ir.rewrite import Pass, run_passes
 from rushlight.ir.state_format import lay_out_state
-from rushlight.targets import Target
+from rushlight.targets import PORTABLE, Target
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,8 @@ def passes_for(options: Options) -> list[Pass]:
 def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bundle:
     target, program = options.target, run_passes(program, passes_for(options), dump)
     offsets, state_bytes = lay_out_state([state.type for state in program.states])
-    functions = public_functions(program, offsets, POOL_NAMES * (options.threads > 1))
+    reserved = POOL_NAMES * (options.threads > 1) + MEMBER_NAMES * target.is_webassembly
+    functions = public_functions(program, offsets, reserved)
     baseline = target.baseline if options.with_baseline else None
     pool, plans = _plan_all(program, functions, target, dump)
     methods = [pair for pair in zip(functions, plans, strict=True) if pair[0].role == "method"]
@@ -126,6 +130,8 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
         ]
     storage.blob.seal("".join(each.code for each in variants))
 
+    names = (state.format.names for state in program.states)
+    held = {Place(STATE, at): own[0] for at, own in zip(offsets, names, strict=True) if own}
     report = Report(
         state_bytes=state_bytes,
         scratch_bytes=max(scratch),
@@ -133,6 +139,7 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
         weight_bytes=storage.blob.size if storage.blob else 0,
         copies=tuple(copy for _, each in methods for copy in copies_of(each)),
         kernels=tuple(emitter.uses),
+        edges=tuple(edge for pair in methods for edge in edges_of(*pair, emitter.numbers, held)),
         arena=tuple(
             tensor for method, each in methods for tensor in arena_of(method.subject, each)
         ),
@@ -164,11 +171,44 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
         threads=options.threads,
     )
     contents |= pool_files(manifest)
+    if target.is_webassembly:
+        contents |= javascript_files(manifest, functions)
+        manifest = replace(manifest, sources=(*manifest.sources, f"{prefix}_stamp.c"))
     contents |= {
         "CMakeLists.txt": cmake_file(manifest, variants[-1].target),
         **options.user_code.files,
     }
     return Bundle(manifest, contents)
+
+
+def compile_around_npu(program: Program, in_tosa: Bundle) -> Bundle:
+    """Adds the usual header and functions to a program whose methods run wholly on an NPU."""
+    functions = public_functions(program, [state.offset for state in in_tosa.manifest.states])
+    methods = [each for each in functions if each.role == "method"]
+    others = functions[len(methods) :]
+    prefix = model_prefix(in_tosa.manifest.name, [function.name for function in functions])
+    manifest, report = replace(in_tosa.manifest, name=prefix), in_tosa.manifest.report
+
+    storage, sites = EmbeddedWeights(prefix, 4), list[Site]()
+    _, plans = _plan_all(program, others, PORTABLE, NO_DUMP)
+    variant = _emit(Emitter(KernelSet(PORTABLE), storage, 1), others, plans)
+    calls = (method_on_npu(manifest, *each, sites) for each in enumerate(methods))
+    code = "\n".join([f'#include "npu/{prefix}_npu.h"', "", variant.code, *calls])
+    storage.blob.seal(code)
+
+    sizes = {"STATE_BYTES": report.state_bytes, "SCRATCH_BYTES": report.npu_bytes}
+    contents: dict[str, Contents] = {
+        f"{prefix}.h": header_text(prefix, functions, sizes).encode(),
+        **source_files(storage, [replace(variant, code=code)]),
+    }
+    manifest = replace(
+        manifest,
+        sites=tuple(sites),
+        functions=tuple(f"{prefix}_{method.name}" for method in methods),
+        sources=tuple(name for name in contents if name.endswith(".c")),
+    )
+    contents["CMakeLists.txt"] = cmake_file(manifest, PORTABLE)
+    return Bundle(manifest, {**in_tosa.files, **contents})
 
 
 def _plan_all(

@@ -10,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from rushlight.cli.audio import read_audio, recordings_in
 from rushlight.cli.output import replacing
 from rushlight.errors import RushlightError
 from rushlight.ir.interface import Port, Signature
@@ -18,14 +19,32 @@ from rushlight.runtime.arguments import assemble
 
 LARGEST_ARRAY_BYTES = 4 << 30
 MOST_CALLS = 10_000_000
+_READERS = {
+    ".csv": ("numpy", "numpy.loadtxt({}, delimiter=',')"),
+    ".txt .tsv": ("numpy", "numpy.loadtxt({})"),
+    ".json": ("json", "json.load(open({}))"),
+    ".pt .pth": ("torch", "torch.load({}).numpy()"),
+    ".flac .ogg .mp3 .aiff": ("soundfile", "soundfile.read({})[0]"),
+    ".png .jpg .jpeg .bmp .webp": (
+        "PIL.Image",
+        "numpy.array(PIL.Image.open({}).convert('RGB')).transpose(2, 0, 1) / 255",
+    ),
+}
+"""By the endings of other kinds of file: a module, and an expression that reads one."""
 
 
-def read_calls(path: Path, signature: Signature) -> list[tuple[Any, ...]]:
+def read_calls(
+    path: Path, signature: Signature, sample_rate: int | None = None
+) -> list[tuple[Any, ...]]:
     """Reads calls without unpickling. Any numeric type or layout will do if the values fit."""
     ports = signature.tensor_inputs
     try:
         shapes = [f"{port.name}_shape" for port in ports if port.lengths]
-        arrays = _read_arrays(path, [port.name for port in ports], shapes)
+        if recordings := recordings_in(path):
+            arrays = read_audio(recordings, ports, sample_rate)
+        else:
+            _require_numpy(path, ports)
+            arrays = _read_arrays(path, [port.name for port in ports], shapes)
     except OSError as error:
         raise RushlightError(
             f"Cannot read {error.filename or path}: {error.strerror or error}."
@@ -45,6 +64,28 @@ def read_calls(path: Path, signature: Signature) -> list[tuple[Any, ...]]:
         )
     rows = ((np.asarray(column[number]) for column in columns) for number in range(count))
     return [tuple(assemble(signature.arguments, row).values()) for row in rows]
+
+
+def _require_numpy(path: Path, ports: Sequence[Port]) -> None:
+    """For a file of another kind, the error has a line of Python that makes calls from it."""
+    if path.is_dir() or path.suffix.lower() in (".npy", ".npz"):
+        return
+    with path.open("rb") as file:
+        is_numpy = file.read(len(npy.MAGIC_PREFIX)).startswith((npy.MAGIC_PREFIX, b"PK"))
+    if is_numpy and path.suffix.lower() not in (".pt", ".pth"):  # which are zip files too
+        return
+    found = (each for suffixes, each in _READERS.items() if path.suffix.lower() in suffixes.split())
+    module, reader = next(found, ("numpy", "numpy.fromfile({}, 'float32')"))
+    read = reader.format(repr(str(path)))
+    arrays = ", ".join(
+        f"{port.name}=numpy.reshape({read if len(ports) == 1 else '...'}, {(-1, *port.shape)})"
+        for port in ports
+    )
+    raise RushlightError(
+        f"{path} is not a .npz, .npy or .wav file. Make calls from it, prepared as in training, "
+        f"with: import {', '.join(dict.fromkeys(['numpy', module]))}; "
+        f"numpy.savez('calls.npz', {arrays})"
+    )
 
 
 def _by_call(path: Path, port: Port, arrays: Mapping[str, Array]) -> Any:

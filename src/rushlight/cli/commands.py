@@ -40,7 +40,9 @@ def _compiled(options: Namespace) -> "Compiled":
 def _compile(options: Namespace) -> Outcome:
     compiled = _compiled(options)
     model = compiled.model
-    model.save(options.output)
+    file = None if options.selftest is True else options.selftest
+    calls = compiled.calls(file, options.sample_rate) if options.selftest else None
+    model.save(options.output, selftest=calls, prebuilt=options.prebuilt)
     name, target = model.manifest.name, model.manifest.target
     facts = {"folder": str(options.output), "name": name, "target": target, **compiled.facts}
     return f"Wrote {name} for {target} to {options.output}\n\n{compiled}", facts
@@ -48,7 +50,10 @@ def _compile(options: Namespace) -> Outcome:
 
 def _verify(options: Namespace) -> Outcome:
     compiled = _compiled(options)
-    calls, (source, oracle) = compiled.calls(options.inputs), compiled.subject.reference
+    calls, (source, oracle) = (
+        compiled.calls(options.inputs, options.sample_rate),
+        compiled.subject.reference,
+    )
     errors = rushlight.verify(compiled.model, source, calls, rtol=options.rtol, atol=options.atol)
     rows = [(name, f"{error:.3g}") for name, error in errors.items()]
     listed = table(("tensor", "largest error"), rows, right=[1])
@@ -67,7 +72,7 @@ def _run(options: Namespace) -> Outcome:
     method = model.methods[options.method] if options.method else model.default_method
     saved = saved_files(options.folder)
     _refuse_overwrite(options.output, {"the inputs": [options.inputs], "the model": saved})
-    made = method.run_flat(read_calls(options.inputs, method.signature))
+    made = method.run_flat(read_calls(options.inputs, method.signature, options.sample_rate))
     inputs, outputs = method.signature.tensor_inputs, method.signature.tensor_outputs
     columns = zip(*([*call.inputs, *call.outputs] for call in made), strict=True)
     arrays: dict[str, Any] = {}
@@ -91,7 +96,7 @@ def _refuse_overwrite(output: Path, sources: dict[str, list[Path]]) -> None:
 
 def _bench(options: Namespace) -> Outcome:
     compiled = _compiled(options)
-    calls = compiled.calls(options.inputs)
+    calls = compiled.calls(options.inputs, options.sample_rate)
     timing = compiled.model.benchmark(calls)
     text = f"{timing}, over {len(calls)} calls on {compiled.model.manifest.target}"
     facts = {
@@ -112,7 +117,7 @@ def _report(options: Namespace) -> Outcome:
         _refuse_overwrite(options.html, {"the inputs": inputs, "the model": [model_file]})
     compiled = _compiled(options)
     if options.html:
-        write_page(options.html, compiled, compiled.calls(options.inputs))
+        write_page(options.html, compiled, compiled.calls(options.inputs, options.sample_rate))
     return str(compiled), compiled.facts
 
 

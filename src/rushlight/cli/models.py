@@ -87,10 +87,10 @@ class Compiled:
         parts = [self.model.report, delay * (self.delay is not None), self.error]
         return "\n\n".join(str(part) for part in parts if part)
 
-    def calls(self, path: Path | None) -> Calls:
+    def calls(self, path: Path | None, sample_rate: int | None) -> Calls:
         signature = self.model.default_method.signature
         if path:
-            return read_calls(path, signature)
+            return read_calls(path, signature, sample_rate)
         examples = self.subject.examples
         if len(examples) > 1 or self.error:
             return examples
@@ -114,6 +114,9 @@ def compile_model(options: Namespace) -> Compiled:
         weight_dtype=options.weight_dtype,
         delegate=options.delegate,
         vela=options.vela,
+        vela_system=options.vela_system,
+        vela_memory_mode=options.vela_memory_mode,
+        vela_config=options.vela_config,
         max_ram=options.max_ram,
         max_flash=options.max_flash,
         dump=options.dump,
@@ -146,7 +149,7 @@ def _streamed(subject: Subject, axis: int, least: int, most: int) -> tuple[Subje
 
 def _quantized(subject: Subject, options: Namespace) -> tuple[Subject, QuantizationError]:
     """Quantises. The calibration's calls become the examples, since others may leave its range."""
-    calls = read_calls(options.int8, subject.signature())
+    calls = read_calls(options.int8, subject.signature(), options.sample_rate)
     on_npu = options.target == "tosa" and bool(options.vela)
     with progress() as stage:
         stage("calibrating")
@@ -164,7 +167,8 @@ def _quantized(subject: Subject, options: Namespace) -> tuple[Subject, Quantizat
             program, subject.source, calls, dynamic_shapes=subject.dynamic_shapes
         )
     made = Subject(program, [], subject.model_name)
-    return replace(made, examples=read_calls(options.int8, made.signature())), error
+    examples = read_calls(options.int8, made.signature(), options.sample_rate)
+    return replace(made, examples=examples), error
 
 
 def _open(options: Namespace) -> Subject:

@@ -18,6 +18,7 @@ bound method, and either one tuple of example arguments or a list of them, for s
 CALLS is an .npz file with one array for each input, under the input's name, and the calls along
 an extra first axis. It may also be one .npy file, or a folder of .npy files named so.
 Where sizes vary, an array INPUT_shape may give each call's own shape within its padded array.
+For a model with one audio input it may be a .wav file, or a folder of them.
 
 examples:
   rushlight compile model.py:build -o out --target c
@@ -46,11 +47,25 @@ def make_parser() -> ArgumentParser:
             formatter_class=RawDescriptionHelpFormatter,
         )
         made.add_argument("--json", action="store_true", help="print the result as JSON")
+        made.add_argument(
+            "--sample-rate", type=_sample_rate, metavar="HZ", help="resample .wav files to this"
+        )
         return made
 
     compile_ = _taking_a_model(command("compile", "compile a model into a folder"))
     compile_.add_argument(
         "-o", "--output", required=True, type=Path, metavar="DIR", help="the folder"
+    )
+    compile_.add_argument(
+        "--selftest",
+        nargs="?",
+        const=True,
+        type=Path,
+        metavar="CALLS",
+        help="add C that replays these calls on the device (default: the model's own)",
+    )
+    compile_.add_argument(
+        "--prebuilt", action="store_true", help="add a library, so that loading needs no compiler"
     )
 
     verify = _taking_a_model(command("verify", "compare a compiled model with its source"))
@@ -72,7 +87,9 @@ def make_parser() -> ArgumentParser:
 
     report = _taking_a_model(command("report", "show a model's memory, and the copies that remain"))
     _taking_calls(report)
-    report.add_argument("--html", type=Path, metavar="FILE", help="also write one page of charts")
+    report.add_argument(
+        "--html", type=Path, metavar="FILE", help="also write a page with its graph and layers"
+    )
     return parser
 
 
@@ -80,6 +97,12 @@ def _byte_count(text: str) -> int:
     if not (match := re.fullmatch(r"([0-9]+)([KM]?)", text.upper())):
         raise ArgumentTypeError(f"{text!r} is not a number of bytes, such as 20000, 64K or 1M")
     return int(match[1]) << {"": 0, "K": 10, "M": 20}[match[2]]
+
+
+def _sample_rate(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{2,5}", text):
+        raise ArgumentTypeError(f"{text!r} is not a number of samples a second, such as 16000")
+    return int(text)
 
 
 def _tolerance(text: str) -> float:
@@ -216,6 +239,9 @@ def _taking_a_model(parser: ArgumentParser) -> ArgumentParser:
     add("--seed", type=int, metavar="N", help="compile random operators, to draw from this seed")
     add("--delegate", choices=["tosa"], help="move what TOSA supports out of the C")
     add("--vela", metavar="NPU", help="compile the TOSA for an NPU, as in ethos-u85-256")
+    add("--vela-system", metavar="NAME", help="Vela's system configuration")
+    add("--vela-memory-mode", metavar="NAME", help="Vela's memory mode (default: Shared_Sram)")
+    add("--vela-config", type=Path, metavar="FILE", help="an .ini file with more of those two")
     add("--dump", type=Path, metavar="DIR", help="write what each stage of the compiler gives")
     add("--max-ram", type=_byte_count, metavar="BYTES", help="fit in this or fail, as in 64K")
     add("--max-flash", type=_byte_count, metavar="BYTES", help="fail beyond this, as in 1M")

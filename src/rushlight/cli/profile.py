@@ -55,7 +55,7 @@ def profile(model: Model, calls: Sequence[Any]) -> Profile:
             kernel.origin.operator,
             kernel.origin.place,
             kernel.function,
-            timing.instructions or timing.microseconds or 0.0,
+            timing.cost,
             roofline.floor(kernel) * timing.runs if roofline and kernel.multiply_adds else None,
         )
         for kernel, timing in zip(report.kernels, timings, strict=True)

@@ -32,11 +32,13 @@ _INSTALLED_TORCH = re.compile(r"-packages[/\\]torch[/\\]")
 def origin_of(node: Node) -> Origin:
     """The innermost line of the user's own code behind `node`, with its layer and operator."""
     layers = node.meta.get("nn_module_stack") or {"": ("", "")}
-    layer, _ = next(reversed(layers.values()))
+    layer, kind = next(reversed(layers.values()))
     place = _parse(node.meta.get("stack_trace") or "")
     if layer and is_library(place.file):  # the layer's name says more than a line of torch
         place = Origin(place.file)
-    return replace(place, layer=layer, operator=_operator_name(node))
+    module = str(getattr(kind, "__name__", kind)).rpartition(".")[2] if layer else ""
+    module = "" if module == "Module" else module  # as torch calls every layer inside a region
+    return replace(place, layer=layer, operator=_operator_name(node), module=module)
 
 
 def copy_origin(source: Node, made: Node) -> None:

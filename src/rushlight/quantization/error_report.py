@@ -11,8 +11,9 @@ from torch.fx import Node
 
 from rushlight.bundle.report import table
 from rushlight.capture import Source, capture
-from rushlight.errors import RushlightError
+from rushlight.errors import Origin, RushlightError
 from rushlight.graph.operators import name_of
+from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import register_quantized_operators
 from rushlight.ir.integer.roles import Role
 from rushlight.quantization.annotation import Annotation, annotate
@@ -53,6 +54,8 @@ class QuantizationError:
     """By the names that `keep_float` takes, in the order in which they run."""
     floats: dict[str, str] = field(default_factory=dict)
     """Each layer that computes in float, wholly or in part, with the reason."""
+    origins: dict[str, Origin] = field(default_factory=dict, repr=False)
+    """Where in the model each of those names is."""
 
     @property
     def ranking(self) -> list[str]:
@@ -107,7 +110,8 @@ def quantization_error(
 
     rows = {name: row(name, nodes) for name, nodes in layers.items()}
     floats = _float_layers(subject, plan, annotation) if record else {}
-    return QuantizationError(errors.overall, errors.each, rows, floats)
+    origins = {subject.names[node]: origin_of(node) for node in _computing(subject)}
+    return QuantizationError(errors.overall, errors.each, rows, floats, origins)
 
 
 def _computing(subject: Subject) -> Iterator[Node]:

@@ -78,6 +78,11 @@ class BoundCall:
         sizes = self.sizes | {port.name: int(array) for port, array in pairs if port.bounds}
         return [_packed(array, port.shape_at(sizes)) for port, array in pairs if not port.bounds]
 
+    @property
+    def results_in_c(self) -> list[Array]:
+        """After the call: those tensors, and then the sizes that depended on data."""
+        return [*self.outputs, *self._room[len(self.signature.tensor_outputs) :]]
+
     def mutated(self) -> Iterator[tuple[int, Port]]:
         return ((n, port) for n, port in enumerate(self.signature.tensor_inputs) if port.mutated)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from rushlight.bundle.manifest import Bundle
 from rushlight.bundle.report import Report
-from rushlight.runtime.footprint import OverLimit, with_footprint
+from rushlight.runtime.footprint import OverLimit, npu_ram, with_footprint
 
 _SHARES = (1, 0.95, 0.8, 0)
 """Of the room for scratch. The back end aims by an estimate, and the stack may grow."""
@@ -47,4 +47,4 @@ def fit(
 def _ram(report: Report) -> int:
     """What `max_ram` counts."""
     own = report.image.ram_bytes if report.image else report.state_bytes + report.scratch_bytes
-    return own + max((stream.sram_bytes for stream in report.streams), default=0)
+    return own + npu_ram(report)

@@ -7,7 +7,8 @@ from math import prod
 import numpy as np
 
 from rushlight.bundle.manifest import Bundle, Manifest
-from rushlight.bundle.report import Footprint, table
+from rushlight.bundle.report import Footprint, Report, table
+from rushlight.bundle.tosa import TARGET
 from rushlight.errors import RushlightError
 from rushlight.runtime.qemu.image import Image
 from rushlight.runtime.qemu.linking import compiler_for, link
@@ -34,16 +35,21 @@ def with_footprint(bundle: Bundle, max_ram: int | None, max_flash: int | None) -
         if report.image:
             parts["stack"] = report.image.stack_bytes
             parts["other data"] = report.image.ram_bytes - sum(parts.values())
-        parts["NPU"] = max((stream.sram_bytes for stream in report.streams), default=0)
+        parts["NPU"] = npu_ram(report)
         _require_fit("RAM", max_ram, parts, _in_ram(manifest))
     if max_flash is not None:
-        weights = 0 if manifest.weights_file or not manifest.sources else report.weight_bytes
+        weights = 0 if manifest.weights_file or manifest.target == TARGET else report.weight_bytes
         parts = {"weights": weights, "TOSA": _tosa_bytes(bundle)}
         if report.image:
             parts["code"] = report.image.flash_bytes - weights
         read = ((k.weight_bytes, "weights", k.origin.label) for k in report.kernels if weights)
         _require_fit("flash", max_flash, parts, read)
     return bundle
+
+
+def npu_ram(report: Report) -> int:
+    """Its working memory, or Vela's figure where the memory mode puts weights in SRAM too."""
+    return max([report.npu_bytes, *(stream.sram_bytes for stream in report.streams)])
 
 
 def _measured(bundle: Bundle) -> Bundle:

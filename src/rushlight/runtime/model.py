@@ -8,11 +8,13 @@ import numpy as np
 
 from rushlight.bundle import folder
 from rushlight.bundle.report import Report
+from rushlight.c.emit.selftest import RecordedCall, with_selftest
 from rushlight.errors import RushlightError, checked_path
 from rushlight.ir.types import Array
 from rushlight.runtime.arguments import BoundCall, assembler
 from rushlight.runtime.instance import Instance
 from rushlight.runtime.runner import Call, CallFailed, Timing
+from rushlight.runtime.selection import with_libraries
 from rushlight.runtime.state import read_state, write_state
 
 Cost = TypeVar("Cost")
@@ -81,6 +83,20 @@ class ModelMethod:
         with self._instance.valid_state() as state:
             self._runner.run(self._number, state, [call.arrays for call in bound])
         return bound
+
+    def record(self, calls: Calls) -> list[RecordedCall]:
+        """Makes successive calls on copies of their arguments, and keeps what went in and out."""
+        bound = self._bind(_listed(calls))
+        given = [[array.copy() for array in call.arrays] for call in bound]
+        for call in bound:
+            call.inputs = [array.copy() for array in call.inputs]
+        with self._instance.valid_state() as state:
+            self._runner.run(self._number, state, [call.arrays for call in bound])
+        inputs = len(self.signature.inputs)
+        return [
+            RecordedCall(self._number, before[:inputs], [*call.arrays[:inputs], *call.results_in_c])
+            for before, call in zip(given, bound, strict=True)
+        ]
 
     def benchmark(self, calls: Calls) -> Timing:
         """The mean cost of these calls, from the present state, which stays as it is."""
@@ -209,9 +225,38 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._instance,)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a folder that stands alone. A model loaded from it starts at the initial state."""
-        folder.save(self._instance.runner.bundle, checked_path(path, "save"))
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        selftest: Calls | Mapping[str, Calls] | None = None,
+        prebuilt: bool = False,
+    ) -> None:
+        """Writes a folder that stands alone. A model loaded from it starts at the initial state.
+
+        `selftest` is a list of calls, which the C function `NAME_selftest` then replays and checks
+        on the device. For several methods it is a dict by their names, which run in that order.
+        `prebuilt` adds this platform's shared library, so that `load` needs no compiler there.
+        """
+        destination, bundle = checked_path(path, "save"), self._instance.runner.bundle
+        if selftest is not None:
+            bundle = with_selftest(bundle, self._recorded(selftest))
+        if prebuilt:
+            bundle = with_libraries(bundle)
+        folder.save(bundle, destination)
+
+    def _recorded(self, calls: Calls | Mapping[str, Calls]) -> list[RecordedCall]:
+        """Makes the calls from the initial state, on a copy of the model."""
+        if not self.manifest.functions:
+            raise RushlightError(
+                "selftest adds a C function, and this model has no C. Choose a C target, or vela."
+            )
+        fresh = Model(Instance(self._instance.runner))
+        named = calls if isinstance(calls, Mapping) else {self.default_method.signature.name: calls}
+        made = [each for name, own in named.items() for each in fresh.methods[name].record(own)]
+        if not made:
+            raise RushlightError("selftest needs at least one call.")
+        return made
 
     def __repr__(self) -> str:
         methods = ", ".join(self.methods)

@@ -1,11 +1,9 @@
 """The interface of the runners, which execute a bundle. State is always one array of bytes."""
 
-import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -26,16 +24,11 @@ def aligned_bytes(size: int) -> Array:
     return padded[start : start + size]
 
 
-@contextmanager
-def temporary_folder(purpose: str) -> Iterator[Path]:
-    """A folder for the files of `purpose`. A full disk is an error that says so."""
-    with (
-        reporting_os_errors(
-            f"Cannot keep {purpose} in a temporary folder", "Set TMPDIR to another folder."
-        ),
-        tempfile.TemporaryDirectory(prefix="rushlight-") as folder,
-    ):
-        yield Path(folder)
+def keeping_temporarily(what: str) -> AbstractContextManager[None]:
+    """Makes a full disk an error that says so."""
+    return reporting_os_errors(
+        f"Cannot keep {what} in a temporary folder", "Set TMPDIR to another folder."
+    )
 
 
 @dataclass(frozen=True)
@@ -46,6 +39,14 @@ class Timing:
     instructions: float | None = None
     runs: float = 1.0
     """In a profile, how often the kernel runs in a call."""
+
+    @property
+    def cost(self) -> float:
+        return self.instructions or self.microseconds or 0.0
+
+    @property
+    def unit(self) -> str:
+        return "us" if self.instructions is None else "instructions"
 
     def __str__(self) -> str:
         if self.instructions is not None:
@@ -108,9 +109,7 @@ class Runner(ABC):
     def failure(self, code: int, site: int) -> CallFailed:
         """The error for a status. `site` is the index that the call left in its scratch."""
         status, sites = Status(code), self.bundle.manifest.sites
-        has_site = status <= Status.ERROR_NEEDS_RESET or status is Status.ERROR_SIZE
-        at_a_site = has_site and 0 <= site < len(sites)
-        if not at_a_site:
+        if not (status.has_site and 0 <= site < len(sites)):
             return CallFailed(f"The call failed: {STATUS_MEANINGS[status]}.", status)
         advice = "The state is as it was before this call."
         if status is Status.ERROR_NEEDS_RESET:

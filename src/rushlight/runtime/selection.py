@@ -1,16 +1,19 @@
 """Chooses the runner for a bundle."""
 
 import platform
+import tempfile
 from dataclasses import replace
 
 from rushlight.bundle import tosa
-from rushlight.bundle.contents import OpenFile, write_files
+from rushlight.bundle.contents import OpenFile, chunks_of
 from rushlight.bundle.manifest import Bundle, Manifest
 from rushlight.errors import RushlightError
+from rushlight.runtime.host.library import with_prebuilt
 from rushlight.runtime.host.runner import HostRunner
 from rushlight.runtime.qemu.runner import QemuRunner
-from rushlight.runtime.runner import Runner, SavingOnly, temporary_folder
+from rushlight.runtime.runner import Runner, SavingOnly, keeping_temporarily
 from rushlight.runtime.tosa.runner import TosaRunner
+from rushlight.runtime.wasm.runner import WasmRunner
 from rushlight.targets import TARGETS, Target
 
 
@@ -49,6 +52,8 @@ def runner_for(bundle: Bundle) -> Runner:
     target = target_of(bundle.manifest)
     if target and runs_here(target):
         return HostRunner(bundle, target)
+    if target and target.is_webassembly:
+        return WasmRunner(bundle)
     if target and target.cross:
         return QemuRunner(bundle, target.cross)
     if target:
@@ -58,11 +63,27 @@ def runner_for(bundle: Bundle) -> Runner:
     )
 
 
+def with_libraries(bundle: Bundle) -> Bundle:
+    """Adds a shared library for the kernels that this machine runs, and one for their baseline."""
+    manifest, widest = bundle.manifest, target_of(bundle.manifest)
+    if manifest.target == tosa.TARGET or (widest and widest.is_webassembly):
+        return bundle  # which needs no compiler as it is
+    if not widest or not runs_here(widest):
+        raise RushlightError(
+            f"prebuilt adds a library for this machine, which cannot run {manifest.target} by "
+            "itself. Leave it out, or compile for the target host."
+        )
+    baseline = [TARGETS[manifest.target]] * (widest.name != manifest.target)
+    return with_prebuilt(bundle, [widest, *baseline])
+
+
 def _with_weights_on_disk(bundle: Bundle) -> Bundle:
     """Moves external weights to a deleted temporary file, from which they can be mapped."""
     name = bundle.manifest.weights_file
     if name is None or isinstance(bundle.files[name], OpenFile):
         return bundle
-    with temporary_folder("the weights") as folder:
-        write_files({name: bundle.files[name]}, folder)
-        return replace(bundle, files={**bundle.files, name: OpenFile(folder / name)})
+    with keeping_temporarily("the weights"):
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        file.writelines(chunks_of(bundle.files[name]))
+        file.flush()
+    return replace(bundle, files={**bundle.files, name: OpenFile(file)})

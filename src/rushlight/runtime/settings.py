@@ -5,7 +5,13 @@ from contextlib import suppress
 
 from rushlight.errors import RushlightError
 
+EMULATOR_TIMEOUT = "RUSHLIGHT_EMULATOR_TIMEOUT"
 _LARGEST = 1e6
+
+
+def emulator_seconds() -> float:
+    """How long an emulated call may take before it counts as hung."""
+    return positive_number(EMULATOR_TIMEOUT, 60.0)
 
 
 def positive_number(variable: str, default: float) -> float:

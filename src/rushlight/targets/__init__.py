@@ -60,6 +60,10 @@ class Target:
         """With a cache comes memory to spare, so it trades code and memory for speed."""
         return self.cache_bytes > 0
 
+    @property
+    def is_webassembly(self) -> bool:
+        return self.cross is boards.WEBASSEMBLY
+
     @cached_property
     def microkernels(self) -> list[Microkernel]:
         floats = float_microkernels(self.lanes, self.panel_vectors, self.accumulators)
@@ -118,7 +122,7 @@ NEON = Target(
     chains=8,
     int8_header="rushlight_neon_int8.h",
     int8_microkernels=(_ROWS_OF_16, int8_depthwise(8)),
-    machines=("aarch64", "arm64"),
+    machines=("aarch64", "arm64", "ARM64"),
     cache_bytes=_CACHE_BYTES,
     unrolled_steps=12,
     cross=boards.LINUX_ON_ARM,
@@ -156,6 +160,23 @@ NEON_DOTPROD = replace(
     cross=boards.LINUX_WITH_DOTPROD,
     baseline=replace(NEON, int8_microkernels=_NEON_TILES),
     condition="defined(__ARM_FEATURE_DOTPROD) || defined(RUSHLIGHT_DOTPROD)",
+)
+WASM = Target(
+    "wasm",
+    "rushlight_wasm.h",
+    lanes=4,
+    panel_vectors=2,
+    accumulators=8,  # on x86 an engine has about 14 registers, and each product takes one
+    chains=8,
+    int8_header="rushlight_wasm_int8.h",
+    int8_microkernels=(
+        *(int8_dots(pixels, panel=8, depth_step=8, split=(2,), widens=True) for pixels in (4, 1)),
+        int8_depthwise(8),
+    ),
+    flags=("-msimd128",),
+    machines=("a WebAssembly engine",),
+    cache_bytes=_CACHE_BYTES,
+    cross=boards.WEBASSEMBLY,
 )
 _BARE = ("a board with no operating system",)
 CORTEX_M4 = replace(
@@ -209,5 +230,6 @@ CORTEX_M55 = Target(
 )
 
 _MICROCONTROLLERS = (CORTEX_M0PLUS, CORTEX_M4, CORTEX_M7, CORTEX_M33, CORTEX_M55, RV32IMC)
-TARGETS = {t.name: t for t in (AVX512, AVX2, NEON_DOTPROD, NEON, PORTABLE, *_MICROCONTROLLERS)}
+_NATIVE = (AVX512, AVX2, NEON_DOTPROD, NEON, PORTABLE)
+TARGETS = {target.name: target for target in (*_NATIVE, WASM, *_MICROCONTROLLERS)}
 """By name, with the fastest first among those that one machine can run."""

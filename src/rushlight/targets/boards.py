@@ -27,6 +27,7 @@ class Board:
 @dataclass(frozen=True)
 class Cross:
     emulator: str
+    """The name of its QEMU. WebAssembly has none, and runs in an engine."""
     package: str
     """Debian's name for what provides the emulator."""
     clang_flags: tuple[str, ...]
@@ -41,7 +42,7 @@ class Cross:
 
 def _bare_clang(triple: str, cpu: str) -> tuple[str, ...]:
     # Without -fhosted, Clang would call memcpy even for four bytes.
-    return "-target", triple, f"-mcpu={cpu}", "-fhosted", "-fomit-frame-pointer"
+    return "-target", triple, f"-mcpu={cpu}", "-fhosted"
 
 
 def _cortex_m(clang_cpu: str, gcc_flags: str, board: Board, float_abi: str = "hard") -> Cross:
@@ -61,6 +62,7 @@ LINUX_ON_ARM = Cross("qemu-aarch64", "qemu-user", ("-target", "aarch64-linux-mus
 LINUX_WITH_DOTPROD = replace(
     LINUX_ON_ARM, clang_flags=(*LINUX_ON_ARM.clang_flags, "-DRUSHLIGHT_DOTPROD")
 )
+WEBASSEMBLY = Cross("", "", ("-target", "wasm32-wasi"))
 # QEMU's only ARMv6-M board has 16 KB of RAM. This one's Cortex-M3 runs the same instructions.
 M0PLUS = _cortex_m(
     "cortex_m0plus",

@@ -10,6 +10,6 @@
 #endif
 #define RL_ASSEMBLY                                                                  \
     static __attribute__((naked, noinline, unused, RL_NO_CANARY, no_instrument_function, \
-                          no_profile_instrument_function))
+                          no_profile_instrument_function)) RL_SECTION
 
 #endif

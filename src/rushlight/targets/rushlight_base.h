@@ -66,6 +66,11 @@
 #define copy_bytes memcpy
 #endif
 
+/* The model's source defines this if its kernels go into a linker section of the user's choice. */
+#ifndef RL_SECTION
+#define RL_SECTION
+#endif
+
 /* Define this to time the steps of a call: it is reached before step `number` of the manifest. */
 #ifndef RL_STEP
 #define RL_STEP(number)

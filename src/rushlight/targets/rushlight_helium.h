@@ -16,7 +16,7 @@
 
 #define LANES 4
 #define RL_VECTOR RL_INLINE
-#define RL_MATH static inline
+#define RL_MATH static inline RL_SECTION
 #define RL_TARGET
 
 #if !(__ARM_FEATURE_MVE & 2)

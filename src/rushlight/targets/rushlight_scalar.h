@@ -6,7 +6,7 @@
 
 #define LANES 1
 #define RL_VECTOR RL_INLINE
-#define RL_MATH static inline
+#define RL_MATH static inline RL_SECTION
 #define RL_TARGET
 
 typedef float vf; /* floats */

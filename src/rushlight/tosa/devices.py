@@ -1,8 +1,9 @@
 """What each NPU takes, as Vela 5.2 documents it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
+from pathlib import Path
 
 from rushlight.errors import RushlightError
 from rushlight.ir.types import BOOL, FLOAT32, INT32
@@ -57,7 +58,8 @@ class Npu:
     unsupported: Callable[[Operator], str | None]
     system: str
     memory_mode: str
-    """With `system`, a section of the `vela.ini` that comes with Vela."""
+    """With `system`, a section of the `vela.ini` that comes with Vela, or of `config`."""
+    config: Path | None = None
     saves_memory: bool = False
     """Whether Vela aims for the least SRAM, and not for speed."""
 
@@ -82,7 +84,11 @@ NPUS: Mapping[str, Npu] = {
 }
 
 
-def npu_named(name: str) -> Npu:
+def npu_named(name: str, system: str | None, memory_mode: str | None, config: Path | None) -> Npu:
+    """Each of the others replaces the NPU's default, if it is given."""
     if not isinstance(name, str) or name not in NPUS:
         raise RushlightError(f"Vela knows no NPU {name!r}. Choose from: {', '.join(NPUS)}.")
-    return NPUS[name]
+    if config and not config.is_file():
+        raise RushlightError(f"vela_config names {config}, which is not a file.")
+    npu = replace(NPUS[name], config=config)
+    return replace(npu, system=system or npu.system, memory_mode=memory_mode or npu.memory_mode)

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 
 from rushlight.bundle.manifest import Contents, Manifest
 from rushlight.bundle.tosa import Check, CommandStream, GraphUse, Role, TosaFile, TosaPort
+from rushlight.errors import describe
 from rushlight.ir.program import Region
 from rushlight.tosa.devices import Npu
 from rushlight.tosa.expansion import expand
 from rushlight.tosa.graph import BasicBlock, Problems, Tensor
 from rushlight.tosa.narrowing import narrow
+from rushlight.tosa.requirements import beyond_level_8k, extensions_of, profiles_of
 from rushlight.tosa.serialisation import serialise
 from rushlight.tosa.status import add_status
 from rushlight.tosa.translation import translate
@@ -45,7 +47,16 @@ class Draft:
         def ports(tensors: Sequence[Tensor]) -> tuple[TosaPort, ...]:
             return tuple(TosaPort(names[t], t.dtype.name, t.shape, *labels[t][1:]) for t in tensors)
 
-        file = TosaFile(path, ports(self.main.inputs), ports(self.main.outputs), self.checks)
+        passed = (describe(origin, limit) for origin, limit in beyond_level_8k(self.main))
+        file = TosaFile(
+            path,
+            ports(self.main.inputs),
+            ports(self.main.outputs),
+            self.checks,
+            profiles_of(self.main),
+            extensions_of(self.main),
+            tuple(dict.fromkeys(passed)),
+        )
         return file, contents
 
 
@@ -74,7 +85,8 @@ class TosaFiles:
         file, data = graph.write(f"{stem}.tosa", inputs, outputs)
         self.contents[file.path] = data
         self.files.append(file)
-        self._uses.append(GraphUse(file.path, method, regions, graph.operators))
+        needs = (*file.profiles, *file.extensions, "no level" if file.beyond_level_8k else "8K")
+        self._uses.append(GraphUse(file.path, method, regions, graph.operators, needs))
         if self.npu and file.outputs:
             stream, made = compile_for_npu(file, data, [*dict(graph.operators)], self.npu)
             self._streams.append(stream)

@@ -29,7 +29,7 @@ from rushlight.tosa.bounds import Bounds
 INT48: DType = np.dtype(np.uint64)
 """Stands for the type in which TOSA sums products of int16, which NumPy lacks."""
 LARGEST_RANK = 6
-_LONGEST_LIST = 64
+LONGEST_LIST = 64
 _LARGEST_REPETITIVE_CONSTANT = 4096
 
 Problems = list[tuple[Origin, str]]
@@ -47,8 +47,8 @@ class Tensor:
     shape: Shape
     data: Array | None = None
     is_weight: bool = False
-    """A weight is defined in the main block and passed to regions as an input. Any other
-    constant is defined in each block that uses it."""
+    """A weight is defined in the main block and passed to regions as an input, where
+    they have room. Any other constant is defined in each block that uses it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +93,14 @@ class BasicBlock:
         return BasicBlock((*self.inputs, *captures), tuple(operators), tuple(outputs))
 
 
+def _passed_in(blocks: Sequence[BasicBlock], room: int) -> list[Tensor]:
+    """The captures of the blocks. Beyond the room, the smallest weights are defined inside."""
+    captures = list(dict.fromkeys(tensor for block in blocks for tensor in block.captures()))
+    weights = sorted((t for t in captures if t.is_weight), key=lambda tensor: prod(tensor.shape))
+    inside = set(weights[: max(len(captures) - room, 0)])
+    return [tensor for tensor in captures if tensor not in inside]
+
+
 def fresh(like: Tensor | Value) -> Tensor:
     return Tensor(like.dtype, like.shape or (1,))
 
@@ -122,14 +130,14 @@ class Graph:
     def branch(
         self, predicate: Tensor, then: BasicBlock, otherwise: BasicBlock
     ) -> tuple[Tensor, ...]:
-        captures = list(dict.fromkeys([*then.captures(), *otherwise.captures()])) or [predicate]
+        captures = _passed_in([then, otherwise], LONGEST_LIST - 1) or [predicate]
         blocks = (then.closed(captures), otherwise.closed(captures))
         return self._control("COND_IF", (predicate, *captures), blocks)
 
     def loop(
         self, starts: Sequence[Tensor], test: BasicBlock, body: BasicBlock
     ) -> tuple[Tensor, ...]:
-        captures = list(dict.fromkeys([*test.captures(), *body.captures()]))
+        captures = _passed_in([test, body], LONGEST_LIST - len(starts))
         blocks = (test.closed(captures), body.closed(captures, passed_on=captures))
         return self._control("WHILE_LOOP", (*starts, *captures), blocks)[: len(starts)]
 
@@ -235,8 +243,8 @@ class Graph:
         return self.emit("PAD", inputs, x.dtype, shape)
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        while len(parts) > _LONGEST_LIST:
-            parts = [self.concat(parts[:_LONGEST_LIST], axis), *parts[_LONGEST_LIST:]]
+        while len(parts) > LONGEST_LIST:
+            parts = [self.concat(parts[:LONGEST_LIST], axis), *parts[LONGEST_LIST:]]
         if len(parts) == 1:
             return parts[0]
         shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))

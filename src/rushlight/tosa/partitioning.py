@@ -26,6 +26,7 @@ from rushlight.tosa.files import Draft, Label, TosaFiles, draft
 from rushlight.tosa.grouping import Partition, Reasons, group
 from rushlight.tosa.narrowing import require_fit
 from rushlight.tosa.preparation import prepare
+from rushlight.tosa.state_in_place import slice_to_taps, touching_state
 from rushlight.tosa.support import better_in_c, never_delegated
 from rushlight.tosa.translation import non_empty
 
@@ -34,10 +35,11 @@ def compile_with_delegate(
     program: Program, npu: Npu | None, to_c: Callable[[Program], Bundle]
 ) -> Bundle:
     """Writes the partitions, and has `to_c` compile the rest of the program."""
-    program, b = rewrite(prepare(program, npu), _with_its_own_origin), Builder()
+    program = prepare(slice_to_taps(program) if npu else program, npu)
+    program, b = rewrite(program, _with_its_own_origin), Builder()
     written, left_in_c, methods = TosaFiles(npu), list[LeftInC](), []
     for method in program.methods:
-        plan = _plan(method.body, npu)
+        plan = _plan(method, npu)
         methods.append(_PartitionReplacer(b, method, plan, written).method(method, program.states))
         kept = (each for each in plan.kept if each in plan.kept_in_c)
         left_in_c += [LeftInC(method.name, each.origin, plan.kept_in_c[each]) for each in kept]
@@ -67,8 +69,10 @@ class _Plan:
         return (item for item in items if isinstance(item, Operation))
 
 
-def _plan(body: Region, npu: Npu | None) -> _Plan:
+def _plan(method: Method, npu: Npu | None) -> _Plan:
+    body = method.body
     unsupported, bounds = dict(never_delegated(body)), Bounds(body)
+    unsupported |= dict(touching_state(method) if npu else ())
     by_origin = {id(operation.origin): operation for operation in body.walk()}
     while True:
         plan, known = _Plan(dict(unsupported)), len(unsupported)

@@ -38,7 +38,8 @@ def compile_for_npu(
             raw = {key: archive[key] for key in archive if not key.endswith("_quantization")}
 
     stem = file.path.removesuffix(".tosa")
-    limits = [f"Vela estimates SRAM and cycles for {npu.system}. Nothing was measured on an NPU."]
+    system = f"{npu.system} with {npu.memory_mode}"
+    limits = [f"Vela estimates SRAM and cycles for {system}. Nothing was measured on an NPU."]
     stream = CommandStream(
         source=file.path,
         accelerator=npu.name,
@@ -62,8 +63,10 @@ def _run(folder: Path, path: str, npu: Npu) -> None:
         raise missing_extra("Compiling for an NPU", "tosa")
     command = [sys.executable, "-m", "ethosu.vela", "graph.tosa", "--output-dir", "."]
     command += ["--output-format", "raw", "--accelerator-config", npu.name]
-    command += ["--config", "Arm/vela.ini", "--system-config", npu.system]
-    command += ["--memory-mode", npu.memory_mode, "--verbose-cycle-estimate"]
+    command += ["--config", "Arm/vela.ini"]
+    command += [f"--config={npu.config.resolve()}"] if npu.config else []
+    command += [f"--system-config={npu.system}", f"--memory-mode={npu.memory_mode}"]
+    command += ["--verbose-cycle-estimate"]
     command += ["--optimise", "Size"] * npu.saves_memory
     try:
         done = subprocess.run(

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
+from rushlight import tolerances
 from rushlight.capture import Methods, Source
 from rushlight.capture.assembly.variables import PHASE
 from rushlight.errors import RushlightError
@@ -22,7 +23,6 @@ from rushlight.ir.interface import Port, Signature, Structure
 from rushlight.ir.types import Array
 from rushlight.runtime.arguments import BoundCall, as_array
 from rushlight.runtime.model import Model, as_arguments
-from rushlight.verification import tolerances
 from rushlight.verification.dithering import dithered
 from rushlight.verification.file_reference import FileReference, runtime_of
 from rushlight.verification.integer_reference import first_difference, integer_program

@@ -21,7 +21,7 @@ from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import Array
 from rushlight.runtime.arguments import BoundCall
 from rushlight.runtime.model import Model
-from rushlight.verification.tolerances import distances, peak
+from rushlight.tolerances import distances, peak
 
 _FLOAT_NOISE = 2.0**-20
 """How far two correct float computations usually differ, as a share of the largest value."""

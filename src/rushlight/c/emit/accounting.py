@@ -1,6 +1,7 @@
 """The figures of a report: what each kernel does, what is copied, and what lies in the arena."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -10,21 +11,33 @@ from rushlight.c.emit.renderer import Invocation
 from rushlight.c.index.expression import Computed, Literal, Load, Reduction, Weight, walk
 from rushlight.c.kernels.generators import family_of
 from rushlight.c.memory.planning import Plan
-from rushlight.c.schedule.steps import Attend, Compute, Kernel, leaves, writes_of
+from rushlight.c.schedule.steps import Attend, Compute, Kernel, leaves, reads_of, writes_of
 from rushlight.errors import Origin
 from rushlight.ir.types import Array
 
 
 def kernel_use(method: str, invocation: Invocation, kernel: Kernel) -> KernelUse:
     work, multiply_adds = kernel.work, 0
-    size = sum(each.data.nbytes for each in invocation.arguments if isinstance(each, Weight))
+    weights = [each.data for each in invocation.arguments if isinstance(each, Weight)]
+    size = sum(each.nbytes for each in weights)
     if isinstance(work, Compute) and work.gemms:
         multiply_adds = sum(prod(g.geometry.shape) * g.geometry.taps * g.depth for g in work.gemms)
     elif isinstance(work, Attend):
         multiply_adds = _attention_multiply_adds(work)
     elif isinstance(work, Compute) and _only_looks_up(work):
         size = min(size, _stored_bytes(work))  # a look-up reads only its rows
-    return KernelUse(method, invocation.function, kernel.origin, multiply_adds, size)
+    use = KernelUse(method, invocation.function, kernel.origin, multiply_adds, size)
+    largest = max(weights, key=lambda each: each.nbytes, default=None)
+    return replace(
+        with_tensors(use, kernel), weight_dtype="" if largest is None else largest.dtype.name
+    )
+
+
+def with_tensors(use: KernelUse, kernel: Kernel) -> KernelUse:
+    read = dict.fromkeys(value for value in reads_of(kernel) if value not in kernel.writes)
+    operands = tuple((value.dtype.name, value.shape) for value in read)
+    written = ((value.dtype.name, value.shape) for value in kernel.writes)
+    return replace(use, operands=operands, result=next(written, None))
 
 
 def _only_looks_up(work: Compute) -> bool:

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 from rushlight.bundle.manifest import Contents, Manifest
-from rushlight.c.emit.header import NOTICE
+from rushlight.c.emit.header import NOTICE, section_macro
 from rushlight.c.emit.weight_storage import WeightStorage
 from rushlight.c.emit.writer import Writer
 from rushlight.c.kernels.elements import INTEGER_HEADER
 from rushlight.targets import Target
 
 FLOAT_FLAGS = ("-std=c99", "-fno-fast-math", "-fno-math-errno", "-ffp-contract=off")
-"""What decides the results of float arithmetic. Python's builds and CMake's both pass these."""
+"""What decides the results of float arithmetic."""
+C_FLAGS = ("-O2", "-fomit-frame-pointer", *FLOAT_FLAGS)
+"""Python's builds and CMake's both pass these, so they have the same results and the same stack."""
 _INCLUDE = re.compile(r'#include "(rushlight_\w+\.h)"')
 
 
@@ -37,7 +39,12 @@ class Variant:
 def included(name: str) -> str:
     """The text of a file that does not vary."""
     places = (files("rushlight").joinpath(f"{at}/{name}") for at in ("c/emit/include", "targets"))
-    return next(place for place in places if place.is_file()).read_text()
+    return next(place for place in places if place.is_file()).read_text("utf-8")
+
+
+def filled_in(template: str, /, **values: str) -> bytes:
+    """The text of a file, with a value in place of each `@key@`."""
+    return re.sub(r"@(\w+)@", lambda match: values[match[1]], included(template)).encode()
 
 
 def with_includes(names: Iterable[str]) -> dict[str, str]:
@@ -51,6 +58,7 @@ def source_files(storage: WeightStorage, variants: Sequence[Variant]) -> dict[st
     """With a second variant, the preprocessor falls back on it where the first cannot run."""
     w = Writer()
     w.comment(NOTICE)
+    w.lines(*section_macro("RL_SECTION", f"{storage.prefix.upper()}_KERNEL_SECTION"), "")
     text, *baseline = (_source(storage, each) for each in variants)
     if baseline:
         text = f"#if {variants[0].target.condition}\n{text}#else\n{baseline[0]}#endif\n"
@@ -70,8 +78,8 @@ def _source(storage: WeightStorage, variant: Variant) -> str:
 
 def pool_files(manifest: Manifest) -> dict[str, Contents]:
     """The optional pool of threads, which is not among the model's own sources."""
-    text = included("model_threads.c").replace("@name@", manifest.name)
-    return {manifest.pool_file: text.encode()} if manifest.pool_file else {}
+    file = manifest.pool_file
+    return {file: filled_in("model_threads.c", name=manifest.name)} if file else {}
 
 
 def cmake_file(manifest: Manifest, target: Target) -> bytes:
@@ -80,13 +88,13 @@ def cmake_file(manifest: Manifest, target: Target) -> bytes:
             f"[==[{path}]==]" if set(path) & set(' $"\\;#()') else path for path in paths
         )
 
-    text = included("model.cmake") + included("model_threads.cmake") * (manifest.threads > 1)
-    for key, value in (
-        ("name", manifest.name),
-        ("flags", " ".join(FLOAT_FLAGS)),
-        ("target_flags", " ".join(target.flags)),
-        ("includes", quoted([".", *manifest.include_dirs])),
-        ("sources", quoted(manifest.sources)),
-    ):
-        text = text.replace(f"@{key}@", value)
-    return text.encode()
+    text = filled_in(
+        "model.cmake",
+        name=manifest.name,
+        NAME=manifest.name.upper(),
+        flags=" ".join(C_FLAGS),
+        target_flags=" ".join(target.flags),
+        includes=quoted([".", *manifest.include_dirs]),
+        sources=quoted(manifest.sources),
+    )
+    return text + filled_in("model_threads.cmake", name=manifest.name) * (manifest.threads > 1)

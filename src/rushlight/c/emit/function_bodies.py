@@ -1,11 +1,13 @@
 """Writes the body of each public function: its steps in order, each with its origin."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 from rushlight.bundle.manifest import Site, Status
 from rushlight.bundle.report import KernelUse
-from rushlight.c.emit.accounting import kernel_use
+from rushlight.c.emit.accounting import kernel_use, with_tensors
 from rushlight.c.emit.header import prototype, public_type
 from rushlight.c.emit.public_functions import PublicFunction
 from rushlight.c.emit.renderer import KernelSet
@@ -28,13 +30,6 @@ from rushlight.errors import Origin
 from rushlight.ir.program import Value
 from rushlight.ir.types import Scalar
 
-_FAULTS = {
-    "index": Status.ERROR_INDEX,
-    "division": Status.ERROR_DIVISION,
-    "assertion": Status.ERROR_ASSERTION,
-    "size": Status.ERROR_SIZE,
-}
-
 
 class Emitter:
     """Gathers what the functions of one program need, as it writes them."""
@@ -44,6 +39,8 @@ class Emitter:
         self.prefix, self.kernels, self.storage = storage.prefix, kernels, storage
         self.sites: list[Site] = []
         self.uses: list[KernelUse] = []
+        self.numbers: dict[Kernel, int] = {}
+        """The place of each method's kernels among the uses."""
         self.externals: dict[str, str] = {}
         """The prototype of each function of the user's."""
 
@@ -81,6 +78,7 @@ class _Body:
         self.most_weights = 0
         self.delegates = False
         self.persistent = {STATE, *(a.place.area for a in function.arguments if a.port.mutated)}
+        self.regions: list[tuple[int, str]] = []
         self.has_written = False
         """Whether state or a mutated input may have changed by this point."""
 
@@ -133,12 +131,14 @@ class _Body:
             self.w.comment(use.origin.label)
         if self.function.role == "method":
             self.w.line(f"RL_STEP({len(self.emitter.uses)});")
-            self.emitter.uses.append(use)
+            self.emitter.uses.append(replace(use, regions=tuple(self.regions)))
 
     def kernel(self, kernel: Kernel) -> None:
         work, origin = kernel.work, kernel.origin
+        self.emitter.numbers[kernel] = len(self.emitter.uses)
         if isinstance(work, ExternalCall):
-            self.begin_step(KernelUse(self.function.subject, work.symbol, origin, 0, 0))
+            use = KernelUse(self.function.subject, work.symbol, origin, 0, 0)
+            self.begin_step(with_tensors(use, kernel))
             self.external(work, kernel)
             return
         threads = self.emitter.threads if self.function.role == "method" else 1
@@ -147,7 +147,7 @@ class _Body:
         pointers = ", ".join(self.pointers(invocation.arguments, origin))
         call = f"{invocation.function}({pointers})"
         if isinstance(work, Assertion):
-            self.fail_if(call, _FAULTS[work.guard.fault], Site(origin, work.guard.message))
+            self.fail_if(call, Status.of(work.guard.fault), Site(origin, work.guard.message))
         elif invocation.tasks > 1:
             self.w.line(f"IN_PARALLEL({invocation.tasks}, {invocation.function}_task, {pointers});")
         else:
@@ -220,20 +220,27 @@ class _Body:
     def condition(self, test: Condition) -> str:
         return f"*(const b8 *){self.pointer(test.predicate)}"
 
+    @contextmanager
+    def region(self, title: str, opening: str) -> Iterator[None]:
+        self.regions.append((len(self.emitter.uses), title))
+        with self.w.block(opening):
+            yield
+        self.regions.pop()
+
     def branch(self, branch: BranchStep) -> None:
         before = self.has_written
         self.w.comment(branch.test.origin.label or "a branch")
-        with self.w.block(f"if ({self.condition(branch.test)})"):
+        with self.region("then", f"if ({self.condition(branch.test)})"):
             self.steps(branch.then)
         after, self.has_written = self.has_written, before
-        with self.w.block("else"):
+        with self.region("else", "else"):
             self.steps(branch.otherwise)
         self.has_written |= after
 
     def loop(self, loop: LoopStep) -> None:
         self.has_written |= self.writes_persistent([loop])
         self.w.comment(loop.test.origin.label or "a loop")
-        with self.w.block("for (;;)"):
+        with self.region("loop", "for (;;)"):
             self.w.line(f"RL_TRIP({int(self.has_written)});")
             self.steps(loop.head)
             self.w.line(f"if (!{self.condition(loop.test)}) break;")

@@ -37,6 +37,12 @@ def alignment_macro(name: str, alignment: int) -> list[str]:
     ]
 
 
+def section_macro(name: str, choice: str) -> list[str]:
+    """Defines a macro that puts a definition in the section that the macro `choice` names."""
+    placed = f"#define {name} __attribute__((section({choice})))"
+    return [f"#ifdef {choice}", placed, "#else", f"#define {name}", "#endif"]
+
+
 def prototype(prefix: str, function: PublicFunction, names: Sequence[str]) -> str:
     context, state = f"const {prefix}_context *context", f"{prefix}_state *state"
     result, fixed = {

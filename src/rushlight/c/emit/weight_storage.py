@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rushlight.bundle.manifest import Contents
-from rushlight.c.emit.header import NOTICE, alignment_macro
+from rushlight.c.emit.header import NOTICE, alignment_macro, section_macro
 from rushlight.c.emit.writer import Writer
 from rushlight.c.index.expression import Weight
 from rushlight.c.weights.blob import ALIGNMENT, Blob
@@ -99,29 +99,44 @@ WeightStorage = EmbeddedWeights | ExternalWeights
 
 
 def _literal(prefix: str, blob: Blob) -> bytes:
-    """An array of strings, which compilers read many times faster than a list of numbers."""
-    count = -(-blob.size // _LONGEST_STRING)
-    length = -(-blob.size // count)
     w = Writer()
     w.comment(NOTICE)
-    w.lines(
-        *alignment_macro("ALIGNED", blob.alignment), "#if defined(__GNUC__) || defined(__clang__)"
-    )
-    w.lines(*(f'#pragma GCC diagnostic ignored "-W{name}"' for name in _IGNORED_WARNINGS), "#endif")
-    with w.block(f"ALIGNED const union {prefix}_weights", f"}} {prefix}_weights = {{{{"):
+    w.lines(*byte_array_macros(prefix, blob.alignment))
+    w.line(byte_array(f"{prefix}_weights", b"".join(blob.chunks())))
+    return w.text.encode()
+
+
+def byte_array_macros(prefix: str, alignment: int) -> list[str]:
+    """What must come before a `byte_array`."""
+    return [
+        *section_macro("PLACED", f"{prefix.upper()}_WEIGHTS_SECTION"),
+        *alignment_macro("ALIGNED", alignment),
+        "#if defined(__GNUC__) || defined(__clang__)",
+        *(f'#pragma GCC diagnostic ignored "-W{name}"' for name in _IGNORED_WARNINGS),
+        "#endif",
+    ]
+
+
+def byte_array(name: str, data: bytes, storage_class: str = "") -> str:
+    """An array of strings, which compilers read many times faster than a list of numbers."""
+    count = -(-len(data) // _LONGEST_STRING)
+    length = -(-len(data) // count)
+    w = Writer()
+    with w.block(f"{storage_class}ALIGNED PLACED const union {name}", f"}} {name} = {{{{"):
         w.lines(f"unsigned char strings[{count}][{length}];", "long long alignment;")
-    data = np.frombuffer(b"".join(blob.chunks()).ljust(count * length, b"\0"), np.uint8)
     escapes = np.array([b"\\%03o" % byte for byte in range(256)], "S4")
     step, strings = 4 * _BYTES_PER_LINE, []
-    for row in data.reshape(count, length):
-        text = escapes[row].tobytes()
-        strings.append(b'"\n"'.join(text[at : at + step] for at in range(0, len(text), step)))
-    return w.text.encode() + b'"' + b'",\n"'.join(strings) + b'"}};\n'
+    for row in np.frombuffer(data.ljust(count * length, b"\0"), np.uint8).reshape(count, length):
+        text = escapes[row].tobytes().decode()
+        strings.append('"\n"'.join(text[at : at + step] for at in range(0, len(text), step)))
+    return w.text + '"' + '",\n"'.join(strings) + '"}};'
 
 
 def _linked(prefix: str, blob: Blob, source: str) -> dict[str, Contents]:
     """The blob, and a source that links it in. The assembler finds it on the include path."""
     name, in_c = f"{prefix}_weights", source.endswith(".c")
+    section = f"{prefix.upper()}_WEIGHTS_SECTION"
+    end_in_elf = ".popsection" if in_c else '.section .note.GNU-stack,"",%progbits'
     object_formats = (  # the test, the symbol, and the directives before and after it
         ("#if defined(__APPLE__)", f"_{name}", ".const", ".text"),
         ("#elif defined(_WIN32) && !defined(_WIN64)", f"_{name}", '.section .rdata,"dr"', ".text"),
@@ -132,12 +147,8 @@ def _linked(prefix: str, blob: Blob, source: str) -> dict[str, Contents]:
             f'.section .rodata.{name},"",@',
             f".size {name}, {blob.size}",
         ),
-        (
-            "#else",
-            name,
-            f'.pushsection .rodata.{name},"a"',
-            ".popsection" if in_c else '.section .note.GNU-stack,"",%progbits',
-        ),
+        (f"#elif defined({section})", name, f'.pushsection {section},"a"', end_in_elf),
+        ("#else", name, f'.pushsection .rodata.{name},"a"', end_in_elf),
     )
     w = Writer()
     w.comment(NOTICE)
@@ -151,7 +162,7 @@ def _linked(prefix: str, blob: Blob, source: str) -> dict[str, Contents]:
         if in_c:
             # Link-time optimisation drops the include path. The assembler's error then shows this.
             lines[1:1] = [f'# 1 "{source} (needs -fno-lto, and its folder on the include path)"']
-            quoted = (line.replace('"', '\\"') for line in lines)
+            quoted = (line.replace('"', '\\"').replace(section, f'" {section} "') for line in lines)
             lines = ["__asm__(", *(f'    "{line}\\n"' for line in quoted), ");"]
         w.lines(test, *lines)
     w.line("#endif")

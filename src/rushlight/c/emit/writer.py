@@ -5,6 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+def string_literal(text: str) -> str:
+    """Any text as a C string, in UTF-8."""
+    plain = re.sub(rb'[^ -~]|["\\?]', lambda match: b"\\%03o" % match[0][0], text.encode())
+    return f'"{plain.decode()}"'
+
+
 class Writer:
     def __init__(self, depth: int = 0) -> None:
         self._lines: list[str] = []

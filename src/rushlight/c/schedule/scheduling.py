@@ -1,6 +1,6 @@
 """Orders the steps of one region. In falling order of importance:
 
-1. Checks go before the first write to state, so that a bad index leaves the state as it was.
+1. Checks and partitions go before the first write to state, so that a failure leaves it as it was.
 2. Readers of a buffer go before a step that could overwrite it in place.
 3. A step that frees as much memory as it takes goes as soon as it can.
 4. The rest keeps the model's order, or goes depth first if that needs less memory.
@@ -14,7 +14,10 @@ from dataclasses import dataclass, replace
 from rushlight.c.schedule.steps import (
     Assertion,
     BranchStep,
+    ExternalCall,
     Kernel,
+    Leaf,
+    LoopStep,
     Moves,
     Step,
     leaves,
@@ -50,7 +53,33 @@ class Task:
 
     @property
     def checks(self) -> bool:
-        return isinstance(self.steps[0], Kernel) and isinstance(self.steps[0].work, Assertion)
+        """Whether it is a check, or runs a TOSA partition, whose device may fail."""
+        return _is_assertion(self.steps[0]) or any(map(_runs_partition, leaves(self.steps)))
+
+
+def _is_assertion(step: Step) -> bool:
+    return isinstance(step, Kernel) and isinstance(step.work, Assertion)
+
+
+def _runs_partition(step: Step | Leaf) -> bool:
+    work = step.work if isinstance(step, Kernel) else None
+    return isinstance(work, ExternalCall) and work.partition is not None
+
+
+def _sparing(steps: Sequence[Step], state: tuple[Value, ...]) -> list[Step]:
+    """Makes each partition count as a reader of the state, so that it runs before any write."""
+
+    def changed(step: Step) -> Step:
+        match step:
+            case Kernel(ExternalCall() as work) if _runs_partition(step):
+                return replace(step, work=replace(work, spared=state))
+            case BranchStep(test, then, otherwise):
+                return BranchStep(test, _sparing(then, state), _sparing(otherwise, state))
+            case LoopStep(head, test, body):
+                return LoopStep(_sparing(head, state), test, _sparing(body, state))
+        return step
+
+    return list(map(changed, steps))
 
 
 def schedule(tasks: Sequence[Task], ending: Sequence[Step], state: tuple[Value, ...]) -> list[Step]:
@@ -62,8 +91,8 @@ def schedule(tasks: Sequence[Task], ending: Sequence[Step], state: tuple[Value, 
     orders = [graph.order(preferred, set(urgent)) for preferred in (tasks, graph.ancestors(roots))]
     steps: list[Step] = []
     for task in min(orders, key=lambda tried: tried[0])[1]:
-        first, *rest = task.steps
-        if task in early and isinstance(first, Kernel):
+        first, *rest = _sparing(task.steps, state) if task in early else task.steps
+        if task in early and isinstance(first, Kernel) and _is_assertion(first):
             first = replace(first, preserved=state)
         steps += [first, *rest]
     return [*steps, *ending]

@@ -132,6 +132,8 @@ class ExternalCall:
     arguments: tuple[Value | Scalar | tuple[int, ...] | None, ...]
     written: tuple[Value, ...]
     partition: int | None = None
+    spared: tuple[Value, ...] = ()
+    """The state, if that must be as it was should this fail."""
 
 
 Work = Compute | Assertion | Attend | Sort | Transform | Repack | ExternalCall
@@ -171,7 +173,7 @@ class Kernel:
             case Repack():
                 return [work.source, *map(source_of, _loads(*work.lengths))]
             case ExternalCall():
-                given = (value for value in work.arguments if isinstance(value, Value))
+                given = (v for v in (*work.arguments, *work.spared) if isinstance(v, Value))
                 return [v for v in given if v.size and v.data is None and v not in work.written]
             case Assertion():
                 roots = [work.element]

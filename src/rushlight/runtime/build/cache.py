@@ -21,7 +21,7 @@ from rushlight.errors import reporting_os_errors
 from rushlight.runtime.settings import positive_number
 
 _DEFAULT_MEGABYTES = 1024
-_ENTRY = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{16})?\.(so|elf)")
+_ENTRY = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{16})?\.(so|dll|elf|wasm)")
 _WORKSPACE = "building-"
 _ABANDONED_AFTER_SECONDS = 24 * 60 * 60
 

@@ -6,14 +6,20 @@ from rushlight.c.emit.writer import Writer
 PROFILING = ("-DRL_PROFILE", "-DRL_STEP(n)={extern void rl_step(int); rl_step(n);}")
 
 
-def build_inputs(bundle: Bundle, harness: bytes) -> tuple[dict[str, Contents], list[str]]:
-    """The files that make a model and a harness into one program, and the compiler's arguments."""
+def source_inputs(bundle: Bundle) -> tuple[dict[str, Contents], list[str]]:
+    """The files that a build of the model reads, and the compiler's arguments that name them."""
     manifest = bundle.manifest
-    needed = {name: each for name, each in bundle.files.items() if name != manifest.weights_file}
-    needed |= {"rushlight_entry.h": entry_header(manifest), "rushlight_harness.c": harness}
+    unread = {manifest.weights_file, *(library.path for library in manifest.libraries)}
+    needed = {name: each for name, each in bundle.files.items() if name not in unread}
     includes = ["-I.", *(f"-I./{folder}" for folder in manifest.include_dirs)]
-    sources = [f"./{source}" for source in manifest.sources]
-    return needed, [*includes, *sources, "rushlight_harness.c"]
+    return needed, [*includes, *(f"./{source}" for source in manifest.sources)]
+
+
+def build_inputs(bundle: Bundle, harness: bytes) -> tuple[dict[str, Contents], list[str]]:
+    """The same, for a model and a harness as one program."""
+    needed, arguments = source_inputs(bundle)
+    needed |= {"rushlight_entry.h": entry_header(bundle.manifest), "rushlight_harness.c": harness}
+    return needed, [*arguments, "rushlight_harness.c"]
 
 
 def entry_header(manifest: Manifest) -> bytes:

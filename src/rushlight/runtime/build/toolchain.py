@@ -15,11 +15,10 @@ from pathlib import Path
 
 from rushlight.bundle.contents import sha256_of, write_files
 from rushlight.bundle.manifest import Contents
-from rushlight.c.emit.build_files import FLOAT_FLAGS
 from rushlight.errors import RushlightError, reporting_os_errors
 from rushlight.runtime.build.cache import cached
 
-C_FLAGS = ("-O2", *FLOAT_FLAGS)
+LIBRARY_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 _SHOWN_LINES = 20
 
 
@@ -41,7 +40,8 @@ def zig_compiler() -> Compiler | None:
 
 def host_compiler() -> Compiler:
     try:
-        named = shlex.split(os.environ.get("CC", ""))
+        command = os.environ.get("CC", "").replace(os.sep, "/")  # a backslash would escape
+        named = shlex.split(command)
     except ValueError as error:
         raise RushlightError(f"CC cannot be read: {error}. Correct or unset CC.") from None
     if named:

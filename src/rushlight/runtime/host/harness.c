@@ -1,9 +1,22 @@
-/* What Python calls in a model's shared library. */
+/* What Python calls in a model's shared library.
+ *
+ * Saved folders hold such libraries. Raise HARNESS_VERSION in library.py if an old one would not do.
+ */
 #define _POSIX_C_SOURCE 200809L
 #include <time.h>
 
 #include "rushlight_entry.h"
 
+#ifdef _WIN32
+#include <windows.h>
+#define EXPORTED __declspec(dllexport)
+
+static double microseconds(void) {
+    LARGE_INTEGER now, frequency;
+    QueryPerformanceCounter(&now), QueryPerformanceFrequency(&frequency);
+    return (double)now.QuadPart * 1e6 / (double)frequency.QuadPart;
+}
+#else
 #define EXPORTED __attribute__((visibility("default")))
 
 static double microseconds(void) {
@@ -11,6 +24,7 @@ static double microseconds(void) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec * 1e6 + (double)now.tv_nsec * 1e-3;
 }
+#endif
 
 /* ---- Signals, as signals.py describes ---- */
 

@@ -8,8 +8,8 @@ from importlib.resources import files
 import numpy as np
 
 from rushlight.bundle.report import KernelUse
-from rushlight.c.emit.build_files import with_includes
-from rushlight.runtime.build.toolchain import C_FLAGS, build, host_compiler
+from rushlight.c.emit.build_files import C_FLAGS, with_includes
+from rushlight.runtime.build.toolchain import LIBRARY_SUFFIX, build, host_compiler
 from rushlight.runtime.runner import aligned_bytes
 from rushlight.targets import Target
 
@@ -36,7 +36,7 @@ def measure_roofline(target: Target, working_bytes: int) -> Roofline:
         **{name: text.encode() for name, text in with_includes([target.header]).items()},
     }
     flags = [*C_FLAGS, *target.flags, "-shared", "-fPIC", "-include", target.header, "roofline.c"]
-    library = ctypes.CDLL(str(build(host_compiler(), flags, sources, ".so")))
+    library = ctypes.CDLL(str(build(host_compiler(), flags, sources, LIBRARY_SUFFIX)))
 
     def microseconds(function: str, *arguments: object) -> float:
         return 1e6 * min(timeit.repeat(lambda: library[function](*arguments), number=1, repeat=9))

@@ -1,25 +1,22 @@
 """Runs a model as a shared library in this process. Calls release the GIL."""
 
 import ctypes
-import mmap
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_void_p
 from functools import cached_property
-from importlib.resources import files
 from itertools import product
 
 import numpy as np
 
 from rushlight.bundle.contents import OpenFile
 from rushlight.bundle.manifest import Bundle, Status
-from rushlight.errors import RushlightError
 from rushlight.ir.types import Array
-from rushlight.runtime.build.entry_points import PROFILING, build_inputs
-from rushlight.runtime.build.toolchain import C_FLAGS, build, host_compiler
+from rushlight.runtime.build.entry_points import PROFILING
 from rushlight.runtime.host import signals
 from rushlight.runtime.host.delegate import Delegate
+from rushlight.runtime.host.library import open_built, open_prebuilt
 from rushlight.runtime.runner import ALIGNMENT, Call, CallFailed, Runner, Timing, aligned_bytes
 from rushlight.targets import Target
 
@@ -36,14 +33,12 @@ class HostRunner(Runner):
     def __init__(self, bundle: Bundle, target: Target) -> None:
         super().__init__(bundle)
         self._target = target
-        self._library = self._load()
+        self._library = open_prebuilt(bundle, target) or open_built(bundle, target)
         self._context = aligned_bytes(_CONTEXT_BYTES)
         if bundle.manifest.weights_file:
             file = bundle.files[bundle.manifest.weights_file]
             assert isinstance(file, OpenFile)
-            self._weights = np.frombuffer(
-                mmap.mmap(file.descriptor, 0, prot=mmap.PROT_READ), np.uint8
-            )
+            self._weights = np.frombuffer(file.mapped(), np.uint8)
             addresses = map(c_void_p, _addresses(self._context, self._weights))
             self._library.rl_describe_weights(*addresses, ctypes.c_uint64(file.size))
         self._delegate = Delegate(bundle) if bundle.manifest.tosa_files else None
@@ -61,25 +56,9 @@ class HostRunner(Runner):
         # At exit, a daemon thread may still be inside a call.
         weakref.finalize(self, self._library.rl_close_pool, context).atexit = False
 
-    def _load(self, *extra_flags: str) -> ctypes.CDLL:
-        harness = files(__package__).joinpath("harness.c").read_bytes()
-        needed, sources = build_inputs(self.bundle, harness)
-        flags = [*C_FLAGS, *self._target.flags, *extra_flags]
-        flags += ["-shared", "-fPIC", "-fvisibility=hidden", signals.CHECK_IN_LOOPS]
-        if pool := self.bundle.manifest.pool_file:
-            sources += ["-pthread", f"./{pool}"]
-        path = build(host_compiler(), [*flags, *sources, "-lm"], needed, ".so")
-        try:
-            library = ctypes.CDLL(str(path))
-        except OSError as error:
-            path.unlink(missing_ok=True)
-            raise RushlightError(f"The compiled model cannot be loaded: {error}") from None
-        signals.connect(library)
-        return library
-
     @cached_property
     def _profiled(self) -> ctypes.CDLL:
-        return self._load(*PROFILING)
+        return open_built(self.bundle, self._target, PROFILING)
 
     def _scratch(self) -> Array:
         """New scratch, with room for the site of a failure, and below it for a count of trips."""

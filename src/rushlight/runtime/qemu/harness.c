@@ -1,15 +1,19 @@
 /* Makes calls inside an emulator. It reads the file `request` and writes the file `response`.
  *
- * A request is a `header`, the size of each argument, the weights, the state, and then the inputs
+ * A request is a `header`, the sizes of arguments and ports, the weights, the state, and then the inputs
  * of each call. The response has an `outcome` and the arguments for each call up to the first that
  * fails, then the state and the profile.
+ *
+ * No emulator has an NPU, so Python runs the TOSA partitions. A request for such a model holds one
+ * call, and ends with the outputs of the partitions that have run so far. At the next partition the
+ * harness responds with that one's inputs, and stops.
  */
 #include "rushlight_entry.h"
 #include "rushlight_platform.h"
 
 typedef struct {
     int32_t method; /* negative for a reset */
-    uint32_t calls, inputs, arguments, weight_bytes, steps;
+    uint32_t calls, inputs, arguments, weight_bytes, steps, answers, port_words;
 } header;
 
 typedef struct {
@@ -47,11 +51,35 @@ HARNESS static void *received(size_t size) {
     return data;
 }
 
+typedef struct {
+    uint32_t answers;
+    const uint32_t *ports; /* for each partition, two counts and then the sizes of its ports */
+} partitions;
+
+HARNESS static int delegate(void *user, int number, const void *const *inputs, void *const *outputs) {
+    partitions *const known = user;
+    const uint32_t *ports = known->ports;
+    for (int skipped = 0; skipped < number; skipped++) ports += 2 + ports[0] + ports[1];
+    if (!known->answers--) {
+        outcome question;
+        question.status = -1, question.site = number, question.ticks = 0;
+        send(&question, sizeof question);
+        for (uint32_t i = 0; i < ports[0]; i++) send(inputs[i], ports[2 + i]);
+        finish(0);
+    }
+    for (uint32_t i = 0; i < ports[1]; i++) receive(outputs[i], ports[2 + ports[0] + i]);
+    return 0;
+}
+
 HARNESS int main(void) {
     open_files();
     const header *request = received(sizeof *request);
     const uint32_t *sizes = received(request->arguments * sizeof *sizes);
     rl_context *context = reserve(sizeof *context);
+    partitions *known = reserve(sizeof *known);
+    known->answers = request->answers;
+    known->ports = received(request->port_words * sizeof *known->ports);
+    context->delegate = delegate, context->user = known;
     context->weights = received(request->weight_bytes);
     context->weights_size = request->weight_bytes;
 

@@ -9,9 +9,10 @@ from importlib.resources import files
 from pathlib import Path
 
 from rushlight.bundle.manifest import Bundle, Manifest
+from rushlight.c.emit.build_files import C_FLAGS
 from rushlight.errors import RushlightError
 from rushlight.runtime.build.entry_points import build_inputs
-from rushlight.runtime.build.toolchain import C_FLAGS, Compiler, build, zig_compiler
+from rushlight.runtime.build.toolchain import Compiler, build, zig_compiler
 from rushlight.runtime.runner import CannotRun
 from rushlight.targets.boards import Cross
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #define HARNESS
+#define finish exit
 
 typedef int instant;
 static instant now(void) { return 0; }

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 import numpy as np
@@ -19,12 +20,18 @@ from rushlight.errors import RushlightError
 from rushlight.ir.types import Array
 from rushlight.runtime.build.entry_points import PROFILING
 from rushlight.runtime.qemu.linking import Exit, link
-from rushlight.runtime.runner import Call, CallFailed, CannotRun, Runner, Timing, temporary_folder
-from rushlight.runtime.settings import positive_number
+from rushlight.runtime.runner import (
+    Call,
+    CallFailed,
+    CannotRun,
+    Runner,
+    Timing,
+    keeping_temporarily,
+)
+from rushlight.runtime.settings import EMULATOR_TIMEOUT, emulator_seconds
+from rushlight.runtime.tosa.reference_model import ReferenceModel
 from rushlight.targets.boards import Cross
 
-TIMEOUT = "RUSHLIGHT_EMULATOR_TIMEOUT"
-_DEFAULT_SECONDS = 60.0
 _SHOWN_LINES = 3
 _RESET = -1
 _CLOCK_SHIFT = 7
@@ -59,6 +66,10 @@ class QemuRunner(Runner):
         self._cross = cross
 
     @cached_property
+    def _reference(self) -> ReferenceModel:
+        return ReferenceModel(self.bundle)
+
+    @cached_property
     def _initial_state(self) -> Array:
         blank = np.zeros(self.bundle.manifest.report.state_bytes, np.uint8)
         return self._succeed(_RESET, blank, [[]]).state
@@ -67,6 +78,12 @@ class QemuRunner(Runner):
         state[...] = self._initial_state
 
     def run(self, method: int, state: Array, calls: Sequence[Call]) -> None:
+        if not calls:
+            return
+        if self.bundle.manifest.tosa_files and len(calls) > 1:
+            for call in calls:
+                self.run(method, state, [call])
+            return
         response = self._exchange(method, state, calls)
         signature = self.bundle.manifest.signatures[method]
         written = [*(port.mutated for port in signature.inputs), *[True] * len(signature.outputs)]
@@ -95,7 +112,7 @@ class QemuRunner(Runner):
         ]
 
     def _instructions_per_tick(self) -> float:
-        if not self._cross.board:
+        if not self._cross.board or self.bundle.manifest.tosa_files:
             raise self._untimed()
         return 1000 / (self._cross.board.megahertz << _CLOCK_SHIFT)
 
@@ -112,35 +129,60 @@ class QemuRunner(Runner):
     def _exchange(
         self, method: int, state: Array, calls: Sequence[Call], flags: Sequence[str] = ()
     ) -> _Response:
-        if self.bundle.manifest.tosa_files and method != _RESET:
-            raise CannotRun(
-                "The emulator has no NPU for the TOSA partitions. The model can be saved. To test "
-                "it, compile with the same options for the target host, which gives the same bits."
-            )
         command = self._command(flags)
         signature = self.bundle.manifest.signatures[method]
         ports = () if method == _RESET else (*signature.inputs, *signature.outputs)
         sizes = [port.type.nbytes for port in ports]
-        with temporary_folder("the emulator's files") as folder:
-            with (folder / "request").open("wb") as request:
-                self._write(request, method, state, sizes, calls)
-            self._emulate(command, folder, _OUTCOME.size + sum(sizes))
-            with (folder / "response").open("rb") as response:
-                return self._read(response, state.size, sizes, len(calls))
+        with keeping_temporarily("the emulator's files"), TemporaryDirectory() as name:
+            folder, answers = Path(name), list[bytes]()
+            while True:
+                with (folder / "request").open("wb") as request:
+                    self._write(request, method, state, sizes, calls, answers)
+                self._emulate(command, folder, _OUTCOME.size + sum(sizes))
+                with (folder / "response").open("rb") as response:
+                    if (answer := self._answer(response)) is None:
+                        response.seek(0)
+                        return self._read(response, state.size, sizes, len(calls))
+                answers.append(answer)
+
+    def _answer(self, response: BinaryIO) -> bytes | None:
+        """The outputs of the partition at which the call stopped, if it did."""
+        if not (files := self.bundle.manifest.tosa_files):
+            return None
+        status, number, _ = _OUTCOME.unpack(response.read(_OUTCOME.size))
+        if status >= 0:
+            return None
+        given = [
+            np.frombuffer(response.read(port.type.nbytes), port.dtype).reshape(port.shape)
+            for port in files[number].inputs
+        ]
+        return b"".join(each.tobytes() for each in self._reference.run(files[number], given))
 
     def _write(
-        self, file: BinaryIO, method: int, state: Array, sizes: list[int], calls: Sequence[Call]
+        self,
+        file: BinaryIO,
+        method: int,
+        state: Array,
+        sizes: list[int],
+        calls: Sequence[Call],
+        answers: Sequence[bytes],
     ) -> None:
         manifest = self.bundle.manifest
         inputs = 0 if method == _RESET else len(manifest.signatures[method].inputs)
         weights = self.bundle.files[manifest.weights_file] if manifest.weights_file else b""
         weight_bytes = manifest.report.weight_bytes if manifest.weights_file else 0
         header = [method, len(calls), inputs, len(sizes), weight_bytes]
-        file.write(np.array([*header, len(manifest.report.kernels), *sizes]).astype("<u4").data)
+        ports: list[int] = []
+        for each in manifest.tosa_files:
+            ports += (len(each.inputs), len(each.outputs))
+            ports += (port.type.nbytes for port in (*each.inputs, *each.outputs))
+        header += (len(manifest.report.kernels), len(answers), len(ports))
+        file.write(np.array([*header, *sizes, *ports]).astype("<u4").data)
         file.writelines(chunks_of(weights))
         file.write(state.tobytes().ljust(_size_in_c(state.size), b"\0"))
         given = (pair for call in calls for pair in zip(call[:inputs], sizes, strict=False))
         file.writelines(array.tobytes().ljust(size, b"\0") for array, size in given)
+        file.writelines(answers)
 
     def _read(self, file: BinaryIO, state_bytes: int, sizes: list[int], calls: int) -> _Response:
         arguments: list[list[bytes]] = []
@@ -177,11 +219,7 @@ class QemuRunner(Runner):
 
     def _emulate(self, command: list[str], folder: Path, bytes_per_call: int) -> None:
         """Runs QEMU to its end, unless no call finishes within one timeout."""
-        timeout, response, answered = (
-            positive_number(TIMEOUT, _DEFAULT_SECONDS),
-            folder / "response",
-            0,
-        )
+        timeout, response, answered = emulator_seconds(), folder / "response", 0
         response.touch()
         quiet = subprocess.DEVNULL
         with subprocess.Popen(
@@ -193,7 +231,7 @@ class QemuRunner(Runner):
                         raise RushlightError(
                             f"Call {answered // bytes_per_call} had not ended after {timeout:g} "
                             "seconds in the emulator, so a loop may be endless. The state is as "
-                            f"it was before this run. To wait longer, set {TIMEOUT} in seconds."
+                            f"it was before this run. To wait longer, set {EMULATOR_TIMEOUT}."
                         )
             finally:
                 process.kill()

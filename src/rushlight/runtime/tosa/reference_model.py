@@ -2,15 +2,15 @@
 
 import importlib.util
 import os
+import pickle
 import re
-import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Sequence
-from multiprocessing import Pipe
 from pathlib import Path
 from typing import IO
 
@@ -73,30 +73,31 @@ class _Worker:
     def __init__(self) -> None:
         self.owner = os.getpid()
         self.sent_files: set[str] = set()
-        self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         script = Path(__file__).with_name("worker.py")
         # With no PATH, the reference model finds no debugger to start when it fails.
         environment = {**os.environ, "PATH": "", "PYTHONPATH": os.pathsep.join(sys.path)}
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", str(script), str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                env=environment,
-                start_new_session=True,
-            )
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", str(script)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment,
+            start_new_session=True,  # so that Ctrl-C reaches only us, where there are sessions
+        )
         self.end = weakref.finalize(self, _end, self.process, self.owner, self._log)
 
     def run(self, path: str, contents: bytes, inputs: Sequence[Array]) -> tuple[str, list[bytes]]:
         seconds = positive_number(TIME_LIMIT, _DEFAULT_SECONDS)
+        requests, replies, began = self.process.stdin, self.process.stdout, time.monotonic()
+        assert requests and replies
         try:
-            self._connection.send((path, contents, list(inputs), seconds))
-            reply: tuple[str, list[bytes]] = self._connection.recv()
-        except (EOFError, ConnectionError):
-            if (code := self.process.wait()) == -signal.SIGALRM:
+            pickle.dump((path, contents, list(inputs), seconds), requests)
+            requests.flush()
+            reply: tuple[str, list[bytes]] = pickle.load(replies)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            code = self.process.wait()
+            if time.monotonic() - began >= seconds:
                 raise RushlightError(
                     f"The reference model did not finish {path} in {seconds:g} seconds. "
                     f"To allow more, set {TIME_LIMIT}."
@@ -117,5 +118,5 @@ class _Worker:
 def _end(process: subprocess.Popen[bytes], owner: int, log: IO[bytes]) -> None:
     if owner == os.getpid():
         process.kill()
-        process.wait()
+        process.communicate()
     log.close()

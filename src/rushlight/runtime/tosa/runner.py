@@ -59,7 +59,7 @@ class TosaRunner(Runner):
         if file.checks and (status := results.pop().item()):
             check = file.checks[status - 1]
             message = describe(check.origin, check.message, _STATE_SURVIVES)
-            raise CallFailed(message, Status[f"ERROR_{check.fault.upper()}"])
+            raise CallFailed(message, Status.of(check.fault))
         for port, result in zip(file.outputs, results, strict=False):
             destination = arrays[port.role][port.number]
             destination[...] = result.reshape(destination.shape)

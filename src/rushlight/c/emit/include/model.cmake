@@ -6,13 +6,19 @@ add_library(@name@ STATIC @sources@)
 target_include_directories(@name@ PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}" PRIVATE @includes@)
 target_compile_features(@name@ PUBLIC c_std_99)
 
-# These come after the project's own flags, so the code computes what rushlight verified.
+# Set these variables to put the weights or the kernels in linker sections of your own.
+foreach(macro @NAME@_WEIGHTS_SECTION @NAME@_KERNEL_SECTION)
+  if(${macro})
+    target_compile_definitions(@name@ PUBLIC "${macro}=\"${${macro}}\"")
+  endif()
+endforeach()
+
+# These come after the project's own flags, so in every type of build the code computes what
+# rushlight verified, with the stack that it reported.
 if(MSVC)
   target_compile_options(@name@ PRIVATE /fp:precise "$<$<C_COMPILER_ID:Clang>:SHELL:@target_flags@>")
 elseif(CMAKE_C_COMPILER_ID MATCHES "GNU|Clang")
   target_compile_options(@name@ PRIVATE @flags@ @target_flags@)
-  # Without optimisation, the code takes several times the reported stack.
-  target_compile_options(@name@ PRIVATE "$<$<OR:$<CONFIG:>,$<CONFIG:Debug>>:-O2>")
   target_link_libraries(@name@ PUBLIC m)
 endif()
 if(CMAKE_C_COMPILER_ID MATCHES "GNU|Clang")

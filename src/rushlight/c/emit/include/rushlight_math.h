@@ -5,9 +5,9 @@
 #ifndef RUSHLIGHT_MATH_H
 #define RUSHLIGHT_MATH_H
 
-#define RL_KERNEL static RL_APART RL_TARGET
-#define RL_SMALL_KERNEL static inline RL_TARGET
-#define RL_ROUTINE static RL_UNUSED RL_TARGET
+#define RL_KERNEL static RL_APART RL_TARGET RL_SECTION
+#define RL_SMALL_KERNEL static inline RL_TARGET RL_SECTION
+#define RL_ROUTINE static RL_UNUSED RL_TARGET RL_SECTION
 #if defined(RL_GNU_C) && LANES >= 8 /* so that no vector of an array straddles two cache lines */
 #define RL_ALIGNED __attribute__((aligned(4 * LANES)))
 #else

@@ -1,0 +1,1 @@
+"""Links a model as WebAssembly, and runs that under wasmtime."""
