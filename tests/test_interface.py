@@ -49,7 +49,7 @@ COMPILE_OPTIONS = """--help --json --target --name --weights --weight-dtype --st
     --threads --activation-dtype --dynamic --max-error --integer-only --shape --state --constant
     --sample-rate --vela-system --vela-memory-mode --vela-config"""
 FLAGS = {
-    "compile": f"{COMPILE_OPTIONS} -o --output --selftest --prebuilt",
+    "compile": f"{COMPILE_OPTIONS} -o --output --selftest --prebuilt --inputs",
     "verify": f"{COMPILE_OPTIONS} --inputs --rtol --atol",
     "bench": f"{COMPILE_OPTIONS} --inputs --profile",
     "report": f"{COMPILE_OPTIONS} --inputs --html",

@@ -1,11 +1,12 @@
 """`make wine`: saved folders, built for Windows and run under Wine.
 
-If WINDOWS_PYTHON names a python.exe that has rushlight's dependencies (torch apart) and ziglang,
-rushlight itself runs there too.
+If WINDOWS_PYTHON names a python.exe that has rushlight's dependencies (torch apart), rushlight
+itself runs there too. Its library is built here, since Zig does not run under Wine 8.
 """
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ import rushlight
 from benchmarks import workloads
 from rushlight.c.emit import weight_storage
 from rushlight.c.emit.build_files import C_FLAGS
+from rushlight.runtime.host import library
 from rushlight.targets import TARGETS
 from tests.c.programs import COMPILERS, STRICT, run
 
@@ -45,7 +47,7 @@ int main(void) {
 }
 """
 IN_PYTHON = """
-import os, pickle, sys, numpy as np, rushlight
+import pickle, sys, numpy as np, rushlight
 assert sys.platform == "win32"
 recorded = np.load("calls.npz")
 
@@ -58,8 +60,7 @@ assert model.benchmark(list(recorded["x"])).microseconds > 0
 model.reset()
 check(pickle.loads(pickle.dumps(model)))
 for _ in range(2):
-    model.save("again", prebuilt=True, selftest=list(recorded["x"]))
-os.environ["CC"] = r"C:\\no\\such\\compiler.exe"
+    model.save("again", selftest=list(recorded["x"]))
 check(rushlight.load("again"))
 print("passed", end="")
 """
@@ -102,9 +103,13 @@ def test_a_folder_passes_its_selftest(name, options, tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif("WINDOWS_PYTHON" not in os.environ, reason="WINDOWS_PYTHON is not set")
-def test_the_package_loads_builds_and_saves_a_folder(tmp_path):
-    module, calls = workloads.load("resnet8")
-    rushlight.compile(module, calls[0], weights="external", threads=2).save(tmp_path / "saved")
+def test_the_package_loads_runs_and_saves_a_folder(tmp_path, monkeypatch):
+    module, calls = workloads.load("ds_cnn")
+    model = rushlight.compile(module, calls[0], target="avx2", weights="external", threads=2)
+    monkeypatch.setenv("CC", f"{sys.executable} -m ziglang cc -target x86_64-windows-gnu")
+    monkeypatch.setattr(library, "_platform", lambda: "win32-amd64")
+    monkeypatch.setattr(library, "LIBRARY_SUFFIX", ".dll")
+    model.save(tmp_path / "saved", prebuilt=True)
     x = torch.stack([x for (x,) in calls[:3]])
     np.savez(tmp_path / "calls.npz", x=x, y=torch.stack([*map(module, x)]).detach())
     (tmp_path / "use.py").write_text(IN_PYTHON)

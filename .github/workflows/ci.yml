@@ -41,8 +41,8 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
-      - run: pip install --constraint constraints.txt ".[dev,zig]"
+      - run: pip install --constraint constraints.txt ".[dev,examples,int8,wasm]"
       - run: >-
           pytest --quiet --numprocesses auto
           tests/c/test_corpus.py tests/capture/test_state.py tests/runtime/test_model.py
-          tests/cli/test_commands.py tests/test_interface.py
+          tests/cli/test_commands.py tests/test_interface.py tests/runtime/test_webassembly.py

@@ -61,15 +61,25 @@ def test_a_folder_of_recordings_calibrates_and_becomes_a_selftest(command, tmp_p
 def test_a_recording_that_does_not_suit_gets_one_line(failure, tmp_path):
     soundfile.write(tmp_path / "a.wav", TONE, 8000)
     assert "numpy.savez(" in failure(*identity(tmp_path, (49, 10)), tmp_path / "a.wav")
+    soundfile.write(tmp_path / "b.wav", TONE, 9000)
+    assert "--sample-rate" in failure(*identity(tmp_path, (10,)), tmp_path)
     (tmp_path / "a.wav").write_text("no sound")
     assert "Cannot read" in failure(*identity(tmp_path, (10,)), tmp_path / "a.wav")
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 4, 5), (1, 4, 5, 3)])
+def test_the_line_for_an_image_fits_its_size_and_its_order(shape, failure, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    PIL.Image.new("RGB", (10, 8), "red").save("x.png")
+    exec(failure(*identity(tmp_path, shape), "x.png").partition("with: ")[2])
+    (calls,) = np.load("calls.npz").values()
+    assert np.moveaxis(calls, shape.index(3) + 1, -1).reshape(-1, 3).tolist() == [[1, 0, 0]] * 20
 
 
 @pytest.mark.parametrize(
     ("name", "write"),
     [
         ("x.csv", lambda path: np.savetxt(path, np.ones((3, 16)), delimiter=",")),
-        ("x.png", lambda path: PIL.Image.new("RGB", (4, 4), "white").save(path)),
         ("x.pt", lambda path: torch.save(torch.ones(48), path)),
         ("x.raw", lambda path: np.ones(48, np.float32).tofile(path)),
     ],

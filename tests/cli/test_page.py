@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 from selenium.webdriver.common.by import By
 
 from tests.browser import chromium
@@ -71,6 +72,32 @@ def test_the_page_stands_alone_and_keeps_names_as_text(command, tmp_path):
         sections = dict(zip(texts(browser, "h2"), texts(browser, "section"), strict=True))
         assert "left" in sections["State"] and "right" in sections["Copies"]
         assert not browser.get_log("browser")
+
+
+LOOP = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.head = nn.RNN(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.head(self.head(self.head(self.rnn(x)[0][-1]).tanh()).tanh())
+
+build = lambda: (Net().eval(), (torch.ones(100, 16),))
+"""
+
+
+@pytest.mark.parametrize("target", ["tosa", "wasm"])
+def test_an_untimed_target_counts_every_trip_and_each_weight_once(target, command, tmp_path):
+    (tmp_path / "net.py").write_text(LOOP)
+    command("report", tmp_path / "net.py:build", "--target", target, "--html", tmp_path / "a.html")
+    with chromium(tmp_path) as browser:
+        browser.get((tmp_path / "a.html").as_uri())
+        assert "rnn (RNN), with 99% of a call: 51,200 of" in texts(browser, ".headline")[0]
+        assert column(browser, "flash, B")[1] == "1,088"
 
 
 def test_the_graph_and_the_table_show_the_model_and_its_costliest_layer(command, tmp_path):

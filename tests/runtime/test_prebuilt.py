@@ -1,6 +1,7 @@
 """Folders that load without a compiler."""
 
 import json
+import re
 import sys
 import venv
 from dataclasses import replace
@@ -66,6 +67,15 @@ def test_a_library_that_does_not_fit_is_built_again(change, saved, monkeypatch):
         rushlight.load(saved)
     monkeypatch.delenv("CC")
     follows(rushlight.load(saved), *notebook())
+
+
+@pytest.mark.parametrize("compiler", [f"{sys.executable} -m ziglang cc", "gcc -march=native"])
+def test_a_library_needs_no_more_of_a_processor_than_its_target(compiler, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", compiler)
+    model = rushlight.compile(torch.nn.Linear(64, 64), torch.ones(8, 64), target="c")
+    model.save(tmp_path, prebuilt=True)
+    listing = run("objdump", "-d", *tmp_path.glob("prebuilt/*")).decode()
+    assert "<rl_call>:" in listing and not re.search(r"\tv(mov|mul|add|fmadd)", listing)
 
 
 def test_an_emulated_target_is_refused(tmp_path):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 import wasmtime
-from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import rushlight
@@ -94,13 +93,16 @@ def test_sizes_mutated_inputs_and_room_for_results(tmp_path):
 
 
 def test_a_late_failure_needs_a_reset_and_other_files_are_noticed(tmp_path):
-    compiled(nn.Tanh(), torch.ones(2)).save(tmp_path / "other")
+    retrained = LateIndex()
+    retrained.table += 1
+    compiled(retrained, torch.tensor(1)).save(tmp_path / "other")
     script = """
     const model = new Model(wasm), steps = (n) => model.forward(BigInt64Array.of(n));
     assert.throws(() => steps(9n), { status: "ERROR_NEEDS_RESET" });
     assert.throws(() => steps(1n), /Call reset/);
     model.reset();
     print(steps(1n));
+    for (const given of [undefined, "net.wasm"]) await assert.rejects(load(given), /readFileSync/);
     assert.throws(() => new Model(readFileSync("other/net.wasm")), /is not the net.wasm/);
     """
     assert on_node(compiled(LateIndex(), torch.tensor(1)), tmp_path, script) == [[7]]

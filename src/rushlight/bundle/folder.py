@@ -19,7 +19,7 @@ from typing import Any
 
 import msgspec
 from filelock import FileLock
-from platformdirs import user_cache_path
+from platformdirs import user_state_path
 
 from rushlight.bundle.contents import OpenFile, bytes_of, sha256_of, write_files
 from rushlight.bundle.manifest import FORMAT_VERSION, Bundle, Contents, Manifest
@@ -102,11 +102,11 @@ def _unchanged_files(manifest: Path, folder: Path) -> list[str] | None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Takes one of 256 locks in the user's cache, so that none is left in the model's folder."""
+    """Takes one of 256 locks in the user's home, so that none is left in the model's folder."""
     name = f"{os.stat(folder).st_ino % 256}.lock"
     with ExitStack() as held:
-        with suppress(OSError, NotImplementedError):  # a cache may be read-only, or have no locks
-            held.enter_context(FileLock(user_cache_path("rushlight") / "locks" / name))
+        with suppress(OSError, NotImplementedError):  # a home may be read-only, or have no locks
+            held.enter_context(FileLock(user_state_path("rushlight") / "locks" / name))
         yield
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from rushlight.bundle.tosa import CommandStream, GraphUse, LeftInC
@@ -37,14 +38,10 @@ class KernelUse:
     operands: tuple[Operand, ...] = ()
     """What it reads, other than weights, as that lies in memory."""
     result: Operand | None = None
-    weight_dtype: str = ""
-    """That of its largest weight."""
+    weights: tuple[tuple[str, str, int], ...] = ()
+    """From the largest: a key that equal weights share, the element type and the bytes."""
     regions: tuple[tuple[int, str], ...] = ()
     """Those around it, outermost first: a number that is its own, and `then`, `else` or `loop`."""
-
-    @property
-    def layer_name(self) -> str:
-        return self.origin.title or self.function
 
 
 @dataclass(frozen=True)
@@ -102,6 +99,17 @@ class Report:
     output_bytes: int = 0
     """The caller's own tensors, for the method that has most. They lie outside the scratch."""
     edges: tuple[Edge, ...] = ()
+
+    @cached_property
+    def _containers(self) -> set[str]:
+        paths = [kernel.origin.layer.split(".") for kernel in self.kernels]
+        return {".".join(path[:end]) for path in paths for end in range(1, len(path))}
+
+    def layer_of(self, origin: Origin) -> str:
+        """A row's name. What a module computes beside calling others has one for each operator."""
+        if origin.layer in self._containers:
+            return f"{origin.layer}: {origin.operator.removeprefix('aten.')}"
+        return origin.title or "arguments and state"
 
     @property
     def npu_bytes(self) -> int:

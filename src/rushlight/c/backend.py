@@ -172,7 +172,7 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
     )
     contents |= pool_files(manifest)
     if target.is_webassembly:
-        contents |= javascript_files(manifest, functions)
+        contents |= javascript_files(manifest, functions, storage.blob.digest)
         manifest = replace(manifest, sources=(*manifest.sources, f"{prefix}_stamp.c"))
     contents |= {
         "CMakeLists.txt": cmake_file(manifest, variants[-1].target),

@@ -25,15 +25,21 @@ def read_audio(files: Sequence[Path], ports: Sequence[Port], rate: int | None) -
     if len(ports) != 1 or len(long) > 2 or not takes_samples:
         raise _not_audio(files[0], ports)
     (port,) = ports
-    chunks = np.concatenate([_chunks(file, port, rate) for file in files])
+    recordings, rates = zip(*(_samples(file, rate) for file in files), strict=True)
+    if len(set(rates)) > 1:
+        raise RushlightError(
+            f"The recordings in {files[0].parent} have different rates, {sorted(set(rates))}. "
+            "Give the model's with --sample-rate."
+        )
+    chunks = np.concatenate([_chunks(*pair, port) for pair in zip(files, recordings, strict=True)])
     if port.dtype == "int16" and not port.quantization:
         chunks = np.clip(np.rint(chunks * 32768), -32768, 32767)
     return {port.name: chunks.reshape(-1, *port.shape)}
 
 
-def _chunks(file: Path, port: Port, rate: int | None) -> Array:
+def _chunks(file: Path, samples: Array, port: Port) -> Array:
     """A port with one long axis gets the mean of the channels. With two, one is the channels."""
-    samples, lengths = _samples(file, rate), [length for length in port.shape if length > 1]
+    lengths = [length for length in port.shape if length > 1]
     if len(lengths) < 2:
         samples = samples.mean(1, keepdims=True)
     elif samples.shape[1] not in lengths:
@@ -44,8 +50,8 @@ def _chunks(file: Path, port: Port, rate: int | None) -> Array:
     return chunks.transpose(0, 2, 1) if lengths[:1] == [channels] else chunks
 
 
-def _samples(file: Path, rate: int | None) -> Array:
-    """By frame and channel, from -1 to 1."""
+def _samples(file: Path, rate: int | None) -> tuple[Array, int]:
+    """By frame and channel, from -1 to 1, with their rate."""
     try:
         import soundfile
         import soxr
@@ -58,9 +64,9 @@ def _samples(file: Path, rate: int | None) -> Array:
         raise RushlightError(f"Cannot read {file}: {error.error_string}") from None
     if not len(samples):
         raise RushlightError(f"{file} holds no sound.")
-    return np.asarray(
-        samples if rate in (None, own_rate) else soxr.resample(samples, own_rate, rate)
-    )
+    if rate is None or rate == own_rate:
+        return samples, own_rate
+    return soxr.resample(samples, own_rate, rate), rate
 
 
 def _not_audio(file: Path, ports: Sequence[Port]) -> RushlightError:

@@ -14,7 +14,7 @@ from rushlight.cli.audio import read_audio, recordings_in
 from rushlight.cli.output import replacing
 from rushlight.errors import RushlightError
 from rushlight.ir.interface import Port, Signature
-from rushlight.ir.types import Array
+from rushlight.ir.types import Array, Shape
 from rushlight.runtime.arguments import assemble
 
 LARGEST_ARRAY_BYTES = 4 << 30
@@ -25,10 +25,7 @@ _READERS = {
     ".json": ("json", "json.load(open({}))"),
     ".pt .pth": ("torch", "torch.load({}).numpy()"),
     ".flac .ogg .mp3 .aiff": ("soundfile", "soundfile.read({})[0]"),
-    ".png .jpg .jpeg .bmp .webp": (
-        "PIL.Image",
-        "numpy.array(PIL.Image.open({}).convert('RGB')).transpose(2, 0, 1) / 255",
-    ),
+    ".png .jpg .jpeg .bmp .webp": ("PIL.Image", "numpy.array(PIL.Image.open({}){pixels}"),
 }
 """By the endings of other kinds of file: a module, and an expression that reads one."""
 
@@ -76,7 +73,7 @@ def _require_numpy(path: Path, ports: Sequence[Port]) -> None:
         return
     found = (each for suffixes, each in _READERS.items() if path.suffix.lower() in suffixes.split())
     module, reader = next(found, ("numpy", "numpy.fromfile({}, 'float32')"))
-    read = reader.format(repr(str(path)))
+    read = reader.format(repr(str(path)), pixels=_pixels(ports[0].shape if ports else ()))
     arrays = ", ".join(
         f"{port.name}=numpy.reshape({read if len(ports) == 1 else '...'}, {(-1, *port.shape)})"
         for port in ports
@@ -86,6 +83,15 @@ def _require_numpy(path: Path, ports: Sequence[Port]) -> None:
         f"with: import {', '.join(dict.fromkeys(['numpy', module]))}; "
         f"numpy.savez('calls.npz', {arrays})"
     )
+
+
+def _pixels(shape: Shape) -> str:
+    """The rest of the expression that gives an image the colours, size and order of this shape."""
+    *_, first, second, third = 1, 1, 1, *shape
+    is_planar = third not in (1, 3)
+    channels, height, width = (first, second, third) if is_planar else (third, first, second)
+    sized = f".convert({'RGB' if channels == 3 else 'L'!r}).resize({(width, height)}))"
+    return sized + ".transpose(2, 0, 1)" * (is_planar and channels == 3) + " / 255"
 
 
 def _by_call(path: Path, port: Port, arrays: Mapping[str, Array]) -> Any:

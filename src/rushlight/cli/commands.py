@@ -40,8 +40,7 @@ def _compiled(options: Namespace) -> "Compiled":
 def _compile(options: Namespace) -> Outcome:
     compiled = _compiled(options)
     model = compiled.model
-    file = None if options.selftest is True else options.selftest
-    calls = compiled.calls(file, options.sample_rate) if options.selftest else None
+    calls = compiled.calls(options.inputs, options.sample_rate) if options.selftest else None
     model.save(options.output, selftest=calls, prebuilt=options.prebuilt)
     name, target = model.manifest.name, model.manifest.target
     facts = {"folder": str(options.output), "name": name, "target": target, **compiled.facts}

@@ -4,7 +4,9 @@ import runpy
 import sys
 import traceback
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +75,8 @@ class Compiled:
     model: Model
     subject: Subject
     """What the model was compiled from, after any pass that the options ask for."""
+    in_portable_c: Callable[[], Model]
+    """Compiles the same for the target `c`, which this machine can always run."""
     delay: Any = None
     """How many frames the outputs of a streamed model lag by."""
     error: QuantizationError | None = None
@@ -105,13 +109,19 @@ def compile_model(options: Namespace) -> Compiled:
         subject, delay = _streamed(subject, *options.stream)
     if options.int8:
         subject, error = _quantized(subject, options)
-    model = rushlight.compile(
+    compile_ = partial(
+        rushlight.compile,
         subject.source,
         subject.first_call,
+        weight_dtype=options.weight_dtype,
+        activation_dtype=options.activation_dtype,
+        seed=options.seed,
+        dynamic_shapes=subject.dynamic_shapes,
+    )
+    model = compile_(
         target=options.target,
         name=options.name or subject.name,
         weights=options.weights,
-        weight_dtype=options.weight_dtype,
         delegate=options.delegate,
         vela=options.vela,
         vela_system=options.vela_system,
@@ -120,12 +130,9 @@ def compile_model(options: Namespace) -> Compiled:
         max_ram=options.max_ram,
         max_flash=options.max_flash,
         dump=options.dump,
-        seed=options.seed,
-        activation_dtype=options.activation_dtype,
         threads=options.threads,
-        dynamic_shapes=subject.dynamic_shapes,
     )
-    return Compiled(model, subject, delay, error)
+    return Compiled(model, subject, partial(compile_, target="c"), delay, error)
 
 
 def _dynamic_shapes(axes: list[tuple[str | None, str, int, int, int]]) -> dict[str, Any]:

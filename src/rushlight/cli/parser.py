@@ -57,13 +57,9 @@ def make_parser() -> ArgumentParser:
         "-o", "--output", required=True, type=Path, metavar="DIR", help="the folder"
     )
     compile_.add_argument(
-        "--selftest",
-        nargs="?",
-        const=True,
-        type=Path,
-        metavar="CALLS",
-        help="add C that replays these calls on the device (default: the model's own)",
+        "--selftest", action="store_true", help="add C that replays the calls on the device"
     )
+    _taking_calls(compile_)
     compile_.add_argument(
         "--prebuilt", action="store_true", help="add a library, so that loading needs no compiler"
     )
@@ -170,6 +166,8 @@ def parse(arguments: Sequence[str]) -> Namespace:
         parser.error("--dynamic cannot go with --stream, whose CHUNK says how long a call is")
     if options.command == "report" and options.inputs and not options.html:
         parser.error("--inputs needs --html, whose page gives the cost of those calls")
+    if options.command == "compile" and options.inputs and not options.selftest:
+        parser.error("--inputs needs --selftest, which records those calls")
     return options
 
 

@@ -294,11 +294,13 @@ def first_symbol(length: Any) -> Any:
     return length.node._expr
 
 
-def identify(symbols: FakeTensorMode, own: Any, first: Any) -> None:
-    """Makes the symbols that two traces have for one axis the same."""
+def identify(symbols: FakeTensorMode, program: ExportedProgram, own: Any, first: Any) -> None:
+    """Makes a program's symbol for one axis the same as that of the first trace."""
     shapes: Any = symbols.shape_env
     if own != first and own not in shapes.replacements:
         shapes._set_replacement(own, first, "one size of two traces")
+    if own in program.range_constraints:
+        program.range_constraints[first] = program.range_constraints.pop(own)
 
 
 def _recurrent_shapes(x: Any, state: Any, *rest: Any) -> Any:

@@ -15,6 +15,11 @@ from rushlight.targets.microkernels import (
 
 INTRINSICS_HEADERS = r"\w*intrin|arm_(acle|[a-z]{2}16|mve\w*|neon)"
 """Matches the headers of compilers, which a model's header must not hide."""
+OLDEST_PROCESSORS = {
+    **dict.fromkeys(("x86_64", "AMD64"), "-march=x86-64"),
+    **dict.fromkeys(("aarch64", "arm64", "ARM64"), "-march=armv8-a"),
+}
+"""By `platform.machine()`, the flag that keeps a compiler to what every such machine has."""
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,9 @@ from rushlight.ir.types import Array
 
 def kernel_use(method: str, invocation: Invocation, kernel: Kernel) -> KernelUse:
     work, multiply_adds = kernel.work, 0
-    weights = [each.data for each in invocation.arguments if isinstance(each, Weight)]
-    size = sum(each.nbytes for each in weights)
+    weights = [each for each in invocation.arguments if isinstance(each, Weight)]
+    weights.sort(key=lambda each: -each.data.nbytes)
+    size = sum(each.data.nbytes for each in weights)
     if isinstance(work, Compute) and work.gemms:
         multiply_adds = sum(prod(g.geometry.shape) * g.geometry.taps * g.depth for g in work.gemms)
     elif isinstance(work, Attend):
@@ -27,10 +28,10 @@ def kernel_use(method: str, invocation: Invocation, kernel: Kernel) -> KernelUse
     elif isinstance(work, Compute) and _only_looks_up(work):
         size = min(size, _stored_bytes(work))  # a look-up reads only its rows
     use = KernelUse(method, invocation.function, kernel.origin, multiply_adds, size)
-    largest = max(weights, key=lambda each: each.nbytes, default=None)
-    return replace(
-        with_tensors(use, kernel), weight_dtype="" if largest is None else largest.dtype.name
+    listed = tuple(
+        (each.digest.hex()[:8], each.data.dtype.name, each.data.nbytes) for each in weights
     )
+    return replace(with_tensors(use, kernel), weights=listed)
 
 
 def with_tensors(use: KernelUse, kernel: Kernel) -> KernelUse:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rushlight.bundle.contents import sha256_of
 from rushlight.bundle.manifest import STATUS_MEANINGS, Manifest, Status
 from rushlight.c.emit.build_files import filled_in
 from rushlight.c.emit.header import NOTICE
@@ -19,10 +18,13 @@ _ARRAYS = {"bool": "Uint8Array", "int64": "BigInt64Array"}
 _ALIGNMENT = 64
 
 
-def javascript_files(manifest: Manifest, functions: Sequence[PublicFunction]) -> dict[str, bytes]:
+def javascript_files(
+    manifest: Manifest, functions: Sequence[PublicFunction], digest: str
+) -> dict[str, bytes]:
+    """`digest` is that of the code and the weights."""
     name, report = manifest.name, manifest.report
     methods = [each for each in functions if each.role == "method" and not each.is_variant]
-    held = {each for state in manifest.states for each in state.format.names[:1]}
+    held = {each for state in manifest.states for each in state.format.names}
     getters = [each for each in functions if each.role == "get" and each.subject in held]
     description = {
         "methods": [_method(name, each) for each in methods],
@@ -36,7 +38,7 @@ def javascript_files(manifest: Manifest, functions: Sequence[PublicFunction]) ->
         "sites": [describe(site.origin, site.message) for site in manifest.sites],
     }
     # The WebAssembly exports a symbol of this name, so a stale file in a cache is noticed.
-    stamp = description["stamp"] = f"{name}_{sha256_of(json.dumps(description).encode())[:16]}"
+    stamp = description["stamp"] = f"{name}_{digest[:16]}"
     entries = (f"  {key}: {json.dumps(value)}," for key, value in description.items())
     members = (
         f"  {each.name}(...given) {{\n    return this.#call(MODEL.methods[{number}], given);\n  }}"

@@ -33,7 +33,7 @@ def with_selftest(bundle: Bundle, calls: Sequence[RecordedCall]) -> Bundle:
     manifest, name = bundle.manifest, bundle.manifest.name
     if clashes := {f"{name}_{each}" for each in _OWN_NAMES}.intersection(manifest.functions):
         raise RushlightError(f"selftest needs the C name {clashes.pop()}. Rename that method.")
-    steps = [kernel.layer_name for kernel in manifest.report.kernels]
+    steps = [manifest.report.layer_of(kernel.origin) for kernel in manifest.report.kernels]
     layers = list(dict.fromkeys(steps)) or ["the whole call"]
     recording = _Recording(manifest, calls)
     recording.layers(layers, steps or layers)
@@ -49,11 +49,12 @@ def with_selftest(bundle: Bundle, calls: Sequence[RecordedCall]) -> Bundle:
     files = {
         f"{name}_selftest.{kind}": filled_in(f"model_selftest.{kind}", **values) for kind in "hc"
     }
-    source, cmake = (bytes_of(bundle.files[each]) for each in (f"{name}.c", "CMakeLists.txt"))
-    hook = filled_in("model_step_hook.h", name=name)
-    listed = f"\ntarget_sources({name} PRIVATE {name}_selftest.c)\n".encode()
-    files[f"{name}.c"] = hook + source.removeprefix(hook)
-    files["CMakeLists.txt"] = cmake.removesuffix(listed) + listed
+    if f"{name}_selftest.c" not in bundle.files:
+        source, cmake = (bytes_of(bundle.files[each]) for each in (f"{name}.c", "CMakeLists.txt"))
+        files[f"{name}.c"] = filled_in("model_step_hook.h", name=name) + source
+        files["CMakeLists.txt"] = (
+            cmake + f"\ntarget_sources({name} PRIVATE {name}_selftest.c)\n".encode()
+        )
     return Bundle(manifest, {**bundle.files, **files})
 
 

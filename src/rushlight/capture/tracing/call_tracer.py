@@ -118,7 +118,9 @@ class CallTracer:
             )
         check_guards(self._guards, self._symbols, entry.axes)
         for axis, symbol in self._symbols.items():
-            torch_internals.identify(self.mode, symbol, entry.symbols.setdefault(axis, symbol))
+            torch_internals.identify(
+                self.mode, exported, symbol, entry.symbols.setdefault(axis, symbol)
+            )
         former = former_names(exported, names, self.snapshot)
         trace = read_trace(exported, names, self.model, self.slots, self._changes)
         if self._is_reseeded and (draw := next(filter(is_random, trace.program.graph.nodes), None)):

@@ -10,7 +10,6 @@ import numpy as np
 
 from rushlight.bundle.manifest import Manifest
 from rushlight.bundle.report import KernelUse, Operand
-from rushlight.errors import Origin
 from rushlight.runtime.runner import Timing
 
 if TYPE_CHECKING:
@@ -48,17 +47,9 @@ def layers_of(
     """In the order in which they first run. `timings` has one for each of the report's kernels."""
     kernels, image = manifest.report.kernels, manifest.report.image
     code, uses = dict(image.function_bytes if image else ()), Counter(k.function for k in kernels)
-    paths = [kernel.origin.layer.split(".") for kernel in kernels]
-    containers = {".".join(path[:end]) for path in paths for end in range(1, len(path))}
-
-    def title(origin: Origin) -> str:
-        """What a module computes beside calling others has a row for each operator."""
-        own = origin.layer in containers and origin.label.replace(": aten.", ": ")
-        return own or origin.title
-
-    grouped = defaultdict(list)
+    title, grouped = manifest.report.layer_of, defaultdict(list)
     for number, kernel in enumerate(kernels):
-        grouped[kernel.method, title(kernel.origin) or kernel.function].append(number)
+        grouped[kernel.method, title(kernel.origin)].append(number)
     errors, reasons = defaultdict(list), {}
     if error:
         for part, each in error.layers.items():
@@ -70,8 +61,7 @@ def layers_of(
         main = max(own, key=lambda k: (k.multiply_adds, k.weight_bytes, _bytes(k.result)))
         source = max(main.operands, key=_bytes, default=None)
         is_float = manifest.quantized and main.multiply_adds and source and source[0] == "float32"
-        # The kernels of one layer that runs a band at a time all read the same weights.
-        weights = (set if main.regions else list)(kernel.weight_bytes for kernel in own)
+        weights = {key: size for kernel in own for key, _, size in kernel.weights}
         return Layer(
             method,
             name,
@@ -81,7 +71,7 @@ def layers_of(
             shapes=" → ".join("×".join(map(str, x[1])) or "1" for x in (source, main.result) if x),
             types=_types(source, main),
             multiply_adds=sum(k.multiply_adds * count for k, count in zip(own, runs, strict=True)),
-            flash_bytes=sum(weights)
+            flash_bytes=sum(weights.values())
             + sum(code.get(k.function, 0) // uses[k.function] for k in own),
             ram_bytes=max(_bytes(k.result) for k in own),
             cost=sum(timings[n].cost for n in steps) if timings else None,
@@ -107,7 +97,7 @@ def _listed(names: Iterable[str]) -> str:
 def _types(source: Operand | None, kernel: KernelUse) -> str:
     """As in `int8 × int8 → int8`, or just `float32` if that is all there is."""
     taken = [source[0]] if source else []
-    taken += [kernel.weight_dtype] * bool(kernel.multiply_adds and kernel.weight_dtype)
+    taken += [dtype for _, dtype, _ in kernel.weights[:1] if kernel.multiply_adds]
     given = [kernel.result[0]] if kernel.result else []
     if len({*taken, *given}) == 1:
         return [*taken, *given][0]

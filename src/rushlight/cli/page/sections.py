@@ -5,6 +5,8 @@ import re
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from html import escape
 from importlib.resources import files
 from pathlib import Path
@@ -67,16 +69,32 @@ def _totals(report: Report) -> str:
     return f'<div class="totals">{"".join(cards)}</div>'
 
 
-def _layers(compiled: "Compiled", calls: Sequence[Any]) -> Iterator[str]:
-    manifest, error = compiled.model.manifest, compiled.error
-    if not manifest.report.kernels:
-        return
+def _measured(compiled: "Compiled", calls: Sequence[Any]) -> tuple[Manifest, list[Layer], str, str]:
+    """The model that the layers are from, the layers, the unit of their cost, and the method."""
+    model, mean = compiled.model, f"the mean of {len(calls)} calls"
+    with suppress(RushlightError):
+        costs = model.default_method.profile(calls)
+        layers = layers_of(model.manifest, costs, compiled.error)
+        return model.manifest, layers, costs[0].unit if costs else "", f"Costs are {mean}."
+    model = compiled.in_portable_c()
+    method = (
+        "This machine cannot time the target. So the layers, with their flash and RAM, are those "
+        "of the same model in portable C, and they are ranked by their multiply-adds"
+    )
     try:
-        timings = compiled.model.default_method.profile(calls)
-        unit, method = timings[0].unit, f"Costs are the mean of {len(calls)} calls."
-    except RushlightError as refusal:
-        timings, unit, method = None, "multiply-adds", f"Costs were not measured. {refusal}"
-    layers = layers_of(manifest, timings, error)
+        timings, method = model.default_method.profile(calls), f"{method}, as {mean}."
+    except RushlightError as failure:
+        timings, method = None, f"{method}, with each loop counted once. A call failed: {failure}"
+    layers = [
+        replace(each, cost=None) for each in layers_of(model.manifest, timings, compiled.error)
+    ]
+    return model.manifest, layers, "multiply-adds", method
+
+
+def _layers(compiled: "Compiled", calls: Sequence[Any]) -> Iterator[str]:
+    (manifest, layers, unit, method), error = _measured(compiled, calls), compiled.error
+    if not layers:
+        return
     costliest, total = max(layers, key=lambda each: each.weight), sum(e.weight for e in layers)
     if total:
         yield (

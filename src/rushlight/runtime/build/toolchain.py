@@ -17,6 +17,7 @@ from rushlight.bundle.contents import sha256_of, write_files
 from rushlight.bundle.manifest import Contents
 from rushlight.errors import RushlightError, reporting_os_errors
 from rushlight.runtime.build.cache import cached
+from rushlight.targets import OLDEST_PROCESSORS
 
 LIBRARY_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 _SHOWN_LINES = 20
@@ -30,6 +31,13 @@ class Compiler:
     def identity(self) -> str:
         """The command and its version, which are part of each key of the cache."""
         return _identity(self.command)
+
+    @property
+    def portable_flags(self) -> list[str]:
+        """For code that goes to other machines. Zig, or a user's CC, may aim at this very one."""
+        if any(Path(word).stem in ("zig", "ziglang") for word in self.command):
+            return ["-mcpu=baseline"]
+        return [flag] if (flag := OLDEST_PROCESSORS.get(platform.machine())) else []
 
 
 def zig_compiler() -> Compiler | None:

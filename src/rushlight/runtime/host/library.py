@@ -47,7 +47,7 @@ def with_prebuilt(bundle: Bundle, targets: Sequence[Target]) -> Bundle:
     contents, made = dict(bundle.files), []
     for target in targets:
         path = f"prebuilt/{_platform()}-{target.name}{LIBRARY_SUFFIX}"
-        contents[path] = _built(bundle, target).read_bytes()
+        contents[path] = _built(bundle, target, host_compiler().portable_flags).read_bytes()
         made.append(Library(path, _platform(), target.name, target.flags, HARNESS_VERSION))
     kept = [old for old in bundle.manifest.libraries if all(old.path != new.path for new in made)]
     libraries = sorted([*made, *kept], key=lambda each: -len(each.flags))
@@ -60,7 +60,7 @@ def _platform() -> str:
 
 def _built(bundle: Bundle, target: Target, extra_flags: Sequence[str] = ()) -> Path:
     needed, sources = build_inputs(bundle, files(__package__).joinpath("harness.c").read_bytes())
-    flags = [*C_FLAGS, *target.flags, *extra_flags]
+    flags = [*C_FLAGS, *extra_flags, *target.flags]
     flags += ["-shared", "-fPIC", "-fvisibility=hidden", signals.CHECK_IN_LOOPS]
     if pool := bundle.manifest.pool_file:
         sources += ["-pthread", f"./{pool}"]

@@ -167,7 +167,11 @@ export class Model {
 }
 
 async function bytesOf(source) {
-  const found = await source;
+  const advice = "load takes bytes or a Response, as from readFileSync or fetch.";
+  const found = await Promise.resolve(source).catch((cause) => {
+    throw new Error(`Cannot get the model's files. ${advice}`, { cause });
+  });
+  if (typeof found === "string" || found instanceof URL) throw new TypeError(advice);
   if (!found?.arrayBuffer) return found;
   if (found.ok === false) throw new Error(`Cannot fetch ${found.url}: status ${found.status}.`);
   return found.arrayBuffer();

@@ -16,7 +16,8 @@ typedef struct {
 } @name@_npu;
 
 /* Runs one command stream through Arm's driver, in the memory of a @name@_npu. Zero is success,
- * and only then are the outputs written. It has the type of the context's `delegate`. */
+ * and only then are the outputs written. A negative result is a failure of the driver or of an
+ * argument, and a positive one the number of a check. It has the type of the context's `delegate`. */
 int @name@_run_on_npu(void *npu, int number, const void *const *inputs, void *const *outputs);
 
 #ifdef __cplusplus
