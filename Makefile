@@ -5,7 +5,7 @@ BIN := .venv/bin
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 CORE_TESTS := $(addprefix tests/,bundle c/test_corpus.py capture cli frontend graph ir runtime/test_model.py streaming)
 
-.PHONY: setup tools demo test lint openvino bench bench-large bench-scaling bench-cortex-m bench-speech bench-files bench-web wine fuzz opinfo onnx-tests models test-newest-torch clean
+.PHONY: setup tools demo test lint openvino bench bench-large bench-scaling bench-cortex-m bench-speech bench-files bench-web wine fuzz fuzz-crossed opinfo onnx-tests models test-newest-torch clean
 
 setup: .venv/installed
 
@@ -61,6 +61,9 @@ bench-speech: setup tools
 fuzz: setup
 	$(BIN)/python -m tests.fuzz.campaign --programs $(PROGRAMS) --seed $(SEED)
 	$(BIN)/python -m tests.fuzz.varying --seed $(SEED)
+
+fuzz-crossed: setup tools
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz.crossed.campaign --programs $(PROGRAMS) --seed $(SEED)
 
 # With WINDOWS_PYTHON=python.exe, rushlight itself also runs there. See tests/windows.py.
 wine: setup

@@ -4,8 +4,10 @@ import pytest
 import torch
 import transformers
 
+import rushlight
 from tests.capture.harness import compiles_like_eager
 from tests.corpus.python_state import PHASE, holding
+from tests.harness import close
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
 HEADS = {"intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
@@ -46,6 +48,16 @@ def test_a_recurrence_whose_first_call_is_another_algorithm():
 @pytest.mark.parametrize("length", [1, 3])
 def test_a_mixture_of_experts(length):
     compiles_like_eager(decoder("qwen3_moe", length, **HEADS, **EXPERTS))
+
+
+def test_a_cache_among_the_results_is_refused_with_a_fix_that_works():
+    settings = transformers.T5Config(vocab_size=96, d_model=16, d_kv=4, d_ff=16, num_layers=1)
+    module, tokens = transformers.T5Model(settings).eval(), torch.tensor([[5, 6, 7]])
+    given = {"input_ids": tokens, "decoder_input_ids": tokens}
+    with pytest.raises(rushlight.RushlightError, match=r"(?s)EncoderDecoderCache.*use_cache=False"):
+        rushlight.compile(module, (), given)
+    given["use_cache"] = False
+    close(dict(rushlight.compile(module, (), given)(**given)), dict(module(**given)))
 
 
 def test_sizes_that_are_kept_in_buffers():

@@ -185,3 +185,20 @@ def test_every_int8_output_has_its_scale(target):
     for port, got, expected in zip(signature.outputs, codes, module(x), strict=True):
         reals = torch.from_numpy(port.quantization.dequantize(got.numpy()))
         torch.testing.assert_close(reals, expected, rtol=0.01, atol=0.06)
+
+
+def test_the_first_call_has_the_ranges_of_all_calls():
+    class Warming(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
+            self.last = None
+
+        def forward(self, x):
+            self.last = x if self.last is None else 0.5 * (self.last + x)
+            return self.layers(self.last)
+
+    torch.manual_seed(0)
+    module, loud = Warming().eval(), [(torch.randn(8, 64),) for _ in range(8)]
+    model = rushlight.compile(rushlight.quantize(module, [(0.01 * loud[0][0],), *loud]))
+    assert relative_error(model(loud[0][0] / 2), module(loud[0][0] / 2)) < 0.04

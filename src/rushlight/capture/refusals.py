@@ -73,6 +73,13 @@ def export_failure(error: Exception) -> RushlightError:
     for sign, (problem, fix) in _DYNAMO_FAULTS.items():
         if sign in text:
             return refusal(origin, problem, fix)
+    if returned := re.search(r"Found <class '(?:[\w.]+\.)?([^']+)'> in output", text):
+        return refusal(
+            origin,
+            f"the results include a {returned[1]}, and compiled code returns only tensors.",
+            "Return only the tensors that you need. If this is a cache of transformers, add "
+            "use_cache=False to the arguments, or keep a StaticCache in your module as its state.",
+        )
     detail = re.search(r"(?s)with fake tensors: .*?: got ([^\n]*)", text)
     detail = detail or re.search(r"Explanation: (.*)", text)
     return refusal(

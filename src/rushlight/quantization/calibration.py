@@ -14,6 +14,7 @@ from rushlight.graph.operators import name_of
 from rushlight.graph.torch_internals import pytree
 from rushlight.ir.integer.roles import Role
 from rushlight.quantization.dataflow import Dataflow, reachable
+from rushlight.quantization.phase_copies import copies_in
 from rushlight.quantization.running import run
 
 Range = tuple[float, float]
@@ -29,7 +30,7 @@ _NEGLIGIBLE = 16
 @dataclass(frozen=True)
 class Calibration:
     ranges: dict[Node, Range]
-    """Of each node that ran, widened to include zero. NaN counts as infinity."""
+    """Of each node that ran in some phase, widened to include zero. NaN counts as infinity."""
     masked: set[Node]
     """The masks and masked scores of softmaxes. Their ranges end where a score stops counting."""
     elements: dict[Node, float]
@@ -64,6 +65,7 @@ def calibrate(
         return value
 
     outputs = list(run(program, calls, step))
+    _share_between_phases(program, flow, ranges, masked)
     for nodes in scores.values():
         largest = max((abs(end) for node in nodes for end in ranges.get(node, ())), default=0)
         for node in nodes & masked:
@@ -74,6 +76,24 @@ def calibrate(
             ranges[node] = max(low, -limit), min(high, limit)
     mean = {node: count / len(calls) for node, count in elements.items()}
     return Calibration(ranges, masked, mean, runs.total() / len(calls), outputs)
+
+
+def _share_between_phases(
+    program: ExportedProgram, flow: Dataflow, ranges: dict[Node, Range], masked: set[Node]
+) -> None:
+    def widest(nodes: Iterable[Node]) -> Range:
+        ends = [0.0, *(end for node in nodes for end in ranges.get(node, ()))]
+        return min(ends), max(ends)
+
+    ran = {node.graph for node in ranges}
+    for copies in copies_in(program.graph_module):
+        if not ranges.keys().isdisjoint(copies):
+            ranges |= dict.fromkeys(copies, widest(copies))
+            masked.update(() if masked.isdisjoint(copies) else copies)
+    lent = {node.graph for node in ranges} - ran
+    for node in flow.nodes:  # the parameters of a region that only a copy ran
+        if node.graph in lent and node not in ranges and node.op != "output":
+            ranges[node] = widest(flow.sources(node))
 
 
 def _scores_of(softmax: Node, flow: Dataflow, roles: Mapping[Node, Role]) -> set[Node]:

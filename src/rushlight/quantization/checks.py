@@ -52,11 +52,11 @@ def check_regions(subject: Subject, plan: Plan) -> None:
             nodes = [node for node in region.graph.nodes if node.op == "call_function"]
             if nodes and nodes[0] not in ranges:
                 origin = origin_of(nodes[0]) if origin_of(nodes[0]).file else origin_of(call)
-                problem = "this branch or loop never ran during calibration, so it stays float."
+                problem = "this branch or loop never ran during calibration, so it"
                 fix = "To quantise it, add calls that reach it."
                 if plan.integer_only and any(map(holds_floats, nodes)):
-                    raise refusal(origin, problem, fix)
-                warnings.warn(describe(origin, problem, fix), stacklevel=3)
+                    raise refusal(origin, f"{problem} has no scales.", fix)
+                warnings.warn(describe(origin, f"{problem} stays float.", fix), stacklevel=3)
 
 
 def refuse_counters(subject: Subject) -> None:

@@ -41,7 +41,14 @@ RL_VECTOR void v_store_part(f32 *p, vf x, int count) {
     RL_UNROLL for (int i = 0; i < LANES; i++) if (i < count) p[i] = x[i];
 }
 RL_VECTOR vf v_load_i8(const i8 *p) { return vcvtq_f32_s32(vldrbq_s32(p)); }
-RL_VECTOR vf v_load_f16(const f16 *p) { return vcvtbq_f32_f16((float16x8_t)vldrhq_u32(p)); }
+RL_VECTOR vf v_load_f16(const f16 *p) {
+#if defined(__clang__)
+    return vcvtbq_f32_f16((float16x8_t)vldrhq_u32(p));
+#else /* GNU's assembler 2.40 gives that instruction the wrong registers */
+    const vf widened = {f_from_half(p[0]), f_from_half(p[1]), f_from_half(p[2]), f_from_half(p[3])};
+    return widened;
+#endif
+}
 
 RL_VECTOR vf v_add(vf a, vf b) { return vaddq_f32(a, b); }
 RL_VECTOR vf v_subtract(vf a, vf b) { return vsubq_f32(a, b); }

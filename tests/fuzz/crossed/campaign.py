@@ -2,7 +2,7 @@
 
     python -m tests.fuzz.crossed.campaign [--programs 5000] [--seed 0] [--processes 2]
 
-It goes on after a failure, and prints that case shrunk. Keep those in tests/fuzz/found/crossed.txt.
+It goes on after a failure, and prints that case shrunk. Keep those in ../found/crossed.jsonl.
 """
 
 import argparse

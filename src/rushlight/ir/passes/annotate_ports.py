@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from rushlight.ir import kinds
-from rushlight.ir.program import Method, Program, Value
+from rushlight.ir.program import Method, Operation, Program, Value
 from rushlight.ir.quantization import CODE_TYPES, Quantization
 from rushlight.ir.rewrite import Users
 from rushlight.ir.traits import Trait, has_trait
@@ -32,26 +32,30 @@ def _annotated(method: Method) -> Method:
     return replace(method, signature=signature)
 
 
+def _rearranged(operation: Operation) -> tuple[Value, ...]:
+    """The operands whose elements the result is made of, if it only moves elements."""
+    kind, sized = operation.kind, kinds.Pack | kinds.Unpack | kinds.Truncate | kinds.Resize
+    if has_trait(kind, Trait.VIEW | Trait.GATHER) or isinstance(kind, sized):
+        return operation.operands[:1]
+    return operation.operands if isinstance(kind, kinds.Concat) else ()
+
+
 def _read_as(value: Value, users: Users) -> _Found:
-    """How each reader dequantises the value, or a view of it."""
+    """How each reader dequantises the value, or what is made of its elements."""
     for user in filter(None, users.get(value, ())):
-        if has_trait(user.kind, Trait.VIEW) or isinstance(user.kind, kinds.Unpack):
+        if value in _rearranged(user):
             yield from _read_as(user.result, users)
-        else:
+        elif not isinstance(user.kind, kinds.Measure):
             yield user.kind.quantization if isinstance(user.kind, kinds.Dequantize) else None
 
 
 def _made_as(value: Value) -> _Found:
     """How each source of the value's elements was quantised."""
     kind, operation = value.kind, value.operation
-    if has_trait(kind, Trait.VIEW | Trait.GATHER) or isinstance(kind, kinds.Pack):
-        sources = value.operands[:1]
-    elif isinstance(kind, kinds.Concat):
-        sources = value.operands
-    elif operation and isinstance(kind, kinds.If):
+    sources = _rearranged(operation) if operation else ()
+    if operation and isinstance(kind, kinds.If):
         sources = tuple(arm.results[operation.results.index(value)] for arm in operation.regions)
-    else:
-        sources = ()
+    if not sources:
         yield kind.quantization if isinstance(kind, kinds.Quantize) else None
     for source in sources:
         yield from _made_as(source)
