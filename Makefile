@@ -1,11 +1,12 @@
 PYTHON ?= python3
 PROGRAMS ?= 2000
 SEED ?= 0
+RELEASE ?= c92e6d0
 BIN := .venv/bin
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 CORE_TESTS := $(addprefix tests/,bundle c/test_corpus.py capture cli frontend graph ir runtime/test_model.py streaming)
 
-.PHONY: setup tools demo test lint openvino bench bench-large bench-scaling bench-cortex-m bench-speech bench-files bench-web wine fuzz fuzz-crossed opinfo onnx-tests models test-newest-torch clean
+.PHONY: setup tools demo test lint openvino bench bench-large bench-scaling bench-cortex-m bench-speech bench-files bench-web wine fuzz fuzz-crossed opinfo onnx-tests models test-released test-newest-torch clean
 
 setup: .venv/installed
 
@@ -83,6 +84,13 @@ models: setup
 	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet --constraint constraints.txt \
 		--no-binary llama-cpp-python llama-cpp-python gguf
 	$(BIN)/python -m benchmarks.beside_llama_cpp
+
+# The manual and the examples of the last release, unchanged, against today's package.
+test-released: setup tools
+	rm -rf build/released && mkdir -p build/released
+	git archive $(RELEASE) -- . ':!src' | tar -x -C build/released
+	cd build/released && OMP_NUM_THREADS=1 ../../$(BIN)/pytest --quiet $(IN_PARALLEL) \
+		tests/test_docs.py tests/examples
 
 # PyPI's torch brings several gigabytes of CUDA libraries on Linux.
 test-newest-torch:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from docs import generate_reference
 from tests.c.programs import link, run
 
 ROOT = Path(__file__).parents[1]
@@ -49,6 +50,10 @@ def test_links_lead_somewhere(page):
         r"\]\((?!https?:|#)([^)#]+)", re.sub(r"(?ms)^```.*?^```", "", PAGES[page].read_text())
     )
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
+
+
+def test_the_reference_is_up_to_date():
+    assert PAGES["reference.md"].read_text() == generate_reference.page()
 
 
 def test_the_readme_lists_every_page():

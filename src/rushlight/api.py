@@ -73,6 +73,8 @@ def compile(
     `source` is a module, a bound method or function, an exported program, or the path of a `.pt2`,
     `.onnx` or `.tflite` file. For several methods over one state it is a dict from the name of each
     to one of those, or to a pair of one and its own example arguments.
+    `args` and `kwargs` are the arguments of one call, which a program or a file does not need.
+    `target` is `host`, `c`, an instruction set or a core, `wasm`, or `tosa`.
     `name` starts every name in the C, and `kernels` gives the C of custom operators.
     `weights` are embedded in the code if they are small, and otherwise external.
     `weight_dtype` rounds large weights to float16, int8 or int4, while the arithmetic stays float32
@@ -86,8 +88,8 @@ def compile(
     With a `seed`, random operators draw from a generator that is part of the state.
     `dump` names a folder for what each stage of the compiler gives, as text.
     `threads` is the most that one call may use. The results have the same bits for any number.
-    `dynamic_shapes` says which axes vary, as `torch.export` takes it, with a `max` in each `Dim`.
-    For several methods it is a dict by their names.
+    `dynamic_shapes` says which axes vary, as `torch.export` takes it, with a `max` in each `Dim`; for
+    several methods, it is a dict by their names.
     """
     instruction_set = None if target == tosa.TARGET else _target(target)
     if weights not in (None, "embedded", "external"):

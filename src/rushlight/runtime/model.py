@@ -38,6 +38,7 @@ class ModelMethod:
         self._is_plain = tensors and self._inputs and not special
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Makes one call, on the state that all the model's methods share."""
         return self.call(args, kwargs)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -175,6 +176,7 @@ class Model:
 
     @property
     def report(self) -> Report:
+        """The memory that the model needs, its steps and its copies. Print it for a summary."""
         return self.manifest.report
 
     @property

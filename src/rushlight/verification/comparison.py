@@ -50,6 +50,7 @@ def verify(
     After each call it compares the outputs, the mutated inputs and the state. It raises at the
     first difference, and otherwise gives the largest absolute error of each tensor. For a dict of
     methods, each call is a pair of the method's name and its arguments.
+    `rtol` and `atol` replace the tolerances, which follow the types. `trust` is as for `compile`.
     Against a quantised program, it first checks the integer arithmetic bit for bit.
     An .onnx or .tflite file runs on ONNX Runtime or LiteRT, as the model imported it.
     """

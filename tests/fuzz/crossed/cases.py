@@ -4,7 +4,7 @@ import json
 import random
 from dataclasses import asdict, dataclass, replace
 
-from tests.fuzz.crossed.layers import STATEFUL, STREAMING, WHOLE
+from tests.fuzz.crossed.layers import STATEFUL, STREAMING, WHOLE, History
 
 IN_PROCESS = ["c", "host", "avx2", "avx512"]
 THREADED = [*IN_PROCESS, "neon", "neon-dotprod"]
@@ -54,7 +54,13 @@ def draw(seed):
     maybe(0.25, "stream", 2, 4, 8)
     maybe(0.3 * only_c, "varies", True)
     maybe(0.15, "onnx", True)
-    maybe(0.35, "quantize", {}, {}, {"max_error": 0.01}, {"integer_only": True}, {"int8_io": True})
+    wider = (
+        {"max_error": 0.01},
+        {"max_error": 0.005},
+        {"integer_only": True},
+        {"integer_only": True},
+    )
+    maybe(0.4, "quantize", {}, {}, {"int8_io": True}, *wider)
     maybe(0.35 * only_c, "weight_dtype", "float16", "int8", "int4")
     maybe(0.5 * (options.get("weight_dtype") in ("int8", "int4")), "activation_dtype", "int8")
     maybe(0.5 * (target in THREADED), "threads", 2, 3)
@@ -64,6 +70,7 @@ def draw(seed):
 
     kinds = [*STREAMING.items()]
     kinds += [] if "stream" in options else [*WHOLE.items(), *STATEFUL.items(), *STATEFUL.items()]
+    kinds += [] if "stream" in options else [(History, STATEFUL[History])] * 3  # for rings
     layers = [
         f"{make.__name__}({', '.join(repr(rng.choice(each)) for each in arguments)})"
         for make, arguments in rng.choices(kinds, k=rng.choice([1, 2, 2, 3]))
