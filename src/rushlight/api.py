@@ -88,8 +88,8 @@ def compile(
     With a `seed`, random operators draw from a generator that is part of the state.
     `dump` names a folder for what each stage of the compiler gives, as text.
     `threads` is the most that one call may use. The results have the same bits for any number.
-    `dynamic_shapes` says which axes vary, as `torch.export` takes it, with a `max` in each `Dim`; for
-    several methods, it is a dict by their names.
+    `dynamic_shapes` says which axes vary, as `torch.export` takes it, with a `max` in each `Dim`;
+    for several methods, it is a dict by their names.
     """
     instruction_set = None if target == tosa.TARGET else _target(target)
     if weights not in (None, "embedded", "external"):

@@ -234,7 +234,10 @@ def _from_function(file: Path, function: str) -> Subject:
     if isinstance(result, ExportedProgram):
         return Subject(result, _examples_of(result), file.stem)
     if not (isinstance(result, tuple | list) and len(result) == 2 and is_python(result[0])):
-        raise RushlightError(f"{file}:{function} must return a module and its example arguments.")
+        raise RushlightError(
+            f"{file}:{function} must return a module and its example arguments, as in: "
+            "def build(): return Net().eval(), (torch.zeros(1, 8),)"
+        )
     module, examples = result
     calls = examples if isinstance(examples, list) else [examples]
     return Subject(module, [example_inputs(module, call, None)[0] for call in calls])
