@@ -89,8 +89,9 @@ models: setup
 test-released: setup tools
 	rm -rf build/released && mkdir -p build/released
 	git archive $(RELEASE) -- . ':!src' | tar -x -C build/released
-	cd build/released && OMP_NUM_THREADS=1 ../../$(BIN)/pytest --quiet $(IN_PARALLEL) \
-		tests/test_docs.py tests/examples
+	MANUAL=build/released $(BIN)/pytest --quiet tests/test_docs.py -k examples_run
+	cd build/released && for example in voice_activity.detect keyword_stream.spot custom_operator.int8_linear; \
+		do ../../$(BIN)/python -m examples.$$example || exit 1; done
 
 # PyPI's torch brings several gigabytes of CUDA libraries on Linux.
 test-newest-torch:

@@ -16,7 +16,8 @@ import pytest
 from docs import generate_reference
 from tests.c.programs import link, run
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(os.environ.get("MANUAL") or Path(__file__).parents[1]).absolute()
+"""`make test-released` sets MANUAL to the files of the last release."""
 PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
 
 
@@ -29,6 +30,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.syspath_prepend(ROOT)
     scope = {"__name__": "manual"}
     for language, text in examples(page):
         if language == "python":
