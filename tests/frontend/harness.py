@@ -33,7 +33,7 @@ def lowered(source, *args, **kwargs):
 
 
 def kinds_in(program):
-    return [type(op.kind) for method in program.methods for op in method.body.walk()]
+    return [type(op.kind) for op in program.walk()]
 
 
 def as_array(item):

@@ -41,7 +41,10 @@ def test_a_cache_write_is_one_scatter_straight_on_the_state():
 
 
 def test_batch_norm_is_a_product_and_a_sum_with_constants():
-    (method,) = lowered(nn.BatchNorm1d(3).eval(), torch.ones(2, 3, 4)).methods
+    norm = nn.BatchNorm1d(3).eval()
+    for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        nn.init.uniform_(tensor, 0.5, 2)
+    (method,) = assert_evaluates_like_eager(norm, noise(2, 3, 4, calls=1)).methods
     assert [op.kind.function for op in method.body.operations] == ["multiply", "add"]
     assert all(op.operands[1].data is not None for op in method.body.operations)
 

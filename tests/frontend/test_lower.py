@@ -35,8 +35,7 @@ torch.export.register_dataclass(Verdict)
 
 
 def constants_in(program):
-    operations = (op for method in program.methods for op in method.body.walk())
-    return {value for op in operations for value in op.operands if value.data is not None}
+    return {value for op in program.walk() for value in op.operands if value.data is not None}
 
 
 def test_ports_are_named_after_the_models_own_arguments_and_keys():

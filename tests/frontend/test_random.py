@@ -94,9 +94,8 @@ def test_each_trip_of_a_loop_draws_its_own():
         def step(trip, total):
             return trip + 1, total + map_rows(torch.randn_like, x.view(4, -1)).sum(0)
 
-        return torch.while_loop(lambda trip, _: trip < 4, step, (torch.tensor(0), x[:500].clone()))[
-            1
-        ]
+        start = torch.tensor(0), x[:500].clone()
+        return torch.while_loop(lambda trip, _: trip < 4, step, start)[1]
 
     torch.manual_seed(0)
     assert_same_distribution(drawing(walk).run([(X,)] * CALLS), 4 * torch.randn(CALLS, 500))

@@ -41,10 +41,8 @@ def test_every_kind_of_layer_is_narrowed_and_verifies(dtypes, monkeypatch, tmp_p
     monkeypatch.delattr(kinds.EncodedConstant, "data")
     torch.manual_seed(0)
     module, tokens = Layers().eval(), torch.randint(77, (7,))
-    model, (bits, error) = (
-        compiled(module, tokens, dtypes),
-        {"int4": (6, 0.15), "int8": (11, 0.02)}[dtypes[0]],
-    )
+    model = compiled(module, tokens, dtypes)
+    bits, error = {"int4": (6, 0.15), "int8": (11, 0.02)}[dtypes[0]]
     assert model.report.weight_bytes < sum(p.numel() for p in module.parameters()) * bits / 8
     assert error / 10 < relative_error(model(tokens), module(tokens)) < error
     model.save(tmp_path)

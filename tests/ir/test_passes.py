@@ -28,10 +28,10 @@ def noise(*shape):
 
 def transformed(program, transform, **tolerances):
     """The new program and its count of each operation, after comparing it over several calls."""
-    new, chance = run_passes(program, [transform]), np.random.default_rng(0)
+    new, rng = run_passes(program, [transform]), np.random.default_rng(0)
     states = [[state.initial for state in each.states] for each in (program, new)]
     for _ in range(12):
-        drawn = (chance.standard_normal(x.shape) for x in program.methods[0].inputs)
+        drawn = (rng.standard_normal(x.shape) for x in program.methods[0].inputs)
         inputs = [
             np.asarray(data > 0 if x.dtype == BOOL else data, x.dtype)
             for x, data in zip(program.methods[0].inputs, drawn, strict=True)

@@ -36,12 +36,12 @@ def _exponential(like: Tensor, rate: float = 1.0, **_: Any) -> Tensor:
     return (-torch.log1p(-torch.rand(like.shape).clamp(min=2.0**-25)) / rate).to(like.dtype)
 
 
-def _bernoulli(like: Tensor, chance: Any = None, **_: Any) -> Tensor:
-    chance = like if chance is None else chance
-    if isinstance(chance, Tensor):
-        is_valid = ((chance >= 0) & (chance <= 1)).all()
+def _bernoulli(like: Tensor, probability: Any = None, **_: Any) -> Tensor:
+    probability = like if probability is None else probability
+    if isinstance(probability, Tensor):
+        is_valid = ((probability >= 0) & (probability <= 1)).all()
         torch.ops.aten._assert_async.msg(is_valid, "a probability lies outside 0 to 1")
-    return torch.rand(like.shape).lt(chance).to(like.dtype)
+    return torch.rand(like.shape).lt(probability).to(like.dtype)
 
 
 def _integers_like(like: Tensor, *bounds: Any, **options: Any) -> Tensor:

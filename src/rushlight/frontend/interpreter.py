@@ -247,10 +247,8 @@ class Interpreter(LoweringContext):
             return to_torch(item, example)
 
         graph = decompose(target, *map_arg((node.args, node.kwargs), slot))
-        outer, self.sizes = (
-            self.sizes,
-            Sizes(self.b),
-        )  # its symbols may have the names of the model's
+        # The decomposition's symbols may have the same names as the model's.
+        outer, self.sizes = self.sizes, Sizes(self.b)
         try:
             return _walk(graph, tensors, self._call)
         finally:
@@ -275,10 +273,10 @@ class Interpreter(LoweringContext):
         if traced is None or isinstance(result, torch.Tensor | int | float):
             return result
         dtype = torch_dtype_of(traced)
-        if self._is_empty(traced) and varies(self.sizes.shape(traced)):
-            return self.b.full(self.sizes.shape(traced), 0, element_type(dtype))
         if self._is_empty(traced):
-            return torch.empty(self.sizes.shape(traced), dtype=dtype)
+            if varies(shape := self.sizes.shape(traced)):
+                return self.b.full(shape, 0, element_type(dtype))
+            return torch.empty(shape, dtype=dtype)
         if result is None or result is _LEFT_OUT:
             return _LEFT_OUT
         self.sizes.learn(traced, result)
@@ -286,11 +284,8 @@ class Interpreter(LoweringContext):
 
         def fit(value: Value) -> Value:
             value = self.b.cast(value, element_type(dtype))
-            if (
-                value.rank == len(shape)
-                and value.size != math.prod(shape)
-                and varies(value.shape + shape)
-            ):
+            differs = value.rank == len(shape) and value.size != math.prod(shape)
+            if differs and varies(value.shape + shape):
                 return self.sizes.resized(value, shape)
             return self.b.reshape(value, shape)
 

@@ -107,9 +107,8 @@ class _MethodLowering:
         following = {parameter: parameter for parameter in parameters}
         self.interpreter.generator = None
         if RANDOM_STATE in states and _draws_numbers(self.program):
-            self.interpreter.generator = generator = Generator(
-                self.interpreter.b, states[RANDOM_STATE]
-            )
+            generator = Generator(self.interpreter.b, states[RANDOM_STATE])
+            self.interpreter.generator = generator
             following[states[RANDOM_STATE]] = generator.next_state
         results = self.interpreter.run(self.program.graph_module, self._arguments(inputs, states))
 

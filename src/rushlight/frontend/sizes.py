@@ -88,12 +88,9 @@ class Sizes:
         if expression in self._numbers and declares:
             count, low, high = self._numbers[expression]
             fits = max(-low, high) <= _LARGEST_BOUND
-            moved = self._b.apply("subtract", count, min(low, 0))
-            return (
-                self.declared(moved, max(low, 0), high - min(low, 0)) + min(low, 0)
-                if fits
-                else None
-            )
+            offset = min(low, 0)  # a named size is never negative
+            moved = self._b.apply("subtract", count, offset)
+            return self.declared(moved, low - offset, high - offset) + offset if fits else None
         if (function := _FUNCTIONS.get(type(expression).__name__)) is None:
             return None
         operands = [self._size(each, declares) for each in expression.args]

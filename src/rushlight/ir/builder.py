@@ -103,9 +103,8 @@ class Builder:
             if is_empty or (sums and not operands[1].size):
                 return (self.full(types[0].shape, 0, types[0].dtype),)
             known = all(value.is_constant or not value.size for value in operands)
-            if known and not varies(
-                n for each in (*types_of(operands), *types) for n in each.shape
-            ):
+            lengths = (n for each in (*types_of(operands), *types) for n in each.shape)
+            if known and not varies(lengths):
                 return (self._fold(kind, operands, types[0]),)
         if len(types) == 1 and (simpler := simplify(self.emit, kind, operands, types[0])):
             return (simpler,)
@@ -172,6 +171,9 @@ class Builder:
         values = [v if isinstance(v, Value) else self.constant(v, dtype) for v in operands]
         shape = broadcast_shapes(*(value.shape for value in values))
         return self.emit(kinds.Elementwise(function), *(self.broadcast(v, shape) for v in values))
+
+    def clamp(self, x: Value, low: Value | Scalar, high: Value | Scalar) -> Value:
+        return self.apply("minimum", self.apply("maximum", x, low), high)
 
     def cast(self, x: Value, dtype: DType) -> Value:
         return self.emit(kinds.Cast(dtype), x)

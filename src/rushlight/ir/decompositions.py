@@ -21,8 +21,8 @@ def log_softmax(b: Builder, x: Value, axis: int) -> Value:
 
 def saturate(b: Builder, steps: Value, kind: kinds.Requantize | Quantization) -> Value:
     """The end of quantising or requantising: adds the zero point, clamps, and narrows."""
-    codes = b.apply("maximum", b.apply("add", steps, kind.zero_point), kind.low)
-    return b.cast(b.apply("minimum", codes, kind.high), kind.dtype)
+    codes = b.apply("add", steps, kind.zero_point)
+    return b.cast(b.clamp(codes, kind.low, kind.high), kind.dtype)
 
 
 def attention(

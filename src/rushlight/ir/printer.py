@@ -30,6 +30,12 @@ def kind_name(kind: kinds.Kind) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", type(kind).__name__).lower()
 
 
+def titled_regions(operation: Operation) -> Iterator[tuple[str, Region]]:
+    """The regions of a branch or a loop, each with its name. Other operations have none."""
+    titles = ("then", "else") if isinstance(operation.kind, kinds.If) else ("test", "body")
+    return zip(titles, operation.regions, strict=False)
+
+
 class _Printer:
     def __init__(self) -> None:
         self.numbers: dict[Value, int] = {}
@@ -62,6 +68,5 @@ class _Printer:
                 words.append(f"{attribute.name}={value}")
         assigned = f"{self.declare(operation.results)} = " if operation.results else ""
         yield f"{indent}{assigned}{' '.join(words)}"
-        titles = ("then", "else") if isinstance(kind, kinds.If) else ("test", "body")
-        for title, region in zip(titles, operation.regions, strict=False):
+        for title, region in titled_regions(operation):
             yield from self.region(title, region, indent + "  ")

@@ -64,12 +64,9 @@ def uniform(value: Value) -> bool | int | float | None:
     first = small.flat[0]
     if small.size > 1 and (first != small.flat[-1] or (small != first).any()):
         return None
-    if (
-        small.dtype.kind == "f"
-        and first == 0
-        and np.signbit(small).any() != np.signbit(small).all()
-    ):
-        return None
+    is_float_zero = small.dtype.kind == "f" and first == 0
+    if is_float_zero and np.signbit(small).any() != np.signbit(small).all():
+        return None  # 0.0 and -0.0 are different numbers
     number: bool | int | float = first.item()
     return number
 
@@ -80,11 +77,8 @@ def progression(value: Value) -> range | None:
         return None
     flat = value.data.reshape(-1)
     first, step = int(flat[0]), int(flat[1]) - int(flat[0]) if value.size > 1 else 1
-    if (
-        not step
-        or int(flat[-1]) != first + step * (value.size - 1)
-        or (np.diff(flat) != step).any()
-    ):
+    last = first + step * (value.size - 1)
+    if not step or int(flat[-1]) != last or (np.diff(flat) != step).any():
         return None
     return range(first, first + step * value.size, step)
 
@@ -154,10 +148,7 @@ def _scatter(
     if kind.combine is None and (span := progression(indices)):
         update = emit(kinds.Reshape(resized(x.shape, kind.axis, len(span))), updates)
         return emit(kinds.UpdateSlice(kind.axis, span.start, span.step), x, update)
-    if (
-        not kind.unique
-        and indices.data is not None
-        and np.unique(indices.data).size == indices.size
-    ):
+    known = indices.data
+    if not kind.unique and known is not None and np.unique(known).size == known.size:
         return emit(replace(kind, unique=True), x, indices, updates)
     return None

@@ -73,6 +73,12 @@ def inverse(permutation: Shape) -> Shape:
     return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
 
 
+def reorders(permutation: Shape, shape: Shape) -> bool:
+    """Whether transposing a tensor of this shape moves any element in memory."""
+    long = [axis for axis in permutation if shape[axis] != 1]
+    return long != sorted(long)
+
+
 def compact(array: Array) -> Array:
     """The array with each broadcast axis cut to length one."""
     return array[(..., *(slice(0, 1) if step == 0 else slice(None) for step in array.strides))]

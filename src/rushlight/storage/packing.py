@@ -38,15 +38,15 @@ def pack(blocks: Sequence[Block]) -> Packing:
         return max(ends, default=0), offsets, order
 
     size, offsets, order = min(map(place, _greedy_orders(blocks)), key=lambda tried: tried[0])
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(SEARCH_PLACEMENTS // max(len(blocks), 20)):
         if size <= bound:
             break
         # Only a block at the top of the arena, or one in its way, can make the arena smaller.
-        top = chance.choice([n for n in order if offsets[n] + blocks[n].size == size])
-        moved = chance.choice([top, *sorted(neighbours[top])])
+        top = rng.choice([n for n in order if offsets[n] + blocks[n].size == size])
+        moved = rng.choice([top, *sorted(neighbours[top])])
         attempt = [n for n in order if n != moved]
-        attempt.insert(chance.randrange(len(order)), moved)
+        attempt.insert(rng.randrange(len(order)), moved)
         if (tried := place(attempt))[0] <= size:
             size, offsets, order = tried
     return Packing(tuple(offsets), size, bound)

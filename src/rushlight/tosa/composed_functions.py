@@ -93,7 +93,7 @@ def _is_whole(b: Builder, x: Value) -> Value:
 
 def _bounded_power(b: Builder, base: float, x: Value) -> Value:
     number = b.apply("equal", x, x)
-    bounded = b.apply("minimum", b.apply("maximum", b.apply("select", number, x, 0), -200), 200)
+    bounded = b.clamp(b.apply("select", number, x, 0), -200, 200)
     return b.apply("select", number, b.apply("pow", base, bounded), x)
 
 

@@ -178,13 +178,11 @@ def _scatter(
         return b.scatter(x, axis, indices, joined, unique=True)
     if kind.unique:
         return None
-    indices, updates = (
-        b.reshape(indices, [count]),
-        b.reshape(updates, resized(x.shape, axis, count)),
-    )
+    indices = b.reshape(indices, [count])
+    updates = b.reshape(updates, resized(x.shape, axis, count))
     if kind.combine is None and count <= _MOST_INDICES_COMPARED:
         # Each update that a later one would overwrite goes to a spare place of its own.
-        indices = b.apply("minimum", b.apply("maximum", indices, 0), length - 1)
+        indices = b.clamp(indices, 0, length - 1)
         same = b.apply("equal", b.reshape(indices, (count, 1)), indices)
         last = b.reduce("maximum", b.apply("select", same, b.arange(count), 0), [1])
         stays = b.apply("equal", b.reshape(last, [count]), b.arange(count))
@@ -254,12 +252,8 @@ def _pool(b: Builder, kind: kinds.Pool, x: Value) -> Value | None:
         ones = b.full((*(window.size for window in windows), 1, channels), 1, FLOAT32)
         return b.emit(kinds.Convolution(windows, channels), x, ones)
     plain = all(w.dilation == 1 and max(w.before, w.after) < w.size for w in windows)
-    if (
-        len(windows) <= 2
-        and kind.function == "maximum"
-        and x.dtype in (FLOAT32, *CODE_TYPES)
-        and plain
-    ):
+    has_operator = kind.function == "maximum" and x.dtype in (FLOAT32, *CODE_TYPES)
+    if has_operator and len(windows) <= 2 and plain:
         return None
     neutral = identity_of(kind.function, x.dtype if x.dtype.itemsize < 8 else INT32)
     for axis, window in enumerate(windows, 1):

@@ -22,6 +22,7 @@ from rushlight.ir.types import (
     Shape,
     compact,
     diagonals,
+    reorders,
     resized,
 )
 from rushlight.tosa.bounds import Bounds
@@ -219,8 +220,7 @@ class Graph:
 
     def transpose(self, x: Tensor, permutation: Shape) -> Tensor:
         shape = tuple(x.shape[axis] for axis in permutation)
-        long = [axis for axis in permutation if x.shape[axis] != 1]
-        if long == sorted(long):
+        if not reorders(permutation, x.shape):
             return self.reshape(x, shape)
         folded = self._with_data(x, lambda data: data.transpose(permutation))
         return folded or self.emit("TRANSPOSE", [x], x.dtype, shape, perms=permutation)

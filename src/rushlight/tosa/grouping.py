@@ -11,6 +11,7 @@ from rushlight.ir.traits import Trait, has_trait
 
 Reasons = dict[Operation, str]
 """Each operation that stays in C, with the reason."""
+_ONLY_A_VIEW = "it is only a view, which costs nothing in C"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +42,7 @@ def group(region: Region, kept_in_c: Reasons) -> list[Operation | Partition]:
     made: list[Operation | Partition] = []
     for (_, delegated), operations in sorted(stages.items()):
         if delegated and all(has_trait(each.kind, Trait.VIEW) for each in operations):
-            kept_in_c.update(
-                dict.fromkeys(operations, "it is only a view, which costs nothing in C")
-            )
+            kept_in_c.update(dict.fromkeys(operations, _ONLY_A_VIEW))
         made += operations if operations[0] in kept_in_c else [_partition(operations, users)]
     return made
 
@@ -69,7 +68,7 @@ def _keep_checks_and_views_in_c(
         elif has_trait(operation.kind, Trait.VIEW) and all(
             each in kept_in_c for each in readers[operation]
         ):
-            kept_in_c.setdefault(operation, "it is only a view, which costs nothing in C")
+            kept_in_c.setdefault(operation, _ONLY_A_VIEW)
 
 
 def _levels(

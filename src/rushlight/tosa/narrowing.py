@@ -14,7 +14,7 @@ from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Operation, Region, Value
 from rushlight.ir.rewrite import Rewriter
-from rushlight.ir.types import FLOAT32, INT8, INT32, INT64, UINT8, DType, TensorType, compact
+from rushlight.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType, TensorType, compact
 from rushlight.tosa.bounds import Bounds, limits, within
 from rushlight.tosa.expansion import ExpandingBuilder
 from rushlight.tosa.graph import Problems
@@ -36,13 +36,9 @@ def narrow(region: Region, problems: Problems) -> Region:
     return b.region(types, lambda *parameters: narrower.inline(region, parameters))
 
 
-def clamp(b: Builder, x: Value, low: Value | int, high: Value | int) -> Value:
-    return b.apply("minimum", b.apply("maximum", x, low), high)
-
-
 def require_fit(b: Builder, x: Value, low: Value | int, high: Value | int) -> Value:
     """Ends the call unless `x` is within the limits. Either way, the result is."""
-    inside = clamp(b, x, low, high)
+    inside = b.clamp(x, low, high)
     return b.guard(inside, b.apply("equal", inside, x), "assertion", TOO_LARGE)
 
 
@@ -108,7 +104,7 @@ def _cast(b: Builder, x: Value, old: DType, new: DType) -> Value:
         x = b.apply("and", b.cast(x, INT32), 255)
     if old == FLOAT32:  # TOSA's CAST rounds and saturates, and is undefined for NaN
         fits = b.apply("and", b.apply("less_equal", _LEAST, x), b.apply("less", x, _MOST + 1))
-        if not within(limits(new), limits(np.dtype(np.int16))):
+        if not within(limits(new), limits(INT16)):
             x = b.guard(x, fits, "assertion", TOO_LARGE)
         x = b.cast(b.apply("trunc", b.apply("select", fits, x, 0)), INT32)
     return b.cast(x, narrowed(new))
@@ -154,7 +150,6 @@ def _sum(b: Builder, x: Value, axes: tuple[int, ...]) -> Value:
         return _checked(b, kinds.Elementwise("add"), [_sum(b, part, axes) for part in parts])
     low = b.reduce("add", b.apply("and", x, 0xFFFF), axes)
     high = b.reduce("add", b.apply("shift_right", x, 16), axes)
-    high = require_fit(
-        b, b.apply("add", high, b.apply("shift_right", low, 16)), -(2**15), 2**15 - 1
-    )
+    carry = b.apply("shift_right", low, 16)
+    high = require_fit(b, b.apply("add", high, carry), *limits(INT16))
     return b.apply("or", b.apply("shift_left", high, 16), b.apply("and", low, 0xFFFF))

@@ -16,6 +16,7 @@ from rushlight.bundle.manifest import Bundle
 from rushlight.bundle.tosa import LeftInC, PartitionCall
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
+from rushlight.ir.printer import titled_regions
 from rushlight.ir.program import Method, Operation, Program, Region, Value
 from rushlight.ir.rewrite import Rewriter, rewrite
 from rushlight.ir.types import INT32, INT64, TensorType
@@ -122,8 +123,7 @@ class _PartitionReplacer(Rewriter):
             if isinstance(item, Partition):
                 self.call(item, self.paths[region])
                 continue
-            titles = ("then", "else") if isinstance(item.kind, kinds.If) else ("test", "body")
-            for title, part in zip(titles, item.regions, strict=False):
+            for title, part in titled_regions(item):
                 self.paths[part] = (*self.paths[region], title)
             super().inline(Region((), (item,), ()), ())
         return [self.value(result) for result in region.results]

@@ -18,7 +18,6 @@ from rushlight.ir.rewrite import Rewriter
 from rushlight.ir.simplify import uniform
 from rushlight.ir.types import INT32
 from rushlight.tosa.bounds import Bounds, within
-from rushlight.tosa.narrowing import clamp
 from rushlight.tosa.patterns import match_scalar
 
 MOST_TRIPS = 10_000
@@ -75,7 +74,7 @@ class _StatusThreader(Rewriter):
             case kinds.Gather(axis) | kinds.Scatter(axis):
                 last = operands[0].shape[axis] - 1
                 if not within(self.bounds[operation.operands[1]], (0, last)):
-                    operands[1] = clamp(b, operands[1], 0, last)
+                    operands[1] = b.clamp(operands[1], 0, last)
             case kinds.Elementwise("quotient" | "fmod" as function):
                 if within((0, 0), self.bounds[operation.operands[1]]):
                     zero = b.apply("equal", operands[1], 0)
@@ -84,7 +83,7 @@ class _StatusThreader(Rewriter):
             case kinds.Elementwise("shift_left" | "shift_right" as function):
                 if not within(self.bounds[operation.operands[1]], (0, 31)):
                     x, count = operands
-                    valid = b.apply("equal", clamp(b, count, 0, 31), count)
+                    valid = b.apply("equal", b.clamp(count, 0, 31), count)
                     x = b.apply("select", valid, x, 0) if function == "shift_left" else x
                     return [b.apply(function, x, b.apply("select", valid, count, 31))]
         return super().copy(operation, operands)

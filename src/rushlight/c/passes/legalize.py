@@ -11,11 +11,10 @@ from rushlight.c.passes.legalize_int8 import FilledConvolution
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.decompositions import is_transposed, matmul_by_reduction, softmax
-from rushlight.ir.passes.channels_last import reorders
 from rushlight.ir.program import Operation, Program, Value
 from rushlight.ir.rewrite import rewrite
 from rushlight.ir.simplify import uniform
-from rushlight.ir.types import FLOAT32
+from rushlight.ir.types import FLOAT32, reorders
 
 _MOST_PADDED_TAPS = 7
 """Each way in which a window overhangs the border costs code, so wider ones get real padding."""

@@ -15,10 +15,10 @@ import numpy as np
 
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
-from rushlight.ir.passes.channels_last import choose_layouts, reorders
+from rushlight.ir.passes.channels_last import choose_layouts
 from rushlight.ir.program import Operation, Program, Value
 from rushlight.ir.rewrite import rewrite
-from rushlight.ir.types import FLOAT32, Array, resized
+from rushlight.ir.types import FLOAT32, Array, reorders, resized
 
 _MOST_TERMS = 32
 """Of one sum. Each is a line of C."""

@@ -78,12 +78,10 @@ def log1p_exp(b: Builder, x: Value) -> Value:
 
 @pointwise("logaddexp")
 def log_add_exp(b: Builder, x: Value, y: Value) -> Value:
-    gap = b.apply(
-        "select", b.apply("equal", x, y), 0, b.apply("subtract", x, y)
-    )  # of infinities too
-    return b.apply(
-        "add", b.apply("maximum", x, y), log1p_exp(b, b.apply("negate", b.apply("abs", gap)))
-    )
+    # The difference of equal infinities would be NaN.
+    gap = b.apply("select", b.apply("equal", x, y), 0, b.apply("subtract", x, y))
+    larger = b.apply("maximum", x, y)
+    return b.apply("add", larger, log1p_exp(b, b.apply("negate", b.apply("abs", gap))))
 
 
 @pointwise("softplus")

@@ -140,7 +140,7 @@ def _choose(
     if mapping != "ASYMMETRIC":
         return [scales, b.full(scales.shape, int((low + high + 1) / 2), FLOAT32)]
     zero_points = b.apply("subtract", low, b.apply("rint", b.apply("divide", least, scales)))
-    return [scales, b.apply("minimum", b.apply("maximum", zero_points, low), high)]
+    return [scales, b.clamp(zero_points, low, high)]
 
 
 @rule("torchao.choose_qparams_affine")

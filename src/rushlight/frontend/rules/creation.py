@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rushlight.frontend.rules.arithmetic import clamp
-from rushlight.frontend.rules.table import Expected, Operand, as_value, rule
+from rushlight.frontend.rules.table import Expected, Operand, as_assigned, as_value, rule
 from rushlight.frontend.tensors import HALVES, Unsupported
 from rushlight.graph.operators import name_of
 from rushlight.graph.torch_internals import pytree
@@ -19,9 +19,7 @@ from rushlight.ir.types import BOOL, FLOAT32, INT32, INT64, UINT8, DType
 
 @rule("scalar_tensor")
 def _filled(b: Builder, out: Expected, value: Operand) -> Value:
-    source = as_value(b, value, out.dtype)
-    excess = max(source.rank - len(out.shape), 0)
-    return b.broadcast(b.reshape(source, source.shape[excess:]), out.shape)
+    return as_assigned(b, value, out.dtype, out.shape)
 
 
 @rule("full", "full_like", "fill", "copy", "prims.fill")

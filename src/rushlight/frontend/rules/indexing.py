@@ -10,8 +10,10 @@ from rushlight.frontend.rules.table import (
     Expected,
     Operand,
     along,
+    as_assigned,
     as_value,
     combiner_for,
+    flat,
     ranked,
     rule,
 )
@@ -56,19 +58,13 @@ def checked_index(
     ok = b.apply("and", b.apply("less_equal", low, index), b.apply("less", index, length))
     narrow = b.cast(index, INDEX)
     if wraps:
-        narrow = b.apply(
-            "select", b.apply("less", narrow, 0), b.apply("add", narrow, length), narrow
-        )
+        narrow = wrap_negative(b, narrow, length)
     return b.guard(narrow, ok, "index", f"{what} is out of range: it must be {low} to {length - 1}")
 
 
-def flat(b: Builder, x: Value) -> Value:
-    return b.reshape(x, (x.size,))
-
-
-def _fitted(b: Builder, update: Operand, like: Value, shape: Shape) -> Value:
-    value = as_value(b, update, like.dtype)
-    return b.broadcast(b.reshape(value, value.shape[max(value.rank - len(shape), 0) :]), shape)
+def wrap_negative(b: Builder, index: Value, length: int) -> Value:
+    """Counts negative indices from the end, as Python does."""
+    return b.apply("select", b.apply("less", index, 0), b.apply("add", index, length), index)
 
 
 def scatter_with(
@@ -85,14 +81,14 @@ def scatter_with(
     combine = combiner_for(x.dtype, _COMBINERS[reduction]) if reduction else None
     if combine and not include_self:
         x = b.scatter(x, axis, places, b.full(shape, identity_of(combine, x.dtype), x.dtype))
-    result = b.scatter(x, axis, places, _fitted(b, update, x, shape), combine)
+    result = b.scatter(x, axis, places, as_assigned(b, update, x.dtype, shape), combine)
     if reduction != "mean":
         return result
     counts = scatter_with(b, b.full((x.shape[axis],), include_self, INDEX), 0, places, 1, "add")
     counts = along(b, b.cast(b.apply("maximum", counts, 1), x.dtype), axis, x.rank)
-    return (
-        b.apply("divide", result, counts) if x.dtype == FLOAT32 else floor_divide(b, result, counts)
-    )
+    if x.dtype == FLOAT32:
+        return b.apply("divide", result, counts)
+    return floor_divide(b, result, counts)
 
 
 # ---- Whole rows along one axis ----
@@ -114,18 +110,16 @@ def _index_copy(
     b: Builder, out: Expected, x: Value, axis: int, index: Value, *how: Any, **options: Any
 ) -> Value:
     x = ranked(b, x)
-    return scatter_with(
-        b, x, axis, checked_index(b, flat(b, index), x.shape[axis]), *how, **options
-    )
+    places = checked_index(b, flat(b, index), x.shape[axis])
+    return scatter_with(b, x, axis, places, *how, **options)
 
 
 @rule("index_add")
 def _index_add(
     b: Builder, out: Expected, x: Value, axis: int, index: Value, update: Value, alpha: Operand
 ) -> Value:
-    return _index_copy(
-        b, out, x, axis, index, multiply(b, update, as_value(b, alpha, x.dtype)), "add"
-    )
+    scaled = multiply(b, update, as_value(b, alpha, x.dtype))
+    return _index_copy(b, out, x, axis, index, scaled, "add")
 
 
 @rule("index_fill")
@@ -170,11 +164,8 @@ def _row_index(b: Builder, x: Value, axis: int, index: Value) -> Value | None:
     """The index as a vector, if it is that vector broadcast over all the other axes of `x`."""
     source = index.operands[0] if isinstance(index.kind, kinds.Broadcast) else index
     whole = resized(index.shape, axis % x.rank) == resized(x.shape, axis % x.rank)
-    return (
-        flat(b, source)
-        if whole and source.size == source.shape[axis] == index.shape[axis]
-        else None
-    )
+    is_vector = source.size == source.shape[axis] == index.shape[axis]
+    return flat(b, source) if whole and is_vector else None
 
 
 @rule("gather")

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from rushlight.frontend.rules.arithmetic import remainder
-from rushlight.frontend.rules.indexing import checked_index
-from rushlight.frontend.rules.table import Expected, Operand, as_value, ranked, rule
+from rushlight.frontend.rules.indexing import checked_index, wrap_negative
+from rushlight.frontend.rules.table import Expected, Operand, as_value, flat, ranked, rule
 from rushlight.frontend.tensors import Unsupported
 from rushlight.graph.operators import name_of
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 from rushlight.ir.sizes import bounds_of, larger, smaller
-from rushlight.ir.types import INDEX, INT64, Scalar, resized
+from rushlight.ir.types import BOOL, INDEX, INT64, Scalar, resized
 
 Offset = Value | int
 
@@ -128,7 +128,7 @@ def _unbind(b: Builder, out: Expected, x: Value, axis: int) -> list[Value]:
 def _roll(
     b: Builder, out: Expected, x: Value, shifts: Sequence[Offset], axes: Sequence[int]
 ) -> Value:
-    x = ranked(b, x) if axes else b.reshape(x, (x.size,))
+    x = ranked(b, x) if axes else flat(b, x)
     for shift, axis in zip(shifts, axes or [0], strict=True):
         length = x.shape[axis]
         if isinstance(shift, Value):
@@ -149,8 +149,7 @@ def _span(b: Builder, length: int, start: Offset | None, size: int, step: int) -
     if not isinstance(start, Value):
         at = start or 0
         return larger(at + length, 0) if at < 0 else at
-    wide = b.cast(start, INT64)
-    first = b.apply("select", b.apply("less", wide, 0), b.apply("add", wide, length), wide)
+    first = wrap_negative(b, b.cast(start, INT64), length)
     first = checked_index(b, first, length - (size - 1) * step, "the start of a slice")
     return b.apply("add", first, b.apply("multiply", b.arange(size), step))
 
@@ -158,8 +157,7 @@ def _span(b: Builder, length: int, start: Offset | None, size: int, step: int) -
 def _clipped(b: Builder, end: Offset | None, length: int, default: int) -> Value:
     """One end of a slice, as Python finds it."""
     at = as_value(b, default if end is None else end, INT64)
-    at = b.apply("select", b.apply("less", at, 0), b.apply("add", at, length), at)
-    return b.cast(b.apply("minimum", b.apply("maximum", at, 0), length), INDEX)
+    return b.cast(b.clamp(wrap_negative(b, at, length), 0, length), INDEX)
 
 
 @rule("slice")
@@ -176,9 +174,9 @@ def _slice(
         return b.gather(x, axis, b.apply("add", first, steps))
     size = out.shape[axis]
     span = _span(b, length, start, size, step)
-    return (
-        b.gather(x, axis, span) if isinstance(span, Value) else b.slice(x, axis, span, size, step)
-    )
+    if isinstance(span, Value):
+        return b.gather(x, axis, span)
+    return b.slice(x, axis, span, size, step)
 
 
 rule("narrow.default", "narrow_copy")(_slice)
@@ -252,7 +250,7 @@ def _pad(
     b: Builder, out: Expected, x: Value, widths: Sequence[int], mode: str, fill: Operand | None = 0
 ) -> Value:
     if isinstance(fill, Value):
-        inside = _pad(b, out, b.full(x.shape, True, np.dtype(bool)), widths, mode)
+        inside = _pad(b, out, b.full(x.shape, True, BOOL), widths, mode)
         return b.apply("select", inside, _pad(b, out, x, widths, mode), b.cast(fill, x.dtype))
     for number, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True)):
         if mode == "constant":

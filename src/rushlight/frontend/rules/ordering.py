@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from rushlight.frontend.rules.arithmetic import common_type, is_nan
-from rushlight.frontend.rules.indexing import checked_index, flat, take_along
+from rushlight.frontend.rules.indexing import checked_index, take_along
 from rushlight.frontend.rules.reductions import Extreme, cumulate
-from rushlight.frontend.rules.table import Expected, Operand, along, as_value, ranked, rule
+from rushlight.frontend.rules.table import Expected, Operand, along, as_value, flat, ranked, rule
 from rushlight.frontend.sizes import shape_depends_on_data
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder

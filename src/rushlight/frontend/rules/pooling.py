@@ -73,9 +73,7 @@ def _average(
         counts.append(((taps >= -margin) & (taps < length + margin)).sum(1))
     table = reduce(np.multiply.outer, counts)[..., None]
     divisors = divisor or (table.flat[0] if table.min() == table.max() else table)
-    function = "divide" if x.dtype == FLOAT32 else "quotient"
-    means = b.apply(function, _pool(b, "add", x, windows), b.constant(divisors, x.dtype))
-    return b.move_axis(means, -1, 1)
+    return _divided(b, _pool(b, "add", x, windows), b.constant(divisors, x.dtype))
 
 
 def _varying_average(
@@ -89,9 +87,13 @@ def _varying_average(
         counting.append(
             replace(window, before=window.before - margin, after=max(window.after - margin, 0))
         )
-    function = "divide" if x.dtype == FLOAT32 else "quotient"
-    means = b.apply(function, _pool(b, "add", x, windows), _pool(b, "add", ones, counting))
-    return b.move_axis(means, -1, 1)
+    return _divided(b, _pool(b, "add", x, windows), _pool(b, "add", ones, counting))
+
+
+def _divided(b: Builder, sums: Value, counts: Value) -> Value:
+    """Turns pooled sums into means, and moves the channels first again."""
+    function = "divide" if sums.dtype == FLOAT32 else "quotient"
+    return b.move_axis(b.apply(function, sums, counts), -1, 1)
 
 
 def _maximum(axes: int, b: Builder, out: Expected, x: Value, *geometry: Any) -> list[Value]:

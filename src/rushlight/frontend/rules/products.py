@@ -113,12 +113,10 @@ def _attention(
     if is_causal:
         triangle = b.constant(_causal_mask(*at_bounds([length, slots])))
         seen = b.slice(b.slice(triangle, 0, 0, length), 1, 0, slots)
-    if mask:
-        seen = (
-            b.apply("and", mask, seen)
-            if mask.dtype == BOOL
-            else b.apply("select", seen, mask, -math.inf)
-        )
+    if mask and mask.dtype == BOOL:
+        seen = b.apply("and", mask, seen)
+    elif mask:
+        seen = b.apply("select", seen, mask, -math.inf)
     return b.emit(
         kinds.Attention(1 / math.sqrt(depth or 1) if scale is None else scale),
         headed(query, heads, length, depth),

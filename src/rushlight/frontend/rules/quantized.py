@@ -59,9 +59,8 @@ def _dequantize_channels(
     zeros = b.cast(along(b, zero_points, axis, x.rank), FLOAT32) if zero_points else 0
     if x.dtype in _OFFSETS:
         zeros = b.apply("subtract", as_value(b, zeros, FLOAT32), _OFFSETS[x.dtype])
-        x = b.emit(
-            kinds.Dequantize(Quantization(1.0, 0)), moved_codes(b, x, -_OFFSETS[x.dtype], INT8)
-        )
+        signed = moved_codes(b, x, -_OFFSETS[x.dtype], INT8)
+        x = b.emit(kinds.Dequantize(Quantization(1.0, 0)), signed)
     return _scaled(b, b.cast(x, FLOAT32), along(b, scales, axis, x.rank), zeros)
 
 
@@ -86,7 +85,7 @@ def rounded(b: Builder, dtype: DType, x: Value, *parameters: Operand) -> Value:
     zero, least, most = (as_value(b, each, FLOAT32) for each in (zero_point, low, high))
     codes = b.apply("add", b.apply("rint", b.apply("multiply", x, inverse)), zero)
     if dtype not in _OFFSETS or x.is_constant or isinstance(low, Value) or isinstance(high, Value):
-        return b.apply("minimum", b.apply("maximum", codes, least), most)
+        return b.clamp(codes, least, most)
     offset = _OFFSETS[dtype]
     unscaled = Quantization(1.0, -offset, int(low) - offset, int(high) - offset)
     codes = b.emit(kinds.Quantize(unscaled), codes)
@@ -97,10 +96,8 @@ def dequantized(b: Builder, codes: Value, scale: Operand, zero_point: Operand) -
     """In float, and from int8 if the codes have eight bits."""
     zero = as_value(b, zero_point, FLOAT32)
     if codes.dtype == UINT8:
-        codes, zero = (
-            moved_codes(b, codes, -_OFFSETS[UINT8], INT8),
-            b.apply("subtract", zero, _OFFSETS[UINT8]),
-        )
+        codes = moved_codes(b, codes, -_OFFSETS[UINT8], INT8)
+        zero = b.apply("subtract", zero, _OFFSETS[UINT8])
     return _scaled(b, b.cast(codes, FLOAT32), scale, zero)
 
 

@@ -29,30 +29,28 @@ def _sums(b: Builder, first: Sequence[Value], second: Sequence[Value]) -> list[V
 
 
 def _lstm(
-    b: Builder, fed: list[Value], recurred: list[Value], state: Sequence[Value]
+    b: Builder, of_input: list[Value], of_state: list[Value], state: Sequence[Value]
 ) -> list[Value]:
-    admit, forget, candidate, emit = _sums(b, fed, recurred)
-    kept = b.apply("multiply", b.apply("sigmoid", forget), state[1])
-    added = b.apply("multiply", b.apply("sigmoid", admit), b.apply("tanh", candidate))
+    input_gate, forget_gate, candidate, output_gate = _sums(b, of_input, of_state)
+    kept = b.apply("multiply", b.apply("sigmoid", forget_gate), state[1])
+    added = b.apply("multiply", b.apply("sigmoid", input_gate), b.apply("tanh", candidate))
     memory = b.apply("add", kept, added)
-    return [b.apply("multiply", b.apply("sigmoid", emit), b.apply("tanh", memory)), memory]
+    return [b.apply("multiply", b.apply("sigmoid", output_gate), b.apply("tanh", memory)), memory]
 
 
 def _gru(
-    b: Builder, fed: list[Value], recurred: list[Value], state: Sequence[Value]
+    b: Builder, of_input: list[Value], of_state: list[Value], state: Sequence[Value]
 ) -> list[Value]:
-    reset, update = (b.apply("sigmoid", gate) for gate in _sums(b, fed[:2], recurred[:2]))
-    new = b.apply("tanh", b.apply("add", fed[2], b.apply("multiply", reset, recurred[2])))
+    reset, update = (b.apply("sigmoid", gate) for gate in _sums(b, of_input[:2], of_state[:2]))
+    new = b.apply("tanh", b.apply("add", of_input[2], b.apply("multiply", reset, of_state[2])))
     return [b.apply("add", b.apply("multiply", b.apply("subtract", state[0], new), update), new)]
 
 
 _CELLS = {
     "lstm": _Cell(4, _lstm, 4),
     "gru": _Cell(3, _gru, 2),
-    "rnn_tanh": _Cell(
-        1, lambda b, fed, recurred, _: [b.apply("tanh", *_sums(b, fed, recurred))], 1
-    ),
-    "rnn_relu": _Cell(1, lambda b, fed, recurred, _: [relu(b, *_sums(b, fed, recurred))], 1),
+    "rnn_tanh": _Cell(1, lambda b, x, h, _: [b.apply("tanh", *_sums(b, x, h))], 1),
+    "rnn_relu": _Cell(1, lambda b, x, h, _: [relu(b, *_sums(b, x, h))], 1),
 }
 
 
@@ -62,11 +60,11 @@ def _by_gate(b: Builder, cell: _Cell, x: Value) -> list[Value]:
 
 
 def _biases(
-    b: Builder, cell: _Cell, fed: Value | None = None, recurred: Value | None = None
+    b: Builder, cell: _Cell, of_input: Value | None = None, of_state: Value | None = None
 ) -> tuple[list[Value | None], list[Value | None]]:
     """Each gate's bias on the input's side and on the state's, merged where that is exact."""
-    first: list[Value | None] = [*_by_gate(b, cell, fed)] if fed else [None] * cell.gates
-    second: list[Value | None] = [*_by_gate(b, cell, recurred)] if recurred else [None] * cell.gates
+    first: list[Value | None] = [*_by_gate(b, cell, of_input)] if of_input else [None] * cell.gates
+    second: list[Value | None] = [*_by_gate(b, cell, of_state)] if of_state else [None] * cell.gates
     for gate in range(cell.merged_biases):
         if bias := second[gate]:
             first[gate], second[gate] = _biased(b, bias, first[gate]), None
@@ -90,8 +88,8 @@ def _one_step(
     state = [state] if isinstance(state, Value) else state
     input_weight, state_weight, *biases = parameters
     input_biases, state_biases = _biases(b, cell, *biases)
-    fed = _terms(b, cell, x, input_weight, input_biases)
-    return cell.step(b, fed, _terms(b, cell, state[0], state_weight, state_biases), state)
+    of_input = _terms(b, cell, x, input_weight, input_biases)
+    return cell.step(b, of_input, _terms(b, cell, state[0], state_weight, state_biases), state)
 
 
 def _sweep(
@@ -106,15 +104,17 @@ def _sweep(
     input_weight, state_weight, *rest = parameters
     projection = rest.pop() if len(rest) % 2 else None
     input_biases, state_biases = _biases(b, cell, *rest)
-    fed = b.matmul(x, b.transpose(input_weight, (1, 0)))
+    of_input = b.matmul(x, b.transpose(input_weight, (1, 0)))
     if biases := [bias for bias in input_biases if bias]:
-        fed = b.apply("add", fed, b.concat(biases, 0))
+        of_input = b.apply("add", of_input, b.concat(biases, 0))
     steps = x.shape[0]
 
     def step(trip: Value, outputs: Value, *state: Value) -> list[Value]:
         time = b.apply("subtract", steps - 1, trip) if backwards else trip
-        recurred = _terms(b, cell, state[0], state_weight, state_biases)
-        hidden, *memory = cell.step(b, _by_gate(b, cell, b.gather(fed, 0, time)), recurred, state)
+        of_state = _terms(b, cell, state[0], state_weight, state_biases)
+        hidden, *memory = cell.step(
+            b, _by_gate(b, cell, b.gather(of_input, 0, time)), of_state, state
+        )
         if projection:
             hidden = b.matmul(hidden, b.transpose(projection, (1, 0)))
         return [b.scatter(outputs, 0, time, hidden), hidden, *memory]

@@ -9,7 +9,15 @@ import numpy as np
 
 from rushlight.frontend.rules.activations import log_add_exp
 from rushlight.frontend.rules.arithmetic import power, square
-from rushlight.frontend.rules.table import Expected, Operand, as_value, combiner_for, ranked, rule
+from rushlight.frontend.rules.table import (
+    Expected,
+    Operand,
+    as_value,
+    combiner_for,
+    flat,
+    ranked,
+    rule,
+)
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.kinds import Combiner
@@ -24,7 +32,7 @@ _LONGEST_SHORT_ROW = 4096
 """No element of such a row lies more than 64 standard deviations from the mean."""
 
 
-def axes_of(x: Value, axes: Axes) -> list[int]:
+def _reduced_axes(x: Value, axes: Axes) -> list[int]:
     """The axes to reduce. In PyTorch, an empty list means every axis."""
     if not x.rank:
         return []
@@ -34,7 +42,7 @@ def axes_of(x: Value, axes: Axes) -> list[int]:
 def _reduce(
     function: Combiner, b: Builder, out: Expected, x: Value, axes: Axes = None, *_: Any
 ) -> Value:
-    return b.reduce(combiner_for(out.dtype, function), b.cast(x, out.dtype), axes_of(x, axes))
+    return b.reduce(combiner_for(out.dtype, function), b.cast(x, out.dtype), _reduced_axes(x, axes))
 
 
 rule("sum", "prims.sum")(partial(_reduce, "add"))
@@ -46,7 +54,7 @@ rule("amin", "min.default")(partial(_reduce, "minimum"))
 def _any_or_all(
     function: Extreme, b: Builder, out: Expected, x: Value, axes: Axes = None, *_: Any
 ) -> Value:
-    return b.reduce(function, b.cast(x, BOOL), [] if axes == [] else axes_of(x, axes))
+    return b.reduce(function, b.cast(x, BOOL), [] if axes == [] else _reduced_axes(x, axes))
 
 
 rule("any")(partial(_any_or_all, "maximum"))
@@ -74,20 +82,19 @@ def centre_of(b: Builder, x: Value, axes: Sequence[int]) -> Value:
 
 @rule("mean")
 def _mean(b: Builder, out: Expected, x: Value, axes: Axes = None, *_: Any) -> Value:
-    return mean(b, b.cast(x, FLOAT32), axes_of(x, axes))
+    return mean(b, b.cast(x, FLOAT32), _reduced_axes(x, axes))
 
 
 @rule("var.correction", "var_mean.correction")
 def _variance(
     b: Builder, out: Expected, x: Value, axes: Axes, correction: Operand | None, keepdim: bool
 ) -> list[Value]:
-    axes = axes_of(x, axes)
+    axes = _reduced_axes(x, axes)
     centre = centre_of(b, x, axes)
     squares = b.reduce("add", square(b, b.apply("subtract", x, centre)), axes)
     lost = as_value(b, 1 if correction is None else correction, FLOAT32)
-    degrees_of_freedom = b.apply(
-        "maximum", b.apply("subtract", prod(x.shape[axis] for axis in axes), lost), 0
-    )
+    count = prod(x.shape[axis] for axis in axes)
+    degrees_of_freedom = b.apply("maximum", b.apply("subtract", count, lost), 0)
     return [b.apply("divide", squares, degrees_of_freedom), centre]
 
 
@@ -111,7 +118,7 @@ def vector_norm(b: Builder, x: Value, order: float, axes: Sequence[int]) -> Valu
 def _vector_norm(b: Builder, out: Expected, x: Value, order: Any, axes: Axes, *_: Any) -> Any:
     if isinstance(order, Value):
         return NotImplemented
-    return vector_norm(b, x, order, axes_of(x, axes))
+    return vector_norm(b, x, order, _reduced_axes(x, axes))
 
 
 # ---- Where the extreme is ----
@@ -120,7 +127,7 @@ def _vector_norm(b: Builder, out: Expected, x: Value, order: Any, axes: Axes, *_
 def _index_of_extreme(
     function: Extreme, b: Builder, out: Expected, x: Value, axis: int | None, *_: Any
 ) -> Value:
-    x = b.reshape(x, (x.size,)) if axis is None else ranked(b, x)
+    x = flat(b, x) if axis is None else ranked(b, x)
     return b.emit(kinds.ArgReduce(function, (axis or 0) % x.rank), x)
 
 

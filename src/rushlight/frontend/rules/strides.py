@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rushlight.frontend.rules.movement import pad_or_crop
-from rushlight.frontend.rules.table import Expected, combiner_for, per_axis, ranked, rule
+from rushlight.frontend.rules.table import Expected, combiner_for, flat, per_axis, ranked, rule
 from rushlight.frontend.tensors import Unsupported
 from rushlight.ir.builder import Builder
 from rushlight.ir.kinds import Window
@@ -45,12 +45,12 @@ def _places(
 
 def take_strided(b: Builder, x: Value, traced: torch.Tensor, *view: Any) -> Value:
     """`view` is the sizes, strides and offset that `as_strided` takes."""
-    return b.gather(b.reshape(x, (x.size,)), 0, _places(b, traced, *view))
+    return b.gather(flat(b, x), 0, _places(b, traced, *view))
 
 
 def put_strided(b: Builder, x: Value, traced: torch.Tensor, update: Value, *view: Any) -> Value:
-    flat = b.scatter(b.reshape(x, (x.size,)), 0, _places(b, traced, *view), b.cast(update, x.dtype))
-    return b.reshape(flat, x.shape)
+    written = b.scatter(flat(b, x), 0, _places(b, traced, *view), b.cast(update, x.dtype))
+    return b.reshape(written, x.shape)
 
 
 @rule("as_strided")
@@ -76,7 +76,7 @@ def _resize(b: Builder, out: Expected, x: Value, *_: Any) -> Value:
     if not out.source.is_contiguous():
         raise Unsupported("is not supported on a tensor that is not contiguous")
     size = prod(out.shape)
-    kept = b.slice(b.reshape(x, (x.size,)), 0, 0, min(size, x.size))
+    kept = b.slice(flat(b, x), 0, 0, min(size, x.size))
     return b.pad(kept, 0, 0, size - kept.size)
 
 

@@ -84,8 +84,10 @@ def pointwise(*names: str) -> Callable[[AnyRule], AnyRule]:
 
 def as_value(b: Builder, x: Operand, dtype: DType) -> Value:
     """A tensor or a Python number in the given type. Integers wrap around, as in PyTorch."""
-    if isinstance(x, Value | Size):
-        return b.cast(x, dtype) if isinstance(x, Value) else b.constant(x, dtype)
+    if isinstance(x, Value):
+        return b.cast(x, dtype)
+    if isinstance(x, Size):
+        return b.constant(x, dtype)
     with np.errstate(all="ignore"):
         return b.constant(np.asarray(x).astype(dtype))
 
@@ -99,6 +101,17 @@ def combiner_for(dtype: DType, function: Combiner) -> Combiner:
 def ranked(b: Builder, x: Value) -> Value:
     """Reshapes a scalar to a vector, since PyTorch lets an axis of a scalar be named."""
     return x if x.rank else b.reshape(x, (1,))
+
+
+def flat(b: Builder, x: Value) -> Value:
+    return b.reshape(x, (x.size,))
+
+
+def as_assigned(b: Builder, x: Operand, dtype: DType, shape: Shape) -> Value:
+    """Casts and broadcasts `x` as assignment does, which also drops leading axes of length one."""
+    value = as_value(b, x, dtype)
+    excess = max(value.rank - len(shape), 0)
+    return b.broadcast(b.reshape(value, value.shape[excess:]), shape)
 
 
 def along(b: Builder, vector: Value, axis: int, rank: int) -> Value:

@@ -59,5 +59,5 @@ def _table(b: Builder, codes: Value, entries: Array, centre: int, spacing: int) 
     """Stretches the codes around `centre` over the table. Those beyond it get its ends."""
     if (stretch := kinds.Interpolate.SPACING // spacing) > 1:
         wide = b.apply("multiply", b.apply("subtract", b.cast(codes, INT32), centre), stretch)
-        codes = b.cast(b.apply("minimum", b.apply("maximum", wide, -_HALF), _HALF - 1), INT16)
+        codes = b.cast(b.clamp(wide, -_HALF, _HALF - 1), INT16)
     return b.emit(kinds.Interpolate(entries.astype(INT16).tobytes()), codes)

@@ -80,7 +80,7 @@ def of_integers(b: Builder, x: Value, largest: float) -> Sum | None:
     if (bound := ceil(largest) + 1) >= _RESCALED_LIMIT:
         return None
     x = x if x.dtype.itemsize > INT32.itemsize else b.cast(x, INT32)
-    return Sum.of(b.cast(b.apply("minimum", b.apply("maximum", x, -bound), bound), INT32), 1, bound)
+    return Sum.of(b.cast(b.clamp(x, -bound, bound), INT32), 1, bound)
 
 
 def product(b: Builder, first: Sum, second: Sum) -> Sum | None:
@@ -195,7 +195,7 @@ def _with_mask_capped(b: Builder, x: Sum, span: float) -> Sum:
     rest = Sum(tuple(others), x.offset)
     if not np.abs(mask.scale).min() > (enough := rest.reach + span):
         return x
-    signs = b.apply("minimum", b.apply("maximum", mask.integers, -1), 1)
+    signs = b.clamp(mask.integers, -1, 1)
     return rest.plus(Sum.of(signs, np.sign(mask.scale) * enough, 1))
 
 

@@ -57,7 +57,6 @@ def _unpadded(b: Builder, x: Value, axis: int, fill: Scalar) -> tuple[Value, int
             for own, length in enumerate(inner.shape):
                 same = (prod(inner.shape[:own]), length) == (prod(shape[:axis]), shape[axis])
                 if same and (found := _unpadded(b, inner, own, fill)):
-                    return b.reshape(found[0], resized(shape, axis, found[0].shape[own])), *found[
-                        1:
-                    ]
+                    bare, before, after = found
+                    return b.reshape(bare, resized(shape, axis, bare.shape[own])), before, after
     return None

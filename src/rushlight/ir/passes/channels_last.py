@@ -17,7 +17,7 @@ from rushlight.ir.builder import Builder
 from rushlight.ir.program import Operation, Program, State, Value
 from rushlight.ir.rewrite import Rewriter, Users, users_in
 from rushlight.ir.traits import Trait, has_trait
-from rushlight.ir.types import Shape, inverse
+from rushlight.ir.types import Shape, inverse, reorders
 
 _SEARCH_DEPTH = 6
 
@@ -35,12 +35,6 @@ def choose_layouts(program: Program) -> Program:
         pack=lambda buffers: list(map(rewriter.b.transpose, buffers, orders)),
         unpack=lambda stored: list(map(rewriter.b.transpose, stored, map(inverse, orders))),
     )
-
-
-def reorders(permutation: Shape, shape: Shape) -> bool:
-    """Whether transposing a tensor of this shape moves any element in memory."""
-    long = [axis for axis in permutation if shape[axis] != 1]
-    return long != sorted(long)
 
 
 def _permuted(state: State, order: Shape) -> State:

@@ -17,7 +17,8 @@ from rushlight.ir.rewrite import rewrite, users_in
 from rushlight.ir.simplify import uniform
 from rushlight.ir.types import FLOAT32
 
-_MOST_SCORES, _WIDEST = 1 << 16, 128
+_MOST_SCORES = 1 << 16
+_WIDEST_HEAD = 128
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ def fuse_attention(program: Program) -> Program:
 def _is_long(scores: _Scores, values: Value) -> bool:
     """Whether a head's scores are too many to hold, beside its narrow keys and values."""
     (*_, queries, slots), depth = scores.product.shape, scores.product.operands[0].shape[-1]
-    return queries * slots >= _MOST_SCORES and max(depth, values.shape[-1]) <= min(queries, _WIDEST)
+    is_narrow = max(depth, values.shape[-1]) <= min(queries, _WIDEST_HEAD)
+    return is_narrow and queries * slots >= _MOST_SCORES
 
 
 def _before_batch_reshape(value: Value) -> Value:
@@ -77,8 +79,8 @@ def _scores(value: Value) -> _Scores | None:
             number = uniform(factor)
             inner = _scores(x) if number and math.isfinite(number) else None
             if inner and number and not inner.mask:
-                factor_ = number if function == "multiply" else 1 / number
-                return replace(inner, scale=inner.scale * factor_)
+                multiplier = number if function == "multiply" else 1 / number
+                return replace(inner, scale=inner.scale * multiplier)
         case kinds.Elementwise("add"), (x, bias):
             if (inner := _scores(x)) and not inner.mask:
                 return replace(inner, mask=bias)

@@ -156,11 +156,8 @@ class _QuantizedLowering(Rewriter):
                 weights.codes, sums.minimal(weights.zero_points), scales * other
             )
         shifted = sums.minimal(weights.zero_points) + other
-        if (
-            kind.function == "subtract"
-            and (scales == 1).all()
-            and np.isin(shifted, all_codes(INT8)).all()
-        ):
+        subtracts_zero_points = kind.function == "subtract" and (scales == 1).all()
+        if subtracts_zero_points and np.isin(shifted, all_codes(INT8)).all():
             return QuantizedWeights.of(weights.codes, shifted, scales)
         return None
 
@@ -205,8 +202,7 @@ class _QuantizedLowering(Rewriter):
                 lookup.entries if lookup else np.full(shape, uniform(operand), operand.dtype)
             )
         entries = evaluate(kind, columns, TensorType(operation.result.dtype, shape))
-        self.lookups[operation.result] = Lookup(source, entries)
-        return self.lookups[operation.result]
+        return Lookup(source, entries)
 
     def follow_sum(self, operation: Operation) -> Sum | None:
         old = operation.operands
@@ -248,14 +244,10 @@ class _QuantizedLowering(Rewriter):
         self, result: Value, kind: contractions.Contraction, x: Value, y: Value
     ) -> Value | None:
         b, first, second = self.b, self.codes_of(x), self.codes_of(y)
-        floats, weights, swap = self.value(x), self.weights.get(y), False
-        if (
-            isinstance(kind, kinds.MatMul)
-            and x in self.weights
-            and x.rank == y.rank
-            and not weights
-        ):
-            swap = True  # the weights must come second, so compute the transposed product
+        floats, weights = self.value(x), self.weights.get(y)
+        weights_first = x in self.weights and not weights
+        swap = weights_first and isinstance(kind, kinds.MatMul) and x.rank == y.rank
+        if swap:  # the weights must come second, so compute the transposed product
             weights = QuantizedWeights(
                 *(array.swapaxes(-1, -2) for array in self.weights[x].arrays)
             )
@@ -325,10 +317,8 @@ class _QuantizedLowering(Rewriter):
         """Moves quantising back past a rearrangement or a clamp, towards the arithmetic."""
         old, places = operation.operands, codes.moved_operands(operation)
         operands = [self.value(value) for value in old]
-        if (
-            role_of_kind(operation.kind) is Role.CLAMP
-            and (limit := uniform(operands[1])) is not None
-        ):
+        clamps = role_of_kind(operation.kind) is Role.CLAMP
+        if clamps and (limit := uniform(operands[1])) is not None:
             code = int(quantization.quantize(np.array(limit, FLOAT32)))
             from_below = operation.kind == kinds.Elementwise("maximum")
             low, high = (code, quantization.high) if from_below else (quantization.low, code)

@@ -93,11 +93,9 @@ def find_varying_shift(state: Value, following: Value) -> VaryingShift | None:
     length, count = state.shape[axis], _without_views(count)
     added = _without_views(total)
     ends_there = added.kind == kinds.Elementwise("add") and added.operands[0] is count
-    if (
-        not ends_there
-        or uniform(added.operands[1]) != length
-        or progression(steps) != range(length)
-    ):
+    if not ends_there or uniform(added.operands[1]) != length:
+        return None
+    if progression(steps) != range(length):
         return None
     new = whole.operands[1]
     pays = state.type.nbytes >= SMALLEST_KEPT_BYTES and length * _SHORTEST_RING >= new.shape[axis]

@@ -15,7 +15,7 @@ from rushlight.ir import kinds
 from rushlight.ir.interface import Formula, Port, Signature
 from rushlight.ir.passes.pad_to_bounds import Padder
 from rushlight.ir.program import Method, Program, Value, types_of
-from rushlight.ir.sizes import ARITHMETIC, Named, Size, at_bounds, fold, names_in, varies
+from rushlight.ir.sizes import ARITHMETIC, Named, at_bounds, fold, names_in, varies
 from rushlight.ir.types import INDEX
 
 
@@ -42,7 +42,7 @@ def _widened(named: Named, ends: Sequence[tuple[str, int]]) -> Named:
     return replace(named, low=min(sizes), high=max(sizes))
 
 
-def _with(size: int, value: Callable[[Named], int]) -> int:
+def _substituted(size: int, value: Callable[[Named], int]) -> int:
     return fold(size, value, lambda function, x, y: ARITHMETIC[function](x, y), lambda n: n)
 
 
@@ -77,7 +77,9 @@ class _Interface:
         return replace(port, shape=self.bounds(port), lengths=lengths)
 
     def bounds(self, port: Port) -> tuple[int, ...]:
-        return at_bounds(_with(size, lambda n: self.given.get(n, n).size) for size in port.shape)
+        return at_bounds(
+            _substituted(size, lambda n: self.given.get(n, n).size) for size in port.shape
+        )
 
     def formula(self, size: int) -> Formula:
         if size in self.found:
@@ -87,7 +89,7 @@ class _Interface:
 
     def method(self, padder: Padder, method: Method) -> Method:
         b, signature, traced = padder.b, self.signature, self.traced
-        places = self.places_of_found(method)
+        lengths_found = self.found_lengths(method)
 
         def body(*parameters: Value) -> list[Value]:
             sizes, carried = parameters[: len(self.given)], list(parameters[len(self.given) :])
@@ -109,7 +111,7 @@ class _Interface:
                     lengths = map(padder.count, method.body.results[number].shape)
                     pack = kinds.Pack(self.bounds(port), port.name)
                     results[number] = b.emit(pack, results[number], *lengths)
-            found = (padder.count(places[size]) for size in self.found)
+            found = (padder.count(lengths_found[size]) for size in self.found)
             split = len(traced.outputs)
             return [*results[:split], *found, *sizes, *results[split:]]
 
@@ -118,9 +120,12 @@ class _Interface:
             method, signature=replace(signature, name=method.name), body=b.region(types, body)
         )
 
-    def places_of_found(self, method: Method) -> Mapping[int, int]:
+    def found_lengths(self, method: Method) -> Mapping[int, int]:
         """What each found length is in this method. A variant must fit the same interface."""
-        fixed, places = dict(method.variant.fixed if method.variant else ()), dict[int, int]()
+        fixed, lengths_found = (
+            dict(method.variant.fixed if method.variant else ()),
+            dict[int, int](),
+        )
         own = {each.name: each for each in names_in(n for v in method.inputs for n in v.shape)}
 
         def value(named: Named) -> int:
@@ -128,11 +133,9 @@ class _Interface:
 
         def fits(size: int, length: int) -> bool:
             if size not in self.found:
-                return _with(size, value) == length
-            assert isinstance(size, Size)
-            return places.setdefault(size, length) == length and at_bounds([length]) <= (
-                size.bounds[1],
-            )
+                return _substituted(size, value) == length
+            is_within = at_bounds([length]) <= at_bounds([size])
+            return lengths_found.setdefault(size, length) == length and is_within
 
         forms = (
             [(p.dtype, len(p.shape), p.mutated) for p in (*each.inputs, *each.outputs)]
@@ -149,7 +152,7 @@ class _Interface:
                 f"has one signature.\nWrite {bounds}. If an axis is lost, keep it, as squeeze(dim) "
                 "of another axis does and squeeze() does not."
             )
-        return places
+        return lengths_found
 
 
 def _size_port(name: str, low: int, high: int) -> Port:
