@@ -75,7 +75,7 @@ def _trace(operator: OpOverload, leaves: tuple[Any, ...], nesting: Any, _: Hasha
 
 
 def decompose_with_symbols(operator: OpOverload, node: Node) -> GraphModule:
-    """For a call whose sizes vary. The graph takes the node's inputs, and assumes nothing new."""
+    """Decomposes a call whose sizes vary. Refuses if tracing adds an assumption about them."""
     decomposition, sources = decomposition_of(operator), node.all_input_nodes
     if decomposition is None:
         raise Unsupported

@@ -16,7 +16,7 @@ def _dtype(like: Tensor, options: dict[str, Any]) -> torch.dtype:
 
 
 def _standard_normal(size: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    """By the Box-Muller transform."""
+    """Draws normal numbers by the Box-Muller transform."""
     radius = torch.sqrt(-2 * torch.log1p(-torch.rand(size)))
     return (radius * torch.cos(2 * math.pi * torch.rand(size))).to(dtype or torch.float32)
 
@@ -32,7 +32,7 @@ def _uniform(like: Tensor, low: float = 0.0, high: float = 1.0, **options: Any) 
 
 
 def _exponential(like: Tensor, rate: float = 1.0, **_: Any) -> Tensor:
-    """Never zero, since its logarithm is often taken."""
+    """Draws exponential numbers. None is zero, since their logarithm is often taken."""
     return (-torch.log1p(-torch.rand(like.shape).clamp(min=2.0**-25)) / rate).to(like.dtype)
 
 
@@ -45,7 +45,7 @@ def _bernoulli(like: Tensor, probability: Any = None, **_: Any) -> Tensor:
 
 
 def _integers_like(like: Tensor, *bounds: Any, **options: Any) -> Tensor:
-    """Without an upper bound, as far as the type holds every integer."""
+    """Draws integers. The default range is all that the type holds exactly, from zero up."""
     dtype = _dtype(like, options)
     low, high = (0, 0, *bounds)[-2:] if bounds else (0, None)
     if high is None and dtype.is_floating_point:

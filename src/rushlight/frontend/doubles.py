@@ -18,7 +18,7 @@ from rushlight.ir.types import FLOAT32, FLOAT64, INT64
 
 
 def _remainder(b: Builder, x: Value, y: Value) -> Value:
-    """With the sign of the divisor."""
+    """Python's `%`, whose result has the sign of the divisor."""
     rest = b.apply("fmod", x, y)
     signs_differ = b.apply("less", b.apply("multiply", rest, y), 0)
     return b.apply("select", signs_differ, b.apply("add", rest, y), rest)
@@ -29,14 +29,14 @@ def _floor_divide(b: Builder, x: Value, y: Value) -> Value:
 
 
 def _round(b: Builder, x: Value) -> Value:
-    """Half to even, as adding a number with no bits below the point rounds it."""
+    """Rounds half to even, by adding and subtracting a number too large to have a fraction."""
     shift = b.apply("select", b.apply("less", x, 0), b.constant(-(2.0**52), FLOAT64), 2.0**52)
     rounded = b.apply("subtract", b.apply("add", x, shift), shift)
     return b.apply("select", b.apply("less", b.apply("abs", x), 2.0**52), rounded, x)
 
 
 def _power(b: Builder, x: Value, y: Value) -> Value:
-    """From `exp` and `log`, since a bare-metal toolchain may lack `pow`."""
+    """Computes `x ** y` from `exp` and `log`, since a bare-metal toolchain may lack `pow`."""
     if y.data is not None and y.data in (0.5, 2):
         return b.apply("sqrt", x) if y.data == 0.5 else b.apply("multiply", x, x)
     size = b.apply("exp", b.apply("multiply", y, b.apply("log", b.apply("abs", x))))

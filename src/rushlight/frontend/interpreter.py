@@ -214,7 +214,7 @@ class Interpreter(LoweringContext):
             raise
 
     def _draw(self, node: Node, items: Items) -> Value | None:
-        """For the two random operators to which all the others are decomposed."""
+        """Lowers `rand` and `randint`. Other random operators give None, and decompose to these."""
         if self.generator is None:
             raise Unsupported(
                 "is random", "Compile with seed=0 (--seed 0), or pass random numbers as an input."

@@ -46,7 +46,7 @@ def find_states(programs: Mapping[str, ExportedProgram]) -> tuple[State, ...]:
 
 
 def _former_names(programs: Mapping[str, ExportedProgram]) -> dict[str, str]:
-    """By name, unless two methods gave one former name to different tensors."""
+    """Maps each buffer's name to its former one, leaving out any that two buffers share."""
     found: dict[str, str] = {}
     for program in programs.values():
         found = program.graph_module.meta.get(FORMER_NAMES, {}) | found

@@ -43,7 +43,7 @@ def has_port(traced: Any) -> bool:
 
 
 def make_port(name: str, traced: Any, shape: Shape, taken: set[str]) -> Port:
-    """Adds its name, which it makes unique, to `taken`."""
+    """Makes a port whose name is not in `taken`, and adds that name to it."""
     if getattr(traced, "layout", torch.strided) != torch.strided:
         raise Unsupported("is sparse", "Convert it with to_dense().")
     dtype = torch_dtype_of(traced)

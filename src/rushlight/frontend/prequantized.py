@@ -1,4 +1,4 @@
-"""The two things in quantised models that no rule sees, since folding or a type check is first."""
+"""Two patterns of quantised models that must be handled before folding and type checks."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -43,7 +43,7 @@ def is_foldable(target: Any) -> bool:
     if not isinstance(target, OpOverload):
         return callable(target)
     if target.name().startswith(_MARKERS):
-        return False  # it would, but weights are to stay int8, and outputs to keep their scales
+        return False  # so that weights stay int8, and outputs keep their scales
     if is_custom(target) and (has_effects(target) or not schema_of(target).returns):
         return False
     uninitialised = any(word in target.name() for word in ("empty", "resize"))

@@ -26,11 +26,11 @@ _FUNCTIONS: dict[str, Any] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda x, y: x // y),
     **dict.fromkeys(("Mod", "PythonMod"), lambda x, y: x % y),
 }
-"""By the name of their class in SymPy or in torch."""
+"""The functions that a symbolic length may use, by their class name in SymPy or torch."""
 
 
 class Sizes:
-    """Export cannot see into constants, so `x[self.mask]` too has a symbol for its length."""
+    """Resolves export's symbols. Even `x[self.mask]`, with a constant mask, has one."""
 
     def __init__(self, b: Builder) -> None:
         self._b = b
@@ -52,7 +52,7 @@ class Sizes:
                 self._numbers.setdefault(symbol, (actual, low, high))
 
     def name(self, symbol: Any, size: int) -> None:
-        """For a size of the inputs."""
+        """Binds a symbol to a size of the method's inputs."""
         self._learnt.setdefault(symbol, size)
 
     def declared(self, count: Value, low: int, high: int) -> int:
@@ -65,17 +65,17 @@ class Sizes:
         return named.size
 
     def integer(self, traced: Any) -> int | None:
-        """Its value if that is fixed."""
+        """The value of a traced integer, or None unless it is fixed."""
         return size if isinstance(size := self.known(traced), int) else None
 
     def known(self, traced: Any) -> int | None:
-        """Its value if that follows from the sizes of tensors."""
+        """The value of a traced integer, or None unless it follows from the sizes of tensors."""
         if not isinstance(traced, torch.SymInt):
             return traced if isinstance(traced, int) else None
         return self._size(expression_of(traced), declares=False)
 
     def size(self, traced: Any) -> int | None:
-        """Its value, which may vary, or None if that has no bound."""
+        """The value of a traced integer, which may depend on data. None if it has no bound."""
         if not isinstance(traced, torch.SymInt):
             return self.integer(traced)
         return self._size(expression_of(traced), declares=True)

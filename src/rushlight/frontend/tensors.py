@@ -91,7 +91,7 @@ def as_learned(tensor: torch.Tensor) -> Parameter:
 
 
 def same_contents(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Bit for bit, so that NaN equals itself."""
+    """Compares two tensors bit for bit, so that NaN equals itself."""
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     return torch.equal(*(t.contiguous().view(-1).view(torch.uint8) for t in (first, second)))

@@ -24,7 +24,7 @@ class Complex:
         return self.real.shape
 
     def moved(self, move: Callable[[Value], Value]) -> "Complex":
-        """With the same done to each part."""
+        """Applies one function to both parts."""
         return Complex(move(self.real), move(self.imag))
 
 
@@ -33,14 +33,14 @@ def from_pairs(b: Builder, x: Value) -> Complex:
 
 
 def to_pairs(b: Builder, z: Complex) -> Value:
-    """Parts that `from_pairs` gave are not put together again."""
+    """Interleaves the parts. If they came from `from_pairs`, it reuses the original tensor."""
     if (pairs := _source(z.real, 0)) and pairs is _source(z.imag, 1):
         return b.reshape(pairs, (*z.shape, 2))
     return b.concat([b.reshape(part, (*z.shape, 1)) for part in (z.real, z.imag)], -1)
 
 
 def _source(part: Value, number: int) -> Value | None:
-    """The pairs of which this is the first or the second part, in the same order."""
+    """The tensor of pairs from which `part` was sliced: `number` 0 is real, and 1 imaginary."""
     column = part.operands[0] if isinstance(part.kind, kinds.Reshape) else part
     if column.kind == kinds.Slice(column.rank - 1, number, 1) and column.operands[0].shape[-1] == 2:
         return column.operands[0]

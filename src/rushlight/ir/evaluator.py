@@ -16,7 +16,7 @@ from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import BOOL, Array, DType, TensorType, compact
 
 _UNSPECIFIED = 99
-"""It fits every type, and shows in a result that should not have read it."""
+"""Fills unspecified elements. It fits every type, and spoils any result that reads it."""
 
 
 def evaluate_method(
@@ -226,7 +226,7 @@ def _span(start: int, size: int, step: int = 1) -> slice:
 def _taps(
     x: Array, windows: Sequence[Window], fill: Any
 ) -> Iterator[tuple[tuple[int, ...], Array]]:
-    """Each place in the window, with what it sees from every position."""
+    """Each tap of the window, with the elements that it reads at every output position."""
     widths = [(0, 0), *((window.before, window.after) for window in windows), (0, 0)]
     padded = np.pad(x, widths, constant_values=fill)
     for tap in product(*(range(window.size) for window in windows)):

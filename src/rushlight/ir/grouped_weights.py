@@ -11,7 +11,7 @@ from rushlight.ir.program import Value
 from rushlight.ir.types import INT8, Array, Shape
 
 PANEL, BLOCK = 16, 32
-"""Their kernels work on so many columns, and on at most so many inputs, at once."""
+"""The grouped microkernel takes `PANEL` columns and at most `BLOCK` inputs at once."""
 SHORTEST_BLOCK = 8
 
 
@@ -21,7 +21,7 @@ def batch_axes(kind: kinds.Kind | None, weights: Shape) -> int:
 
 
 def has_column_scales(kind: kinds.Kind | None, weights: kinds.EncodedConstant) -> bool:
-    """Whether it is enough to scale each sum of codes once."""
+    """Whether each output column has one scale and no zero point, so it is scaled once."""
     summed = weights.scales.shape[batch_axes(kind, weights.codes.shape) : -1]
     return weights.zero_points is None and prod(summed) == 1
 

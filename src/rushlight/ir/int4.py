@@ -10,7 +10,7 @@ _EXTREME_CODES = (-8.0, -7.0, -7.4, -7.7, -8.3, -8.6, -9.0)
 """What a group's largest weight may be mapped to. Beyond -8 it is clipped, for finer steps."""
 _SCALE_ROUNDING = 1 / 64
 _EVEN_ENOUGH = 0.7
-"""Inputs need no balancing if the least factor is this near to the largest."""
+"""Inputs are balanced only if the least factor is below this share of the largest."""
 
 
 def choose_group(depth: int) -> int:

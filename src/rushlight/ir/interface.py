@@ -45,7 +45,7 @@ class Port:
     lengths: tuple[Formula, ...] | None = None
     """The actual shape, if it varies. `shape` then has the bounds."""
     bounds: tuple[int, int] | None = None
-    """The least and the most, if this port is a size. Inputs start with those, and outputs end."""
+    """The range of a port that is a size. Sizes come first among inputs, last among outputs."""
 
     def shape_at(self, sizes: Mapping[str, int]) -> Shape:
         return tuple(max(n.value(sizes), 0) for n in self.lengths) if self.lengths else self.shape
@@ -88,7 +88,7 @@ class Signature:
 
     @property
     def sizes(self) -> tuple[Port, ...]:
-        """Those that the caller gives."""
+        """The ports of the sizes that the caller passes."""
         return tuple(port for port in self.inputs if port.bounds)
 
     @property

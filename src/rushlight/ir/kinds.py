@@ -183,7 +183,7 @@ class Pack:
 
     shape: Shape
     port: str = ""
-    """Whose memory it is, if the caller's. No more than that piece of it may be touched."""
+    """The port, if the result is in the caller's memory. Only the packed piece may be written."""
 
 
 @dataclass(frozen=True)
@@ -371,7 +371,7 @@ class SparseMatMul:
     step: int
     banded: bool
     most_rows: int
-    """That any panel keeps."""
+    """The largest number of rows that any panel keeps."""
 
 
 @dataclass(frozen=True)
@@ -406,7 +406,7 @@ class Attention:
 
     scale: float
     zero_point: int = 0
-    """Of the values. That of the keys would move all of a query's scores alike."""
+    """The values' zero point. The keys need none, since softmax ignores a common offset."""
     plain_softmax: bool = False
     """Whether a query with no score above minus infinity gives NaN, in place of zeros."""
 

@@ -17,7 +17,7 @@ import numpy as np
 Result = TypeVar("Result")
 _MOST_TRIED = 1 << 20
 _Integer = int if TYPE_CHECKING else object
-"""To the type checker a size is an int. At run time it is none, so nothing mistakes it for one."""
+"""A size is an int only to the type checker, so no code uses it as a fixed number by mistake."""
 
 
 class Undecided(Exception):
@@ -66,7 +66,7 @@ class Size(_Integer):  # type: ignore[misc, valid-type]
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
-        """By intervals. If terms may cancel, it tries every value, unless there are too many."""
+        """The range, by interval arithmetic. Where terms may cancel, by trying every value."""
         ranges = [range(each.low, each.high + 1) for each in self.names]
         may_cancel = len({factor > 0 for atoms, factor in self.terms if atoms}) > 1
         if may_cancel and prod(map(len, ranges)) <= _MOST_TRIED:
@@ -233,7 +233,7 @@ def _sum(terms: Iterable[_Term]) -> int:
 
 
 def _quotient(rest: int, divisor: int) -> int:
-    """Of a polynomial whose coefficients are all below the divisor, and none negative."""
+    """Floor division of a polynomial whose coefficients are all from zero to below the divisor."""
     low, high = bounds_of(rest)
     if not isinstance(rest, Size) or low // divisor == high // divisor:
         return low // divisor
@@ -247,7 +247,7 @@ def _quotient(rest: int, divisor: int) -> int:
 
 
 def _exact_quotient(dividend: int, divisor: Size) -> int:
-    """By long division, which must leave nothing."""
+    """Polynomial long division. Raises `Undecided` if there is a remainder."""
     quotient, (leading, scale) = 0, divisor.terms[0]
     while dividend:
         atoms, factor = _terms(dividend)[0]
@@ -259,7 +259,7 @@ def _exact_quotient(dividend: int, divisor: Size) -> int:
 
 
 def _text(atom: _Atom) -> str:
-    """In C."""
+    """The atom as an expression in C."""
     if isinstance(atom, _Quotient):
         inner = f"({atom.dividend})" if len(atom.dividend.terms) > 1 else atom.dividend
         return f"({inner} / {atom.divisor})"

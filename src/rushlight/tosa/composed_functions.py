@@ -21,7 +21,7 @@ def _where_less(b: Builder, x: Value, limit: Value | Scalar, *choices: Value | S
 
 
 def _is_negative(b: Builder, x: Value) -> Value:
-    """True of minus zero too."""
+    """Whether `x` is below zero, or is minus zero."""
     return b.apply("less", b.apply("add", x, b.apply("divide", 1, x)), 0)
 
 

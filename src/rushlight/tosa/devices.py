@@ -85,7 +85,7 @@ NPUS: Mapping[str, Npu] = {
 
 
 def npu_named(name: str, system: str | None, memory_mode: str | None, config: Path | None) -> Npu:
-    """Each of the others replaces the NPU's default, if it is given."""
+    """Looks up an NPU. `system`, `memory_mode` and `config` replace its defaults if given."""
     if not isinstance(name, str) or name not in NPUS:
         raise RushlightError(f"Vela knows no NPU {name!r}. Choose from: {', '.join(NPUS)}.")
     if config and not config.is_file():

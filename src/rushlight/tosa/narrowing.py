@@ -37,7 +37,7 @@ def narrow(region: Region, problems: Problems) -> Region:
 
 
 def require_fit(b: Builder, x: Value, low: Value | int, high: Value | int) -> Value:
-    """Ends the call unless `x` is within the limits. Either way, the result is."""
+    """Clamps `x` to the limits, with a guard that fails if that changes it."""
     inside = b.clamp(x, low, high)
     return b.guard(inside, b.apply("equal", inside, x), "assertion", TOO_LARGE)
 

@@ -97,7 +97,7 @@ def _convolve(g: Graph, operation: Operation, bias: Array) -> Tensor:
 
 
 def _narrowed(g: Graph, sums: Tensor) -> Tensor:
-    """From int48 to int32, which `lower_quantized` has proved to be enough."""
+    """Narrows int48 sums to int32, in which `lower_quantized` has proved that they fit."""
     one = [g.constant(1 << 14, INT16), g.constant(14, INT8)]
     inputs = [sums, *one, g.constant(0, INT48), g.constant(0, INT32)]
     settings = dict.fromkeys(("per_channel", "input_unsigned", "output_unsigned"), False)

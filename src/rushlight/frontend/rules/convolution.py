@@ -66,7 +66,7 @@ def _convolution(
 
 
 def _convolve(b: Builder, x: Value, weight: Value, windows: Sequence[Window], groups: int) -> Value:
-    """Over three axes, sums one convolution of planes for each place along the first."""
+    """Emits a convolution. One in 3D becomes a sum of 2D ones, one for each tap in depth."""
     if len(windows) < 3:
         return b.emit(kinds.Convolution(tuple(windows), groups), x, weight)
     depth, *plane = windows

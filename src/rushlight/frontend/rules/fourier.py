@@ -19,7 +19,7 @@ from rushlight.ir.types import FLOAT32
 
 
 def _rows(b: Builder, x: Value, axis: int) -> Value:
-    """As a matrix with that axis along its rows, whose length must not vary."""
+    """Reshapes `x` to a matrix whose rows run along `axis`. That axis must have a fixed length."""
     moved = b.move_axis(x, axis, -1)
     return b.reshape(moved, (prod(moved.shape[:-1]), int(x.shape[axis])))
 

@@ -16,7 +16,7 @@ _ZEROS, _BORDER, _REFLECTION = 0, 1, 2
 
 
 def _coordinate(b: Builder, given: Value, length: int, padding: int, corners: bool) -> Value:
-    """From the grid's range of -1 to 1, to elements."""
+    """Maps a coordinate from the grid's range of -1 to 1 to a position in elements."""
     low, span = (0.0, length - 1) if corners else (-0.5, length)
     distance = b.apply("multiply", b.apply("add", given, 1), span / 2)
     if padding == _REFLECTION and span:

@@ -79,7 +79,7 @@ def _average(
 def _varying_average(
     b: Builder, x: Value, windows: Sequence[Window], counts_padding: bool
 ) -> Value:
-    """It counts the terms of each window by pooling ones."""
+    """An average pool over lengths that vary. It counts each window's terms by pooling ones."""
     ones, counting = b.full((1, 1, *x.shape[-len(windows) :]), 1, x.dtype), []
     for axis, window in enumerate(windows, start=2):
         margin = window.before * counts_padding

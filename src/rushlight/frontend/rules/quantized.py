@@ -65,7 +65,7 @@ def _dequantize_channels(
 
 
 def _signed(dtype: DType, numbers: list[Any]) -> tuple[Quantization, int] | None:
-    """From a scale, a zero point and two limits: the same in signed codes, and what those lack."""
+    """Converts a scale, a zero point and two limits to signed codes. Also gives their offset."""
     if None in numbers or dtype not in (*_OFFSETS, INT16, INT32):
         return None
     scale, (zero_point, low, high) = float(numbers[0]), map(int, numbers[1:])
@@ -93,7 +93,7 @@ def rounded(b: Builder, dtype: DType, x: Value, *parameters: Operand) -> Value:
 
 
 def dequantized(b: Builder, codes: Value, scale: Operand, zero_point: Operand) -> Value:
-    """In float, and from int8 if the codes have eight bits."""
+    """Dequantises with float arithmetic. uint8 codes are first converted to int8."""
     zero = as_value(b, zero_point, FLOAT32)
     if codes.dtype == UINT8:
         codes = moved_codes(b, codes, -_OFFSETS[UINT8], INT8)
@@ -107,7 +107,7 @@ def _scaled(b: Builder, codes: Value, scale: Operand, zero_point: Operand) -> Va
 
 
 def moved_codes(b: Builder, codes: Value, step: int, dtype: DType) -> Value:
-    """The codes plus `step`, in another type. It undoes itself, so that markers meet."""
+    """Adds `step` and casts. An opposite move cancels, so `Quantize` can meet `Dequantize`."""
 
     def move(x: Value, step: int, dtype: DType) -> Value:
         return b.cast(b.apply("add", b.cast(x, INT32), step), dtype)

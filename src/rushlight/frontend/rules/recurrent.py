@@ -112,9 +112,8 @@ def _sweep(
     def step(trip: Value, outputs: Value, *state: Value) -> list[Value]:
         time = b.apply("subtract", steps - 1, trip) if backwards else trip
         of_state = _terms(b, cell, state[0], state_weight, state_biases)
-        hidden, *memory = cell.step(
-            b, _by_gate(b, cell, b.gather(of_input, 0, time)), of_state, state
-        )
+        row = _by_gate(b, cell, b.gather(of_input, 0, time))
+        hidden, *memory = cell.step(b, row, of_state, state)
         if projection:
             hidden = b.matmul(hidden, b.transpose(projection, (1, 0)))
         return [b.scatter(outputs, 0, time, hidden), hidden, *memory]

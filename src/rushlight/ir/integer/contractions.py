@@ -118,7 +118,7 @@ def codes_by_weights(
 def _by_bytes(
     b: Builder, kind: Contraction, x: Value, quantization: Quantization, weights: QuantizedWeights
 ) -> Sum | None:
-    """For int16 that the kernels cannot take: with a zero point, or in sums that are too long."""
+    """Multiplies int16 a byte at a time, where it has a zero point or the sums are too long."""
     upper, lower = (codes_by_weights(b, kind, *p, weights) for p in as_bytes(b, x, quantization))
     return upper and lower and upper.plus(lower)
 

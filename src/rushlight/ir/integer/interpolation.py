@@ -1,4 +1,4 @@
-"""A function of int16 codes, from tables of 513 entries between which it is taken as straight.
+"""Computes a function of int16 codes by linear interpolation in tables of 513 entries.
 
 Logarithms, roots and reciprocals bend sharply near zero. So further tables, with closer entries,
 hold what the first one misses around its largest error.
@@ -17,11 +17,11 @@ _HALF = 1 << 15
 _SPACINGS = (kinds.Interpolate.SPACING, 16, 1)
 """How many codes lie between two entries of each table."""
 _GOOD, _BEARABLE = 2.0**-12, 2.0**-8
-"""Errors, as shares of the function's largest value."""
+"""The error to aim for and the most to accept, as shares of the function's largest value."""
 
 
 def interpolate(b: Builder, lookup: Lookup, low: float, high: float) -> Sum | None:
-    """The function, where it is from `low` to `high`. None if tables cannot follow it."""
+    """The function, clipped to `low` and `high`. None if tables cannot approximate it."""
     codes, defined = lookup.codes, np.flatnonzero(~np.isnan(lookup.entries))
     if not defined.size:
         return None
@@ -44,7 +44,7 @@ def interpolate(b: Builder, lookup: Lookup, low: float, high: float) -> Sum | No
 
 
 def _worst_code(errors: Array, spacing: int) -> int:
-    """The middle for a table of this spacing. Its ends then fall on entries of the one before."""
+    """The code with the largest error, rounded down to an entry of the previous table."""
     step = _SPACINGS[_SPACINGS.index(spacing) - 1]
     return (int(np.abs(errors).argmax()) - _HALF) // step * step
 

@@ -12,9 +12,9 @@ from rushlight.ir.quantization import Quantization, all_codes
 from rushlight.ir.types import INT8, INT16, INT32
 
 LONGEST_ROW = 2**13
-"""In a longer one, what the rounded exponentials lose could add up to a step."""
+"""In a longer row, the rounding errors of the exponentials could add up to a whole code."""
 _MANTISSA_BITS = 14
-"""The product of two such numbers, each under two, fits in int32."""
+"""Fraction bits of a fixed-point number below two, so that a product of two fits in int32."""
 _WIDEST_GAP = 16
 _GAPS = Quantization(_WIDEST_GAP / 2**15, 0, -(2**15), 0, 16)
 """How far an int16 score lies below the largest. Any wider gap counts as the widest."""

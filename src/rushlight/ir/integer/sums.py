@@ -22,13 +22,13 @@ INT32_LIMIT = 2**31
 _RESCALED_LIMIT = 2**29
 """TOSA defines a rescale only where its result is about this small."""
 _LEAST_RATIO = 2.0**-32
-"""It rounds any int32 to zero, and is the least that has a multiplier of 31 bits."""
+"""The least ratio that has a multiplier of 31 bits. It rescales any int32 to zero."""
 _TOLERANCES = {8: 1 / 16, 16: 1 / 2}
-"""By the bits of the result, how far in its steps a sum may be off before it is rounded."""
+"""The error that a sum may have before rounding, in steps of the result, keyed by its bits."""
 _MOST_ADDED = 2**16
 """With more terms in a total, too few bits of each would be left."""
 _FACTOR_BITS = (14, 22)
-"""Factors of the first width suit 16-bit multipliers."""
+"""The widths of integer factors to try in turn. The first suits 16-bit multipliers."""
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ def _is_convolved(x: Value) -> bool:
 
 
 def _with_mask_capped(b: Builder, x: Sum, span: float) -> Sum:
-    """A term that takes the sum beyond `span` wherever it is not zero needs only its sign."""
+    """Shrinks a mask: a term so large that the sum passes `span` wherever it is not zero."""
     *others, mask = sorted(x.terms, key=lambda term: _largest(term.scale))
     rest = Sum(tuple(others), x.offset)
     if not np.abs(mask.scale).min() > (enough := rest.reach + span):
@@ -254,7 +254,7 @@ def _by_rescaling(b: Builder, x: Sum, tolerance: float) -> ScaledTerm | None:
 
 
 def _rescaled_terms(b: Builder, x: Sum, enough: float = 0) -> ScaledTerm:
-    """The sum without its offset, on a scale that is fine `enough`, or the finest that is safe."""
+    """Adds the terms on one scale, of about `enough` or else the finest that cannot overflow."""
     # As a power of two, it makes mere shifts of the scales of int16, which are such powers too.
     unit, parts = 2.0 ** ceil(log2(max(x.reach / _RESCALED_LIMIT, enough / 2))), []
     for term in x.terms:

@@ -36,7 +36,7 @@ class _Format:
     largest_code: float | None
     """The code of each channel's largest weight, or None to use no scales."""
     tolerance: float
-    """The most by which the weights may be off on average, each relative to itself."""
+    """The largest mean relative error that the rounded weights may have."""
     line_tolerance: float
     """The same for any one row or column."""
 
@@ -100,7 +100,7 @@ def _is_embedding(operation: Operation) -> bool:
 
 
 def _identity(weights: Value) -> tuple[int, int]:
-    """Equal for a constant and its transpose."""
+    """A key for the memory of a constant, which its transpose shares."""
     assert weights.data is not None
     return weights.data.ctypes.data, weights.size
 
@@ -131,7 +131,7 @@ def _table_in_int4(table: Value) -> kinds.EncodedConstant | None:
 
 
 def _encode_in_groups(weights: Array, groups: int) -> kinds.EncodedConstant | None:
-    """Fills the inputs up to whole groups. None if that saves nothing over int8, or ruins them."""
+    """Encodes in int4, padded to whole groups. None if int8 is as small, or errors are large."""
     *outer, depth, columns = weights.shape
     group = int4.choose_group(depth)
     if int4.bits_per_weight(group) * padding_factor(depth, columns // groups, group) >= 8:

@@ -56,7 +56,7 @@ def fuse_attention(program: Program) -> Program:
 
 
 def _is_long(scores: _Scores, values: Value) -> bool:
-    """Whether a head's scores are too many to hold, beside its narrow keys and values."""
+    """Whether a head has so many scores, and is so narrow, that fusing pays without a mask."""
     (*_, queries, slots), depth = scores.product.shape, scores.product.operands[0].shape[-1]
     is_narrow = max(depth, values.shape[-1]) <= min(queries, _WIDEST_HEAD)
     return is_narrow and queries * slots >= _MOST_SCORES

@@ -94,7 +94,7 @@ class _QuantizedLowering(Rewriter):
         return None
 
     def attention(self, scale: float, old: Sequence[Value], operands: list[Value]) -> Value:
-        """It reads a cache's codes where they lie."""
+        """Attention that reads int8 keys or values directly, without a dequantised copy."""
         (keys, of_keys), (values, of_values) = (
             self.bytes_of(old[n]) or (operands[n], Quantization(1.0, 0)) for n in (1, 2)
         )
@@ -303,7 +303,7 @@ class _QuantizedLowering(Rewriter):
         return found
 
     def sums_for(self, operation: Operation, quantization: Quantization) -> Iterator[Sum | None]:
-        """Ways to write a result as a sum, best first. Each holds up to where the codes end."""
+        """Ways to write a result as a sum, best first. Each is valid within the codes' range."""
         (x, *_), old = operation.operands, operation.result
         ends = quantization.dequantize(np.array([quantization.low, quantization.high]))
         yield self.sum_of(old)

@@ -91,7 +91,7 @@ def _common(found: Iterable[kinds.Kind | None], marker: _Marker) -> Quantization
 
 
 def _conversions(b: Builder, choices: Choices) -> tuple[Convert, Convert]:
-    """To codes and back, for the values that have a choice."""
+    """Functions that quantise and dequantise those values for which a quantisation was chosen."""
 
     def convert(marker: _Marker, values: Sequence[Value]) -> list[Value]:
         pairs = zip(values, choices, strict=True)

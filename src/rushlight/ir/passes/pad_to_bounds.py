@@ -87,14 +87,14 @@ class Padder(Rewriter):
     def masked(
         self, x: Value, shape: Shape, fill: Scalar | None, axes: Sequence[int] | None = None
     ) -> Value:
-        """With `fill` beyond the actual size, along these axes or else along all."""
+        """Puts `fill` beyond the actual size, along these axes or else along all."""
         for axis in range(len(shape)) if axes is None else axes:
             if isinstance(shape[axis], Size):
                 x = self.truncated(x, axis % x.rank, self.count(shape[axis]), fill)
         return x
 
     def truncated(self, x: Value, axis: int, count: Value, fill: Scalar | None) -> Value:
-        """Zeros go into a quantised tensor's codes, so that its reader still finds those."""
+        """Truncates one axis. A quantised tensor is masked in its codes, so it stays quantised."""
         match x.kind:
             case kinds.Transpose(order):
                 inner = self.truncated(x.operands[0], order[axis], count, fill)
@@ -105,7 +105,7 @@ class Padder(Rewriter):
         return self.b.truncate(x, axis, count, fill)
 
     def fitted(self, x: Value, shape: Shape) -> Value:
-        """Cut or padded to the bounds, which need not be the tightest."""
+        """Crops or pads `x` to the bounds of `shape`."""
         for axis, length in enumerate(at_bounds(shape)):
             if length < x.shape[axis]:
                 x = self.b.slice(x, axis, 0, length)
@@ -139,7 +139,7 @@ class Padder(Rewriter):
         return whole
 
     def without_empty_slots(self, mask: Value, shape: Shape) -> Value:
-        """It is masked before it is repeated for each head and query."""
+        """Hides the slots beyond the actual size, before the mask is broadcast over heads."""
         b, small = self.b, mask
         if isinstance(mask.kind, kinds.Broadcast):
             small = mask.operands[0]

@@ -45,7 +45,7 @@ def _shifts(method: Method) -> dict[int, Shift | VaryingShift]:
 
 
 class _RingMaker(Rewriter):
-    """For one method. Its tables are keyed by the number of the state."""
+    """Rewrites one method to use rings. `rings` and `shifts` are keyed by the state's number."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class _RingMaker(Rewriter):
     def advance_by_count(
         self, ring: Value, head: Value, shift: VaryingShift
     ) -> tuple[Value, Value]:
-        """A block that is longer than the ring goes round it, and its last elements stay."""
+        """`advance` for a count that varies. Of a block longer than the ring, the end is kept."""
         b, axis, new, count = self.b, shift.axis, self.value(shift.new), self.value(shift.count)
         length, most = ring.shape[axis], new.shape[axis]
         function = "wrap" if most <= length else "fmod"

@@ -18,8 +18,8 @@ from rushlight.ir.types import INDEX, resized
 SMALLEST_KEPT_BYTES = 128
 """Moving less than this is cheaper than keeping a ring's head."""
 _SEARCH_DEPTH = 16
-_SHORTEST_RING = 4
-"""A ring is written block by block, which pays unless the longest block is so many times longer."""
+_MOST_LAPS = 4
+"""State becomes a ring only if a new block is at most this many times as long as the state."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def find_varying_shift(state: Value, following: Value) -> VaryingShift | None:
     if progression(steps) != range(length):
         return None
     new = whole.operands[1]
-    pays = state.type.nbytes >= SMALLEST_KEPT_BYTES and length * _SHORTEST_RING >= new.shape[axis]
+    pays = state.type.nbytes >= SMALLEST_KEPT_BYTES and length * _MOST_LAPS >= new.shape[axis]
     return VaryingShift(axis, new, count) if pays else None
 
 
@@ -109,7 +109,7 @@ def _without_views(number: Value) -> Value:
 
 
 def _views_cancel(piece: Piece) -> bool:
-    """Whether they leave every element where it was. It tries them on the elements' numbers."""
+    """Whether the piece's views leave every element in place, found by applying them to indices."""
     if not piece.views:
         return True
     b = Builder()

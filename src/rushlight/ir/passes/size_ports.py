@@ -47,7 +47,7 @@ def _substituted(size: int, value: Callable[[Named], int]) -> int:
 
 
 class _Interface:
-    """`ends` has the values of sizes at which a variant runs, beyond the traced bounds."""
+    """The ports that a method and its variants share. `ends` has the sizes that variants fix."""
 
     def __init__(self, traced: Signature, ends: Sequence[tuple[str, int]]) -> None:
         self.traced = traced
@@ -121,11 +121,9 @@ class _Interface:
         )
 
     def found_lengths(self, method: Method) -> Mapping[int, int]:
-        """What each found length is in this method. A variant must fit the same interface."""
-        fixed, lengths_found = (
-            dict(method.variant.fixed if method.variant else ()),
-            dict[int, int](),
-        )
+        """This method's form of each data-dependent length. Refuses a variant that differs."""
+        fixed = dict(method.variant.fixed if method.variant else ())
+        lengths_found: dict[int, int] = {}
         own = {each.name: each for each in names_in(n for v in method.inputs for n in v.shape)}
 
         def value(named: Named) -> int:
