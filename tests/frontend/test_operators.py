@@ -35,3 +35,23 @@ def test_the_same_calls_match_once_decomposed_to_core_aten(family):
             return torch.export.export(module, inputs).run_decompositions()
 
     assert_rows_match_eager(ROWS[family], run_evaluated, decomposed)
+
+
+BETWEEN_COMPLEX_AND_REAL = {
+    "floats viewed as complex": lambda z: torch.view_as_real(z).view(z.dtype),
+    "viewed as floats": lambda z: z.view(torch.float32),
+    "viewed as bytes": lambda z: z.view(torch.uint8),
+    "viewed as int64 and back": lambda z: z.view(torch.int64).view(z.dtype),
+    "real zeros": lambda z: torch.zeros_like(z, dtype=torch.float32) + z.real,
+    "real ones": lambda z: torch.ones_like(z, dtype=torch.float32) + z.real,
+    "real sum": lambda z: z.sum(dtype=torch.float32),
+    "copied into floats": lambda z: z.abs().copy_(z),
+    "copied into bools": lambda z: (z.real > 0).copy_(z),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex values to real")
+@pytest.mark.parametrize("name", BETWEEN_COMPLEX_AND_REAL)
+def test_a_change_between_complex_and_real_types_matches_eager(name):
+    function, z = BETWEEN_COMPLEX_AND_REAL[name], torch.tensor([0, 2j, -1.5, 3 + 4j])
+    assert_same(run_evaluated(Function(function), (z,)), [function(z)])

@@ -57,7 +57,9 @@ def _partwise(
         )
         for name in ("real", "imag")
     )
-    return list(map(Complex, real, imag)) if isinstance(real, list) else Complex(real, imag)
+    if isinstance(real, list):
+        return list(map(Complex, real, imag))
+    return _convert(b, out, Complex(real, imag))  # `copy` or a `dtype` may ask for a real result
 
 
 for _data, _names in _PARTWISE.items():
@@ -91,10 +93,21 @@ def _convert(b: Builder, out: Expected, x: Value | Complex, *_: Any) -> Value | 
     return z if out.traced.is_complex() else z.real
 
 
+@complex_rule("view.dtype")
+def _reinterpret(b: Builder, out: Expected, x: Value | Complex, dtype: Any) -> Value | Complex:
+    """In memory, each real part is followed by its imaginary part."""
+    y: Value = RULES["view.dtype"](b, out, to_pairs(b, x) if isinstance(x, Complex) else x, dtype)
+    return from_pairs(b, b.reshape(y, (*out.shape, 2))) if out.traced.is_complex() else y
+
+
+@complex_rule("ones_like", "new_ones")
+def _ones(b: Builder, out: Expected, *_: Any) -> Value | Complex:
+    return _convert(b, out, b.full(out.shape, 1, FLOAT32))
+
+
 complex_rule("_assert_tensor_metadata")(RULES["_assert_tensor_metadata"])
 complex_rule("view_as_complex")(lambda b, out, x: from_pairs(b, x))
 complex_rule("view_as_real")(lambda b, out, z: to_pairs(b, z))
-complex_rule("ones_like", "new_ones")(lambda b, out, *_: lift(b, b.full(out.shape, 1, FLOAT32)))
 complex_rule("real", "prims.real")(lambda b, out, z: z.real)
 complex_rule("imag", "prims.imag")(lambda b, out, z: z.imag)
 complex_rule("angle")(lambda b, out, z: b.apply("atan2", z.imag, z.real))
