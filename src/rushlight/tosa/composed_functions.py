@@ -21,7 +21,7 @@ def _where_less(b: Builder, x: Value, limit: Value | Scalar, *choices: Value | S
 
 
 def _is_negative(b: Builder, x: Value) -> Value:
-    """True of minus zero too."""
+    """Whether `x` is below zero, or is minus zero."""
     return b.apply("less", b.apply("add", x, b.apply("divide", 1, x)), 0)
 
 
@@ -93,7 +93,7 @@ def _is_whole(b: Builder, x: Value) -> Value:
 
 def _bounded_power(b: Builder, base: float, x: Value) -> Value:
     number = b.apply("equal", x, x)
-    bounded = b.apply("minimum", b.apply("maximum", b.apply("select", number, x, 0), -200), 200)
+    bounded = b.clamp(b.apply("select", number, x, 0), -200, 200)
     return b.apply("select", number, b.apply("pow", base, bounded), x)
 
 
