@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rushlight.c.emit import renderer
+from rushlight.c.emit import kernel_set
 from rushlight.c.kernels import tiling
 from rushlight.c.kernels.loop_ir import For, IfThenElse, Let
 from rushlight.ir import kinds
@@ -16,7 +16,7 @@ from tests.harness import agrees_with_evaluator, single_method
 
 def run_backwards(monkeypatch, chooses):
     """Reverses the chosen loops of every kernel. Gives a list that counts them."""
-    build, reversed_loops = renderer.build_kernel, []
+    build, reversed_loops = kernel_set.build_kernel, []
 
     def statement(b, each):
         if isinstance(each, IfThenElse):
@@ -40,7 +40,7 @@ def run_backwards(monkeypatch, chooses):
         b.body = block(b, b.body)
         return b
 
-    monkeypatch.setattr(renderer, "build_kernel", build_backwards)
+    monkeypatch.setattr(kernel_set, "build_kernel", build_backwards)
     monkeypatch.setattr(tiling, "CACHED_INPUT_BYTES", 0)  # so that small layers have cache blocks
     return reversed_loops
 

@@ -14,10 +14,10 @@ from rushlight.c.emit.dataflow import edges_of
 from rushlight.c.emit.function_bodies import Emitter
 from rushlight.c.emit.header import POOL_NAMES, header_text
 from rushlight.c.emit.javascript import MEMBER_NAMES, javascript_files
+from rushlight.c.emit.kernel_set import KernelSet
 from rushlight.c.emit.names import model_prefix
 from rushlight.c.emit.npu import method_on_npu
 from rushlight.c.emit.public_functions import PublicFunction, public_functions
-from rushlight.c.emit.renderer import KernelSet
 from rushlight.c.emit.weight_storage import LARGEST_LITERAL_BYTES, EmbeddedWeights, ExternalWeights
 from rushlight.c.listings import format_plan, format_steps
 from rushlight.c.memory.bufferization import bufferize

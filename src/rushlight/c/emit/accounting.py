@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from rushlight.bundle.report import Copy, KernelUse, ScratchTensor
-from rushlight.c.emit.renderer import Invocation
+from rushlight.c.emit.kernel_set import Invocation
 from rushlight.c.index.expression import Computed, Literal, Load, Reduction, Weight, walk
 from rushlight.c.kernels.generators import family_of
 from rushlight.c.memory.planning import Plan

@@ -9,8 +9,8 @@ from rushlight.bundle.manifest import Site, Status
 from rushlight.bundle.report import KernelUse
 from rushlight.c.emit.accounting import kernel_use, with_tensors
 from rushlight.c.emit.header import prototype, public_type
+from rushlight.c.emit.kernel_set import KernelSet
 from rushlight.c.emit.public_functions import PublicFunction
-from rushlight.c.emit.renderer import KernelSet
 from rushlight.c.emit.weight_storage import WeightStorage
 from rushlight.c.emit.writer import Writer
 from rushlight.c.index.expression import Weight, weight

@@ -1,9 +1,8 @@
-"""Prints the loop IR of a kernel as a C function, and keeps each distinct function once."""
+"""Prints the loop IR of a kernel as a C function."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from math import prod
 
 from rushlight.c.emit.c_operators import C_TYPES, SPECIAL, literal_text, scalar_call
 from rushlight.c.emit.writer import Writer
@@ -22,7 +21,6 @@ from rushlight.c.index.expression import (
     Weight,
     format_index,
 )
-from rushlight.c.kernels.generators import Generated, build_kernel, family_of
 from rushlight.c.kernels.loop_ir import (
     Address,
     Argument,
@@ -35,79 +33,15 @@ from rushlight.c.kernels.loop_ir import (
     Return,
     Statement,
     Store,
-    without_single_trips,
 )
 from rushlight.c.kernels.vectorisation import INTEGER_TYPES
-from rushlight.c.kernels.work_sharing import share_work
-from rushlight.c.schedule.steps import Assertion, Compute
 from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.program import Value
 from rushlight.ir.types import BOOL, DType
-from rushlight.targets import Target
 
-_SMALL_ELEMENTS = 4
-"""A kernel of so few elements costs less than a call, so the C compiler may inline it."""
 _INDEX_HINT = "k"
 """Not `i`, since `i8` is a type."""
 _STRUCTURES = {Form.MASK_ROW: "mask_row", Form.RUNNING_TOTAL: "rl_scan"}
-
-
-@dataclass(frozen=True)
-class Invocation:
-    function: str
-    arguments: tuple[Value | Weight, ...]
-    tasks: int = 1
-    """With several, it is called through its `_task`, which takes an array of pointers."""
-
-
-class KernelSet:
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self._entries: dict[str, str] = {}
-        self.headers: set[str] = set()
-        self._names: dict[tuple[str, str], str] = {}
-        self._counts = Counter[str]()
-
-    def invoke(
-        self, work: Generated, place_of: Callable[[Value], Hashable], threads: int
-    ) -> Invocation:
-        kernel, family = build_kernel(work, self.target), family_of(work)
-        checks = isinstance(work, Assertion)
-        renderer = _Renderer(place_of, None if isinstance(work, Assertion) else work.output)
-        sharing = share_work(kernel, work, threads)
-        share = [f"idx {renderer.declare(edge)}" for edge in sharing.share] if sharing else []
-        renderer.block(kernel.body)
-        self.headers |= kernel.headers | renderer.headers
-        small = (
-            isinstance(work, Compute | Assertion)
-            and family in ("check", "pointwise", "copy", "fill")
-            and prod(v.extent for v in work.variables) <= _SMALL_ELEMENTS
-        )
-        parameters = renderer.parameters.values()
-        renderer.w.lines(
-            *(f"(void){p.name};" for p in parameters if not renderer.w.mentions(p.name))
-        )
-        listed = ", ".join([*(parameter.declaration for parameter in parameters), *share]) or "void"
-        before = f"{'RL_SMALL_KERNEL' if small else 'RL_KERNEL'} {'int' if checks else 'void'}"
-        key = before, f"({listed}) {{\n{renderer.w.text}}}\n"
-        if key not in self._names:
-            self._counts[family] += 1
-            self._names[key] = f"{family}_{self._counts[family]}"
-        name, sources = self._names[key], tuple(parameter.source for parameter in parameters)
-        if sharing:
-            self._entries[name] = _task_entry(name, len(sources))
-        return Invocation(name, sources, sharing.tasks if sharing else 1)
-
-    def definitions(self) -> list[str]:
-        kernels = (f"{before} {name}{after}" for (before, after), name in self._names.items())
-        return [*kernels, *self._entries.values()]
-
-
-def _task_entry(kernel: str, pointers: int) -> str:
-    """Gives every kernel that threads share the same type. Only its first pointer is written to."""
-    listed = ", ".join(["(void *)(uintptr_t)p[0]", *(f"p[{n}]" for n in range(1, pointers))])
-    opening = f"static void {kernel}_task(const void *const *p, idx first, idx stop)"
-    return f"{opening} {{\n    {kernel}({listed}, first, stop);\n}}\n"
 
 
 @dataclass(frozen=True)
@@ -123,7 +57,7 @@ class _Parameter:
         )
 
 
-class _Renderer:
+class Renderer:
     """Names depend only on the order of statements, so equal kernels come out as equal text."""
 
     def __init__(self, place_of: Callable[[Value], Hashable], output: Value | None) -> None:
@@ -132,19 +66,23 @@ class _Renderer:
         self.parameters: dict[Hashable, _Parameter] = {}
         if output:
             self.parameters[place_of(output)] = _Parameter("out", output.dtype, output)
+        self.unused = set(self.parameters)
+        """The output, until a statement uses it. Other parameters are added at their first use."""
         self.names: dict[Local | Variable, str] = {}
         self.counts = Counter[str]()
 
+    def function(self, body: Sequence[Statement], indices: Sequence[Variable]) -> str:
+        """The text after the function's name. Its parameters are pointers, and then `indices`."""
+        last = [f"idx {self.declare(variable)}" for variable in indices]
+        self.block(body)
+        self.w.lines(*(f"(void){self.parameters[key].name};" for key in self.unused))
+        pointers = (parameter.declaration for parameter in self.parameters.values())
+        return f"({', '.join([*pointers, *last]) or 'void'}) {{\n{self.w.text}}}\n"
+
     def block(self, statements: Sequence[Statement]) -> None:
-        """Drops each constant that nothing in the block reads, of which C would warn."""
-        outer, constants = self.counts.copy(), []
-        for statement in without_single_trips(statements):
+        outer = self.counts.copy()
+        for statement in statements:
             self.statement(statement)
-            if isinstance(statement, Let) and not statement.mutable:
-                constants.append((self.w.last_line, self.names[statement.name]))
-        for line, name in reversed(constants):
-            if not self.w.mentions(name, after=line):
-                self.w.delete(line)
         self.counts = outer
 
     def declare(self, name: Local | Variable) -> str:
@@ -237,6 +175,7 @@ class _Renderer:
         if key not in self.parameters:
             number = sum(each.name.startswith(prefix) for each in self.parameters.values())
             self.parameters[key] = _Parameter(f"{prefix}{number}", dtype, source)
+        self.unused.discard(key)
         name, own_type = self.parameters[key].name, self.parameters[key].dtype
         return name if own_type == dtype else f"((const {C_TYPES[dtype]} *){name})"
 

@@ -23,17 +23,6 @@ class Writer:
         for text in texts:
             self.line(text)
 
-    @property
-    def last_line(self) -> int:
-        return len(self._lines) - 1
-
-    def mentions(self, name: str, after: int = -1) -> bool:
-        word = re.compile(rf"\b{name}\b")
-        return any(word.search(self._lines[n]) for n in range(after + 1, len(self._lines)))
-
-    def delete(self, line: int) -> None:
-        del self._lines[line]
-
     def comment(self, text: str) -> None:
         """The text may come from the model, so it is kept from ending the comment or the line."""
         safe = re.sub(r"[^ -~]|\\|(?<=\*)/|(?<=/)\*|(?<=\?)\?", "_", text)

@@ -3,7 +3,7 @@
 Its operands are index expressions in which every `When` and `Reduction` has become statements.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -106,16 +106,6 @@ Statement = Let | Store | For | IfThenElse | Return | Intrinsic
 
 def call(name: str, *arguments: Argument) -> Intrinsic:
     return Intrinsic(name, arguments)
-
-
-def without_single_trips(statements: Sequence[Statement]) -> Iterator[Statement]:
-    """Puts the body in place of each loop that makes one trip."""
-    for each in statements:
-        if isinstance(each, For) and each.trips == 1:
-            yield from [Let(each.variable, each.start)] * (each.variable.extent != 1)
-            yield from without_single_trips(each.body)
-        else:
-            yield each
 
 
 def offset_of(array: Local, position: Index) -> Address:
