@@ -77,7 +77,7 @@ def copies_of(plan: Plan) -> Iterator[Copy]:
             if family_of(store) == "copy"
             else set()
         )
-        if moved and leaf.preserved:
+        if moved and leaf.updated:
             reason = "a part that already lies in memory goes into a larger tensor"
             yield Copy(f"part of {store.output.type}", _stored_bytes(store), reason, leaf.origin)
         elif moved:

@@ -15,6 +15,7 @@ from rushlight.c.schedule.steps import (
     Moves,
     Step,
     leaves,
+    map_steps,
     reads_of,
     source_of,
     writes_of,
@@ -61,7 +62,9 @@ def bufferize(
         owners[made] = made
         return made
 
-    def ordered(step: Moves) -> Moves:
+    def ordered(step: Kernel | Moves) -> Step:
+        if isinstance(step, Kernel):
+            return step
         pairs = [(owners[move.destination], owners[move.source]) for move in step.moves]
         return replace(step, copies=tuple(sequence_moves(pairs, temporary)))
 
@@ -72,7 +75,7 @@ def bufferize(
         for move in leaf.moves
         if (conflict := conflicts[move])
     )
-    return Buffered(_with_moves(steps, ordered), owners, tuple(copies))
+    return Buffered(map_steps(steps, ordered), owners, tuple(copies))
 
 
 def records(
@@ -95,7 +98,7 @@ def records(
 
 def _access(leaf: Leaf) -> Access:
     reads, writes = reads_of(leaf), tuple(writes_of(leaf))
-    aligned = [*_aligned(leaf), *leaf.preserved] if isinstance(leaf, Kernel) else reads
+    aligned = [*_aligned(leaf), *leaf.updated] if isinstance(leaf, Kernel) else reads
     return Access(tuple(set(reads).difference(aligned)), writes, tuple(aligned))
 
 
@@ -125,21 +128,6 @@ def _by_cost(steps: Sequence[Step]) -> list[Move]:
                 yield from costs([*step.head, *step.body], runs * 8)
 
     return [move for _, move in sorted(costs(steps, 1), key=lambda pair: -pair[0])]
-
-
-def _with_moves(steps: Sequence[Step], change: Callable[[Moves], Moves]) -> list[Step]:
-    changed: list[Step] = []
-    for step in steps:
-        if isinstance(step, BranchStep):
-            step = BranchStep(
-                step.test, *(_with_moves(s, change) for s in (step.then, step.otherwise))
-            )
-        elif isinstance(step, LoopStep):
-            step = LoopStep(
-                _with_moves(step.head, change), step.test, _with_moves(step.body, change)
-            )
-        changed.append(change(step) if isinstance(step, Moves) else step)
-    return changed
 
 
 def _reason(conflict: Conflict, every: Sequence[Leaf]) -> str:

@@ -16,6 +16,7 @@ from rushlight.c.schedule.steps import (
     LoopStep,
     Moves,
     Step,
+    reads_of,
     source_of,
 )
 from rushlight.ir.program import Value
@@ -102,11 +103,7 @@ class _Replay:
 
     def kernel(self, kernel: Kernel, memory: Memory) -> None:
         name, work = kernel.origin.label or "a kernel", kernel.work
-        for value in (
-            *kernel.random_reads,
-            *map(source_of, kernel.elementwise_loads),
-            *kernel.preserved,
-        ):
+        for value in reads_of(kernel):
             self.read(memory, value, name)
         for output in kernel.writes:
             where = self.range(output)

@@ -170,7 +170,7 @@ class _StepBuilder:
                 start = 0
                 for part in operands:
                     kernel = self.window(operation, part, kinds.UpdateSlice(axis, start))
-                    made.append(kernel if start else replace(kernel, preserved=()))
+                    made.append(kernel if start else replace(kernel, updated=()))
                     start += part.shape[axis]
             case kinds.UpdateSlice() | kinds.Scatter():
                 updated = Destination(operation.result, "the tensor that an update changes")
@@ -214,7 +214,7 @@ class _StepBuilder:
         )
         return [
             *made,
-            Kernel(work, origin, preserved=tuple(value for value in mutated if value.size)),
+            Kernel(work, origin, updated=tuple(value for value in mutated if value.size)),
         ]
 
     # ---- Kernels that store ----
@@ -253,7 +253,7 @@ class _StepBuilder:
         kernel = self.store(output, update.shape, place, operation.origin, needed, ordered)
         if taken and isinstance(work := kernel.work, Compute):
             kernel = replace(kernel, work=replace(work, exact=work.variables[axis]))
-        return replace(kernel, preserved=(output,))
+        return replace(kernel, updated=(output,))
 
     def cumulate(self, operation: Operation, kind: kinds.Cumulate) -> Kernel:
         output, indexer = operation.result, self.indexer()

@@ -16,11 +16,10 @@ from rushlight.c.schedule.steps import (
     BranchStep,
     ExternalCall,
     Kernel,
-    Leaf,
-    LoopStep,
     Moves,
     Step,
     leaves,
+    map_steps,
     reads_of,
     writes_of,
 )
@@ -52,34 +51,17 @@ class Task:
         return Task(steps, tuple(reads), tuple(defines), tuple(updates), after)
 
     @property
-    def checks(self) -> bool:
-        """Whether it is a check, or runs a TOSA partition, whose device may fail."""
-        return _is_assertion(self.steps[0]) or any(map(_runs_partition, leaves(self.steps)))
+    def checks(self) -> list[Kernel]:
+        """Its assertion, or else its TOSA partitions, whose device may fail."""
+        first = self.steps[0]
+        if isinstance(first, Kernel) and isinstance(first.work, Assertion):
+            return [first]
+        kernels = (leaf for leaf in leaves(self.steps) if isinstance(leaf, Kernel))
+        return [kernel for kernel in kernels if _runs_partition(kernel)]
 
 
-def _is_assertion(step: Step) -> bool:
-    return isinstance(step, Kernel) and isinstance(step.work, Assertion)
-
-
-def _runs_partition(step: Step | Leaf) -> bool:
-    work = step.work if isinstance(step, Kernel) else None
-    return isinstance(work, ExternalCall) and work.partition is not None
-
-
-def _sparing(steps: Sequence[Step], state: tuple[Value, ...]) -> list[Step]:
-    """Makes each partition count as a reader of the state, so that it runs before any write."""
-
-    def changed(step: Step) -> Step:
-        match step:
-            case Kernel(ExternalCall() as work) if _runs_partition(step):
-                return replace(step, work=replace(work, spared=state))
-            case BranchStep(test, then, otherwise):
-                return BranchStep(test, _sparing(then, state), _sparing(otherwise, state))
-            case LoopStep(head, test, body):
-                return LoopStep(_sparing(head, state), test, _sparing(body, state))
-        return step
-
-    return list(map(changed, steps))
+def _runs_partition(kernel: Kernel) -> bool:
+    return isinstance(kernel.work, ExternalCall) and kernel.work.partition is not None
 
 
 def schedule(tasks: Sequence[Task], ending: Sequence[Step], state: tuple[Value, ...]) -> list[Step]:
@@ -89,13 +71,15 @@ def schedule(tasks: Sequence[Task], ending: Sequence[Step], state: tuple[Value, 
     urgent = graph.ancestors(early)
     roots = [task for task in tasks if not graph.followers[task]]
     orders = [graph.order(preferred, set(urgent)) for preferred in (tasks, graph.ancestors(roots))]
-    steps: list[Step] = []
-    for task in min(orders, key=lambda tried: tried[0])[1]:
-        first, *rest = _sparing(task.steps, state) if task in early else task.steps
-        if task in early and isinstance(first, Kernel) and _is_assertion(first):
-            first = replace(first, preserved=state)
-        steps += [first, *rest]
-    return [*steps, *ending]
+    _, order = min(orders, key=lambda tried: tried[0])
+    checks = {kernel for task in early for kernel in task.checks}
+
+    def protecting(step: Kernel | Moves) -> Step:
+        if isinstance(step, Kernel) and step in checks:
+            return replace(step, protected_state=state)
+        return step
+
+    return [*map_steps([step for task in order for step in task.steps], protecting), *ending]
 
 
 class _Graph:

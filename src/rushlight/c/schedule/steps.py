@@ -4,7 +4,7 @@ A buffer is a `Value` of the IR that has memory. Unlike a value it may be assign
 update in place, by each arm of a branch, or by each trip of a loop.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rushlight.c.index.expression import ZERO, Expression, Index, Load, Node, Variable, walk
@@ -132,8 +132,6 @@ class ExternalCall:
     arguments: tuple[Value | Scalar | tuple[int, ...] | None, ...]
     written: tuple[Value, ...]
     partition: int | None = None
-    spared: tuple[Value, ...] = ()
-    """The state, if that must be as it was should this fail."""
 
 
 Work = Compute | Assertion | Attend | Sort | Transform | Repack | ExternalCall
@@ -145,8 +143,10 @@ class Kernel:
 
     work: Work
     origin: Origin
-    preserved: tuple[Value, ...] = ()
-    """Buffers whose contents must be there when it runs: one that it updates, or the state."""
+    updated: tuple[Value, ...] = ()
+    """The buffers that it changes in place, and whose old contents it therefore needs."""
+    protected_state: tuple[Value, ...] = ()
+    """If it can fail: the state that must be unchanged when it does. This counts as a read."""
 
     @property
     def writes(self) -> tuple[Value, ...]:
@@ -165,6 +165,9 @@ class Kernel:
     @property
     def random_reads(self) -> list[Value]:
         """The buffers of which it may read any element at any time."""
+        return [*self._random_operands(), *self.protected_state]
+
+    def _random_operands(self) -> list[Value]:
         match work := self.work:
             case Sort():
                 return [work.source]
@@ -173,7 +176,7 @@ class Kernel:
             case Repack():
                 return [work.source, *map(source_of, _loads(*work.lengths))]
             case ExternalCall():
-                given = (v for v in (*work.arguments, *work.spared) if isinstance(v, Value))
+                given = (v for v in work.arguments if isinstance(v, Value))
                 return [v for v in given if v.size and v.data is None and v not in work.written]
             case Assertion():
                 roots = [work.element]
@@ -246,9 +249,23 @@ def leaves(steps: Sequence[Step]) -> Iterator[Leaf]:
                 yield step
 
 
+def map_steps(steps: Sequence[Step], change: Callable[[Kernel | Moves], Step]) -> list[Step]:
+    """Applies `change` to every kernel and parallel move, inside branches and loops too."""
+
+    def mapped(step: Step) -> Step:
+        match step:
+            case BranchStep(test, then, otherwise):
+                return BranchStep(test, map_steps(then, change), map_steps(otherwise, change))
+            case LoopStep(head, test, body):
+                return LoopStep(map_steps(head, change), test, map_steps(body, change))
+        return change(step)
+
+    return [mapped(step) for step in steps]
+
+
 def reads_of(leaf: Leaf) -> list[Value]:
     if isinstance(leaf, Kernel):
-        return [*leaf.random_reads, *map(source_of, leaf.elementwise_loads), *leaf.preserved]
+        return [*leaf.random_reads, *map(source_of, leaf.elementwise_loads), *leaf.updated]
     return [leaf.predicate] if isinstance(leaf, Condition) else [move.source for move in leaf.moves]
 
 
