@@ -59,6 +59,11 @@ class Annotation:
     groups: dict[Node, Group]
     """Of each tensor that is rounded."""
 
+    @property
+    def operators(self) -> set[Node]:
+        """All the operators that compute in integers."""
+        return {*self.anchors, *self.followers}
+
     def weights(self, subject: Subject, anchor: Node) -> dict[Node, RoundedWeight]:
         role, rounded = subject.roles[anchor], {}
         inputs = next((self.groups.get(each) for each in subject.operands[anchor]), None)

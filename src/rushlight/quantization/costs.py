@@ -83,7 +83,7 @@ def saving(subject: Subject, annotation: Annotation, nodes: set[Node]) -> float:
 
 def islands(subject: Subject, annotation: Annotation) -> Iterator[set[Node]]:
     """The integer operators, in sets between which no codes pass."""
-    flow, integer = subject.flow, {*annotation.anchors, *annotation.followers}
+    flow, integer = subject.flow, annotation.operators
 
     def neighbours(node: Node) -> Iterator[Node]:
         for source in subject.operands[node]:

@@ -19,10 +19,11 @@ from rushlight.ir.integer.roles import Role
 from rushlight.quantization.annotation import Annotation, annotate
 from rushlight.quantization.costs import bits_of
 from rushlight.quantization.dataflow import Dataflow
+from rushlight.quantization.error_metrics import OutputErrors, RelativeError, compare
 from rushlight.quantization.node_roles import holds_floats
 from rushlight.quantization.plan import Plan, record_of, recorded_plan
 from rushlight.quantization.running import as_calls, flat_inputs, run
-from rushlight.quantization.simulation import OutputErrors, RelativeError, Simulator, compare
+from rushlight.quantization.simulation import Simulator
 from rushlight.quantization.subject import Subject, places_of, prepare
 
 _OPERATORS = torch.ops.quantized_decomposed
@@ -122,7 +123,7 @@ def _computing(subject: Subject) -> Iterator[Node]:
 
 
 def _integer_layers(subject: Subject, annotation: Annotation) -> dict[str, list[Node]]:
-    layers, integer = defaultdict(list), {*annotation.anchors, *annotation.followers}
+    layers, integer = defaultdict(list), annotation.operators
     for node in filter(integer.__contains__, _computing(subject)):
         layers[subject.names[node]].append(node)
     return layers
@@ -141,7 +142,7 @@ def _float_layers(subject: Subject, plan: Plan, annotation: Annotation) -> dict[
         return "it lies beside float, so converting would gain nothing"
 
     found: dict[str, str] = {}
-    integer = {*annotation.anchors, *annotation.followers}
+    integer = annotation.operators
     floats = [node for node in _computing(subject) if node not in integer]
     chosen = {subject.names[node]: plan.kept[node] for node in floats if node in plan.kept}
     for node in () if plan.integer_only else floats:

@@ -27,7 +27,7 @@ from rushlight.quantization.running import as_calls
 from rushlight.quantization.scales import observers
 from rushlight.quantization.selection import (
     LARGE_ERROR,
-    within,
+    within_error,
     without_ruinous_rounding,
     without_slow_layers,
 )
@@ -83,7 +83,7 @@ def quantize(
         plan, errors = without_ruinous_rounding(subject, plan)
         _warn_of_error(errors.overall, errors.worst)
     else:
-        plan, _ = within(subject, plan, max_error)
+        plan = within_error(subject, plan, max_error)
     annotation = annotate(subject, plan)
     if not annotation.readers and not annotation.anchors:
         reasons = ", or ".join(dict.fromkeys(plan.kept.values()))

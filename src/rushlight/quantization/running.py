@@ -153,7 +153,8 @@ def _scan(
     rows, count = list[Any](), len(carries)
     for row in zip(*sequences, strict=True):
         results = pytree.tree_leaves(body(*carries, *row, *captured))
-        carries, rows = results[:count], [*rows, results[count:]]
+        carries = results[:count]
+        rows.append(results[count:])
     return [*carries, *map(torch.stack, zip(*rows, strict=True))]
 
 

@@ -16,8 +16,9 @@ from rushlight.graph.origins import origin_of
 from rushlight.ir.integer.roles import Role
 from rushlight.quantization.annotation import Annotation, Group, annotate
 from rushlight.quantization.costs import FLOAT, bits_of, islands, operator_cost, saving
+from rushlight.quantization.error_metrics import OutputErrors
 from rushlight.quantization.plan import Plan
-from rushlight.quantization.simulation import OutputErrors, Simulator, Source, sources_of
+from rushlight.quantization.simulation import Simulator, Source, sources_of
 from rushlight.quantization.subject import Subject
 
 LARGE_ERROR = 0.1
@@ -163,7 +164,7 @@ class _Move:
     apply: Callable[[Plan], Plan]
 
 
-def within(subject: Subject, start: Plan, limit: float) -> tuple[Plan, OutputErrors]:
+def within_error(subject: Subject, start: Plan, limit: float) -> Plan:
     """Takes the moves that gain the most for their cost, then undoes those that were needless."""
     trials = _Trials(subject, start, attrgetter("overall"))
     plan, errors, taken = start, trials.measured(start), list[_Move]()
@@ -186,9 +187,9 @@ def within(subject: Subject, start: Plan, limit: float) -> tuple[Plan, OutputErr
         cheaper = start
         for each in (fewer := [each for each in taken if each is not move]):
             cheaper = each.apply(cheaper)
-        if (found := trials.measured(cheaper)).overall <= limit:
-            plan, errors, taken = cheaper, found, fewer
-    return plan, errors
+        if trials.measured(cheaper).overall <= limit:
+            plan, taken = cheaper, fewer
+    return plan
 
 
 def _moves(

@@ -1,9 +1,7 @@
 """Measures what rounding some tensors and weights does to a model's outputs."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
-from math import inf, sqrt
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ from rushlight.ir.integer.roles import Role
 from rushlight.ir.quantization import Quantization
 from rushlight.quantization.annotation import Annotation, Group
 from rushlight.quantization.costs import depth_of
+from rushlight.quantization.error_metrics import OutputErrors, compare
 from rushlight.quantization.running import EndlessLoop, run
 from rushlight.quantization.subject import Subject
 
@@ -24,67 +23,6 @@ _BUDGET = 1.5e11
 """How much work a series of trials may take, in multiply-adds: some seconds."""
 _STEP_WORK, _ELEMENT_WORK = 4e5, 40
 _FEWEST_CALLS, _WINDOW = 2, 12
-_SAMPLE_TYPES = (torch.int16, torch.uint8)
-"""Those of sound and of pixels."""
-
-
-def _holds_amounts(x: torch.Tensor) -> bool:
-    """As against labels, which are either right or wrong."""
-    return x.is_floating_point() or x.is_complex() or x.dtype in _SAMPLE_TYPES
-
-
-class RelativeError:
-    """The L2 norm of a difference over that of the truth, or the share of labels that differ."""
-
-    def __init__(self) -> None:
-        self.gap = self.size = 0.0
-
-    def add(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
-        if actual.shape != expected.shape:
-            self.gap, self.size = self.gap + 1, self.size + 1
-        elif _holds_amounts(expected):
-            if expected.dtype in _SAMPLE_TYPES:
-                actual, expected = actual.float(), expected.float()
-            known = expected.isfinite()
-            gaps = (actual - expected)[known].abs().double().nan_to_num(inf)
-            self.gap += float(gaps.square().sum())
-            self.size += float(expected[known].abs().double().square().sum())
-        else:
-            self.gap += float((actual != expected).sum())
-            self.size += expected.numel()
-
-    @property
-    def relative(self) -> float:
-        return sqrt(self.gap / self.size) if self.size else inf if self.gap else 0.0
-
-
-@dataclass(frozen=True)
-class OutputErrors:
-    overall: float
-    """Of all the outputs but labels together, or of the labels if there is nothing else."""
-    each: tuple[float, ...]
-    endless: Node | None = None
-    """A loop that the rounding keeps from ending."""
-
-    @property
-    def worst(self) -> float:
-        return max(self.each, default=0.0)
-
-
-def compare(calls: Iterable[tuple[Sequence[Any], Sequence[Any]]]) -> OutputErrors:
-    """From the actual and the expected outputs of each call."""
-    each, amounts = defaultdict[int, RelativeError](RelativeError), set[int]()
-    for pair in calls:
-        tensors = ([x for x in side if isinstance(x, torch.Tensor)] for side in pair)
-        for number, (actual, expected) in enumerate(zip(*tensors, strict=True)):
-            each[number].add(actual, expected)
-            amounts |= {number} if _holds_amounts(expected) else set()
-    total = RelativeError()
-    for number in amounts or each:
-        total.gap, total.size = total.gap + each[number].gap, total.size + each[number].size
-    powers = {number: 1 if number in amounts else 2 for number in each}
-    errors = tuple(error.relative ** powers[number] for number, error in each.items())
-    return OutputErrors(total.relative ** (1 if amounts else 2), errors)
 
 
 def sources_of(subject: Subject, annotation: Annotation) -> list[Source]:

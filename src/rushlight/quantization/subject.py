@@ -48,7 +48,7 @@ def prepare(
     source: Source,
     calls: Sequence[Any],
     integer_only: bool,
-    dynamic_shapes: Any = None,
+    dynamic_shapes: Any,
     whole: Collection[str] = (),
 ) -> Subject:
     """`whole` names the recurrent layers that are not to be spelt out."""

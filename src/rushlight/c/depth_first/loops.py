@@ -17,7 +17,7 @@ from rushlight.ir.types import INDEX, compact, resized
 from rushlight.targets import Target
 
 
-def run_depth_first(program: Program, target: Target, max_scratch: int | None = None) -> Program:
+def run_depth_first(program: Program, target: Target, max_scratch: int | None) -> Program:
     """Comes as near to `max_scratch` as it can. Without that, it takes only what costs no time."""
     chains = choose_chains(program, target, max_scratch)
     return _ChainRewriter(chains).program(program) if chains else program

@@ -22,7 +22,7 @@ def kernel_use(method: str, invocation: Invocation, kernel: Kernel) -> KernelUse
     weights.sort(key=lambda each: -each.data.nbytes)
     size = sum(each.data.nbytes for each in weights)
     if isinstance(work, Compute) and work.gemms:
-        multiply_adds = sum(prod(g.geometry.shape) * g.geometry.taps * g.depth for g in work.gemms)
+        multiply_adds = sum(gemm.multiply_adds for gemm in work.gemms)
     elif isinstance(work, Attend):
         multiply_adds = _attention_multiply_adds(work)
     elif isinstance(work, Compute) and _only_looks_up(work):
@@ -72,15 +72,12 @@ def copies_of(plan: Plan) -> Iterator[Copy]:
     for leaf in leaves(plan.steps):
         if not isinstance(leaf, Kernel) or not isinstance(store := leaf.work, Compute):
             continue
-        moved = (
-            {load.source for load in leaf.elementwise_loads}
-            if family_of(store) == "copy"
-            else set()
-        )
-        if moved and leaf.updated:
+        if family_of(store) != "copy" or not leaf.elementwise_loads:
+            continue
+        if leaf.updated:
             reason = "a part that already lies in memory goes into a larger tensor"
             yield Copy(f"part of {store.output.type}", _stored_bytes(store), reason, leaf.origin)
-        elif moved:
+        else:
             reason = "its reader needs the elements in one piece and in this order"
             yield Copy(f"a view, as {store.output.type}", _stored_bytes(store), reason, leaf.origin)
 

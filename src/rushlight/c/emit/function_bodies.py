@@ -1,6 +1,5 @@
 """Writes the body of each public function: its steps in order, each with its origin."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,12 +7,13 @@ from dataclasses import replace
 from rushlight.bundle.manifest import Site, Status
 from rushlight.bundle.report import KernelUse
 from rushlight.c.emit.accounting import kernel_use, with_tensors
+from rushlight.c.emit.c_operators import literal_text
 from rushlight.c.emit.header import prototype, public_type
 from rushlight.c.emit.kernel_set import KernelSet
 from rushlight.c.emit.public_functions import PublicFunction
 from rushlight.c.emit.weight_storage import WeightStorage
 from rushlight.c.emit.writer import Writer
-from rushlight.c.index.expression import Weight, weight
+from rushlight.c.index.expression import Weight, literal, weight
 from rushlight.c.memory.planning import SCRATCH, STATE, Plan
 from rushlight.c.schedule.steps import (
     Assertion,
@@ -28,7 +28,7 @@ from rushlight.c.schedule.steps import (
 )
 from rushlight.errors import Origin
 from rushlight.ir.program import Value
-from rushlight.ir.types import Scalar
+from rushlight.ir.types import FLOAT64, INT64, Scalar
 
 
 class Emitter:
@@ -49,19 +49,16 @@ class Emitter:
         body.steps(plan.steps)
         names = [argument.place.area for argument in function.arguments]
         fixed = {"method": ["context", "state", "scratch"], "reset": ["context", "state"]}
+        parameters = [*fixed.get(function.role, ["state"]), *names]
         w = Writer(depth=1)
-        w.line(
-            " ".join(f"(void){name};" for name in [*fixed.get(function.role, ["state"]), *names])
-        )
+        w.line(" ".join(f"(void){name};" for name in parameters))
         for sizes, variant in function.variants:
             test = " && ".join(
                 f"{a.place.area} == {sizes[a.port.name]}"
                 for a in function.arguments
                 if a.port.name in sizes and a.is_size
             )
-            w.line(
-                f"if ({test}) return {self.prefix}_{variant}({', '.join(fixed['method'] + names)});"
-            )
+            w.line(f"if ({test}) return {self.prefix}_{variant}({', '.join(parameters)});")
         if body.delegates:
             missing = f"{self.prefix.upper()}_{Status.ERROR_DELEGATE_MISSING.name}"
             w.line(f"if (!context || !context->delegate) return {missing};")
@@ -102,11 +99,8 @@ class _Body:
         if argument.is_size:
             return f"&{place.area}"
         own_type = argument.port.type.dtype == value.dtype and value.dtype.kind != "b"
-        return (
-            place.area
-            if own_type
-            else f"({'' if argument.written else 'const '}void *){place.area}"
-        )
+        cast = "(void *)" if argument.written else "(const void *)"
+        return place.area if own_type else cast + place.area
 
     def writes_persistent(self, steps: Sequence[Step]) -> bool:
         for leaf in leaves(steps):
@@ -253,7 +247,5 @@ def _scalar(argument: Scalar | None) -> tuple[str, str]:
     if isinstance(argument, bool):
         return "bool", str(argument).lower()
     if isinstance(argument, int):
-        return "int64_t", "INT64_MIN" if argument == -(2**63) else str(argument)
-    if math.isfinite(argument):
-        return "double", repr(argument)
-    return "double", "RL_NAN" if math.isnan(argument) else "-" * (argument < 0) + "RL_INFINITY"
+        return "int64_t", literal_text(literal(argument, INT64))
+    return "double", literal_text(literal(argument, FLOAT64))

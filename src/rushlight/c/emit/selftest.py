@@ -130,10 +130,8 @@ class _Recording:
                 self.w.line(f"{', '.join(items[at : at + _WORDS_PER_LINE])},")
 
     def _arguments(self, call: RecordedCall) -> Iterator[str]:
-        written, sizes = (
-            dict(self._written(call.method)),
-            self.manifest.signatures[call.method].sizes,
-        )
+        written = dict(self._written(call.method))
+        sizes = self.manifest.signatures[call.method].sizes
         for slot, array in enumerate(call.afterwards):
             if slot in written:
                 yield _room(call, slot)

@@ -9,6 +9,7 @@ from rushlight.c.emit.header import NOTICE, alignment_macro, section_macro
 from rushlight.c.emit.writer import Writer
 from rushlight.c.index.expression import Weight
 from rushlight.c.weights.blob import ALIGNMENT, Blob
+from rushlight.c.weights.prepacking import round_up
 
 LARGEST_LITERAL_BYTES = 8 << 20
 """Beyond this, weights are external by default, and embedding them takes the assembler."""
@@ -67,16 +68,14 @@ class ExternalWeights:
         for number, each in enumerate(weights):
             extent = f"{self.blob.offset(each)}, {each.data.nbytes}"
             fetches.append(f"fetch(context, &w[{number}], {extent}, {slot})")
-            slot += -(-each.data.nbytes // ALIGNMENT) * ALIGNMENT
+            slot += round_up(each.data.nbytes, ALIGNMENT)
         self.window_bytes = max(self.window_bytes, slot)
         return fetches, [f"w[{number}]" for number in range(len(weights))]
 
     def macros(self) -> dict[str, int]:
-        return (
-            {"WEIGHTS_BYTES": self.blob.size, "WINDOW_BYTES": self.window_bytes}
-            if self.blob
-            else {}
-        )
+        if not self.blob:
+            return {}
+        return {"WEIGHTS_BYTES": self.blob.size, "WINDOW_BYTES": self.window_bytes}
 
     def declarations(self) -> list[str]:
         if not self.blob:

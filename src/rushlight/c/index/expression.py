@@ -146,6 +146,7 @@ class Index(Node):
 
 
 ZERO = Index((), 0)
+Indices = tuple[Index, ...]
 
 
 def _atom(atom: Atom) -> Index:

@@ -7,6 +7,7 @@ from math import prod
 from rushlight.c.index.expression import (
     Expression,
     Index,
+    Indices,
     Literal,
     Load,
     Variable,
@@ -16,7 +17,7 @@ from rushlight.c.index.expression import (
     unflatten,
     weight,
 )
-from rushlight.c.index.indexer import Indexer, Indices, indices_of
+from rushlight.c.index.indexer import Indexer, indices_of
 from rushlight.c.passes.winograd import WinogradConvolution
 from rushlight.ir import kinds
 from rushlight.ir.kinds import Window
@@ -157,9 +158,8 @@ def unreadable_operands(operation: Operation, indexer: Indexer) -> Iterator[Valu
             mask.stride(-1) is not None,
         ]
     else:
-        is_readable = _is_image if geometry_of(operation.result).winograd else _has_rows
         readable = [
-            operands[0].is_constant or is_readable(input_of(operation.result, indexer)),
+            operands[0].is_constant or _is_readable_input(operation.result, indexer),
             operands[1].is_constant or _is_matrix(matrix_of(operation.result, indexer)),
             *(view.has_rows for view in companions_of(operation.result, indexer)),
         ]
@@ -172,12 +172,12 @@ def _element(value: Value, at: Indices, indexer: Indexer) -> Expression:
     return indexer.element(value, at)
 
 
-def _has_rows(view: OperandView) -> bool:
+def _is_readable_input(gemm: Value, indexer: Indexer) -> bool:
+    """Winograd's transform also needs constant strides between pixels and between rows."""
+    view = input_of(gemm, indexer)
+    if geometry_of(gemm).winograd:
+        return _is_matrix(view) and view.stride(-3) is not None
     return view.has_rows
-
-
-def _is_image(view: OperandView) -> bool:
-    return _is_matrix(view) and view.stride(-3) is not None
 
 
 def _is_worth_packing(slots: OperandView, query: OperandView) -> bool:

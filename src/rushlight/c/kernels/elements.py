@@ -115,7 +115,6 @@ def _scalar(b: KernelBuilder, node: Expression) -> Local:
 
 def _reduce(b: KernelBuilder, node: Reduction, lanes: Lanes | None) -> Local:
     """With `lanes`, a vector of reductions. Otherwise one, with vectors along its own terms."""
-
     fewest, has_vectors = min(b.target.lanes, _FEWEST_VECTOR_TERMS), node.dtype == FLOAT32
     if stop := node.stop:
         b.limits[node.over[0]] = b.bind(resolved(b, stop), 1, node.over[0].stop + 1)
@@ -150,10 +149,8 @@ def _arg_reduce(b: KernelBuilder, node: Reduction) -> Local:
         return Apply(BOOL, function, operands)
 
     dtype, nodes = node.body.dtype, (node.body, Iota(INDEX, node.over[0].index))
-    best, place = (
-        b.let(dtype, identity(node.function, dtype), mutable=True),
-        b.let(INDEX, 0, mutable=True),
-    )
+    best = b.let(dtype, identity(node.function, dtype), mutable=True)
+    place = b.let(INDEX, 0, mutable=True)
     for (body, index), _ in nest(b, node.over, nodes, partial(b.loop, parallel=False)):
         x = scalar(b, body)
         # A NaN fails the first test, and passes the second unless the best is one already.

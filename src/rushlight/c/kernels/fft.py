@@ -20,8 +20,7 @@ def build_fft(b: KernelBuilder, work: Transform) -> None:
     length = kind.length // 2 if kind.real else kind.length
     radices = list(_radices(length, has_registers=b.target.accumulators >= 8))
     turns = roots(2, length, kind.length, sign)[1]
-    stop = b.limits.get(work.rows, ZERO + work.rows.stop)
-    with b.loop(work.rows, 1, (ZERO, stop), parallel=True) as row:
+    with b.loop(work.rows, 1, (ZERO, b.stop_of(work.rows)), parallel=True) as row:
         out, x = (
             Address(Load(FLOAT32, each, row * (each.size // work.rows.stop)))
             for each in (work.output, work.source)

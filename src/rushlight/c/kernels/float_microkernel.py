@@ -44,12 +44,10 @@ class FloatMicrokernel:
 
     def along_a_row(self, registers: RegisterTile, run: TileRun, x: Index) -> None:
         b, geometry, tile, window = self.b, self.geometry, registers.tile, self.geometry.x_window
+        y_window, height = geometry.y_window, geometry.height
         with (
-            b.each(geometry.y_window.size, parallel=False) as y_tap,
-            b.within((tap_position(geometry.y_window, tile.row, y_tap), geometry.height)) as (
-                [y],
-                _,
-            ),
+            b.each(y_window.size, parallel=False) as y_tap,
+            b.within((tap_position(y_window, tile.row, y_tap), height)) as ([y], _),
         ):
             if geometry.depthwise:
                 for met in self.channel_taps(run.taps, x, y_tap * window.size):

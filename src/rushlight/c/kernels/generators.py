@@ -3,13 +3,14 @@
 from math import prod
 
 from rushlight.c.index.expression import Apply, Reduction, walk
+from rushlight.c.kernels.attention import build_attention
 from rushlight.c.kernels.elements import limit_of
 from rushlight.c.kernels.fft import build_fft
 from rushlight.c.kernels.gemm import build_gemm
 from rushlight.c.kernels.kernel_builder import KernelBuilder
-from rushlight.c.kernels.packing import build_repack
 from rushlight.c.kernels.pointwise import build_assertion, build_scan, build_stores
-from rushlight.c.kernels.routines import build_attention, build_sort
+from rushlight.c.kernels.repack import build_repack
+from rushlight.c.kernels.sort import build_sort
 from rushlight.c.schedule.steps import Assertion, Attend, Compute, Repack, Sort, Transform
 from rushlight.targets import Target
 

@@ -32,6 +32,7 @@ class GroupedMicrokernel:
         b, gemm, panels = self.b, self.gemm, self.panels
         groups, blocks = gemm.depth // panels.group, panels.group // self.block
         matrix = gemm.matrix_number(tile.batch, tile.group)
+        row_bytes = panels.width * panels.bits // 8
         self.fill(self.sums, 0)
         with b.each(gemm.geometry.taps, parallel=False) as tap:
             rows = self.rows(tile, tap)
@@ -41,9 +42,7 @@ class GroupedMicrokernel:
                 with b.each(blocks, parallel=False) as within:
                     block = group * blocks + within
                     row = tap * gemm.depth + block * self.block
-                    first = panels.start(matrix, tile.column) + row * (
-                        panels.width * panels.bits // 8
-                    )
+                    first = panels.start(matrix, tile.column) + row * row_bytes
                     weights = Address(Load(UINT8, panels.weight, first)), panels.bits, *parameters
                     tile_and_block = self.sums, self.pixels, block, self.block
                     b.emit(call(gemm.microkernel.intrinsic, *tile_and_block, *weights, *rows))
@@ -58,10 +57,8 @@ class GroupedMicrokernel:
             wanted, last = tile.first_pixel + lane, tile.tiling.width - 1
             pixel = b.bind(call("idx_minimum", wanted, last), 0, last + 1)
             y, x = unflatten(tile.row * tile.tiling.width + pixel, geometry.shape[1:3])
-            y, x = (
-                tap_position(geometry.y_window, y, y_tap),
-                tap_position(geometry.x_window, x, x_tap),
-            )
+            y = tap_position(geometry.y_window, y, y_tap)
+            x = tap_position(geometry.x_window, x, x_tap)
             for view, array in zip(views, arrays, strict=True):
                 channel = tile.group * (view.variables[-1].extent // geometry.groups)
                 first = address(b, view.at(tile.batch, y, x, channel))

@@ -68,14 +68,8 @@ class Int8Microkernel:
         b, gemm, depth, count = self.b, self.gemm, self.panels.depth, prod(chunks.counts)
         columns = round_up(tile.columns, self.panels.width)
         for pixel in range(self.pixels):
-            b.emit(
-                call(
-                    "q_fill",
-                    offset_of(self.sums, ZERO + pixel * tile.tiling.columns),
-                    0,
-                    4 * columns,
-                )
-            )
+            row = offset_of(self.sums, ZERO + pixel * tile.tiling.columns)
+            b.emit(call("q_fill", row, 0, 4 * columns))
         with b.each(count, parallel=False) as chunk:
             corner = unflatten(chunk, chunks.counts)
             channel = tile.group * gemm.depth + corner[2] * chunks.shape[2]
@@ -112,14 +106,10 @@ class Int8Microkernel:
             """Copies `run` neighbouring taps at once if they are all inside the input."""
             to = offset_of(self.patch, start + (row * taps + tap) * channels)
             top, left = self.tap(y, x, corner[0] * rows + row, corner[1] * taps + tap)
-            with b.within((top, geometry.height), (left, geometry.width - run + 1)) as (
-                seen,
-                fails,
-            ):
-                source, last = (
-                    address(b, gemm.input.at(batch, *seen, channel)),
-                    gemm.depth % channels,
-                )
+            limits = (top, geometry.height), (left, geometry.width - run + 1)
+            with b.within(*limits) as (seen, fails):
+                source = address(b, gemm.input.at(batch, *seen, channel))
+                last = gemm.depth % channels
                 with b.when(*[corner[2] - (chunks.counts[2] - 1)] if last else ()):
                     b.emit(call("q_copy", to, source, run * channels * size))
                 if last:
@@ -167,25 +157,18 @@ class Int8Microkernel:
         b, geometry, size = self.b, self.gemm.geometry, self.gemm.geometry.x_window.size
         for _, y, x in tile.each_pixel(b):
             for row, tap, find in self.each_tap(tile, y):
-                slot, (top, left) = (
-                    Load(self.dtype, self.taps, row * size + tap),
-                    self.tap(y, x, row, tap),
-                )
+                slot = Load(self.dtype, self.taps, row * size + tap)
+                top, left = self.tap(y, x, row, tap)
                 with b.within((top, geometry.height), (left, geometry.width)) as (seen, fails):
                     b.emit(Store(slot, find(*seen)))
                 if fails:
                     with b.otherwise():
                         b.emit(Store(slot, self.padding))
         whole = tile.columns - tile.columns % self.panels.width
+        routine = self.gemm.microkernel.intrinsic
         common: tuple[Argument, ...] = (self.sums, self.taps, geometry.taps)
         if whole:
-            b.emit(
-                call(
-                    self.gemm.microkernel.intrinsic, *common, self.weights(ZERO, tile.column), whole
-                )
-            )
+            b.emit(call(routine, *common, self.weights(ZERO, tile.column), whole))
         if whole < tile.columns:
             rest = self.weights(ZERO, tile.column + whole)
-            b.emit(
-                call(f"{self.gemm.microkernel.intrinsic}_rest", *common, rest, whole, tile.columns)
-            )
+            b.emit(call(f"{routine}_rest", *common, rest, whole, tile.columns))

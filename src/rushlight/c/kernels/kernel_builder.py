@@ -63,6 +63,10 @@ class KernelBuilder:
         yield self.body
         self.body, self.computed = outer, self.computed.parents
 
+    def stop_of(self, variable: Variable) -> Index:
+        """Where the loop over a variable stops: at its limit, or else at the end of its range."""
+        return self.limits.get(variable, ZERO + variable.stop)
+
     def at_most(self, index: Index, most: int) -> Index:
         if index.bounds[1] <= most:
             return index

@@ -55,7 +55,7 @@ def nest(
         for start, stop in pairwise([whole.start, *_cuts(whole, nodes), whole.stop]):
             variable = whole if stop - start == whole.extent else b.variable(start, stop)
             part = nodes if variable is whole else _substituted(nodes, {whole: variable.index})
-            limit = b.limits.get(whole, ZERO + whole.stop)
+            limit = b.stop_of(whole)
             if inner or width == 1 or variable.extent == 1 or not vectorises(part, variable):
                 with loop(variable, 1, (ZERO + start, _until(b, limit, stop))):
                     yield from loops(inner, part)

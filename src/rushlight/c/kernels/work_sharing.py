@@ -144,9 +144,8 @@ def _cycles(work: Generated, lanes: int) -> int:
 
 
 def _gemm_cycles(gemm: Gemm, lanes: int) -> int:
-    multiply_adds = prod(gemm.geometry.shape) * gemm.geometry.taps * gemm.depth
     size = gemm.weights.weight.data.nbytes if isinstance(gemm.weights, Panels) else 0
-    return max(multiply_adds // (2 * lanes), size // _WEIGHT_BYTES_PER_CYCLE)
+    return max(gemm.multiply_adds // (2 * lanes), size // _WEIGHT_BYTES_PER_CYCLE)
 
 
 def _operations(element: Node, *positions: Index) -> int:

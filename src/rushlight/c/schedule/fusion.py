@@ -10,10 +10,13 @@ Integers that were widened to int32 are widened again by each reader, so only th
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import or_
 
-from rushlight.c.index.indexer import ConstantReader, Indexer
+from rushlight.c.index.constant_reader import ConstantReader
+from rushlight.c.index.indexer import Indexer
 from rushlight.c.index.operands import geometry_of, unreadable_operands
 from rushlight.ir import kinds
 from rushlight.ir.grouped_weights import is_grouped
@@ -250,14 +253,11 @@ def _stale_reads(body: Region, stored: set[Value]) -> Iterator[Value]:
     follows: dict[Value, int] = defaultdict(int)  # the updates on which a value depends
     reads: dict[Value, int] = defaultdict(int, overwrites)  # the updates that destroy what it reads
 
-    def union(of: Callable[[Value], int], values: tuple[Value, ...]) -> int:
-        bits = 0
-        for value in values:
-            bits |= of(value)
-        return bits
+    def union(masks: dict[Value, int], values: tuple[Value, ...]) -> int:
+        return reduce(or_, (masks[value] for value in values), 0)
 
     for operation in body.walk():
-        after = union(follows.__getitem__, operation.uses) | own.get(operation, 0)
+        after = union(follows, operation.uses) | own.get(operation, 0)
         follows.update(dict.fromkeys(operation.results, after))
         for value in operation.uses[operation in own :]:
             stale = reads[value] & after if value.operation and value not in stored else 0
@@ -265,4 +265,4 @@ def _stale_reads(body: Region, stored: set[Value]) -> Iterator[Value]:
                 reads[value] = 0
                 yield value
         if len(operation.results) == 1 and operation.result not in stored:
-            reads[operation.result] |= union(reads.__getitem__, operation.operands)
+            reads[operation.result] |= union(reads, operation.operands)

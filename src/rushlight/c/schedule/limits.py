@@ -136,7 +136,7 @@ class Needs:
             case kinds.Guard() | kinds.Cumulate():
                 yield limits
             case kinds.Reshape():
-                yield reshaped(limits, result.shape, operands[0].shape)
+                yield _reshaped(limits, result.shape, operands[0].shape)
             case kinds.Transpose(permutation):
                 yield {permutation[axis]: size for axis, size in limits.items()}
             case kinds.Broadcast():
@@ -180,7 +180,7 @@ class Needs:
                 yield from [limits] * len(operands)
 
 
-def reshaped(limits: Limits, old: Shape, new: Shape) -> Limits:
+def _reshaped(limits: Limits, old: Shape, new: Shape) -> Limits:
     """Those limits that are on the outermost of the axes that merge or split."""
     firsts = {prod(new[:axis]): axis for axis, length in enumerate(new) if length > 1}
     found = {}

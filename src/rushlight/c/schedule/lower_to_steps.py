@@ -4,7 +4,7 @@
                                          %2[%1] = %row         (a kernel)
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -13,12 +13,13 @@ from rushlight.c.index.expression import (
     Apply,
     Expression,
     Index,
+    Indices,
     Load,
     Variable,
     as_index,
     flatten,
 )
-from rushlight.c.index.indexer import Indexer, Indices, indices_of, reindex, with_index
+from rushlight.c.index.indexer import Indexer, indices_of, reindex, with_index
 from rushlight.c.index.operands import (
     attention_operands,
     companions_of,
@@ -89,7 +90,7 @@ class _StepBuilder:
             stores = any(result in self.stored for result in operation.results)
             if stores or operation.regions or operation.must_run:
                 after = tuple(tasks[earlier] for earlier in predecessors.get(operation, ()))
-                tasks[operation] = Task.of(list(self.operation(operation)), after)
+                tasks[operation] = Task.of(self.operation(operation), after)
         ending = self.assign(destinations, region.results, origin)
         return schedule(list(tasks.values()), ending, state)
 
@@ -118,7 +119,7 @@ class _StepBuilder:
 
     # ---- Operations ----
 
-    def operation(self, operation: Operation) -> Iterator[Step]:
+    def operation(self, operation: Operation) -> list[Step]:
         kind, operands, origin = operation.kind, operation.operands, operation.origin
         made: list[Step] = []
         match kind:
@@ -161,11 +162,10 @@ class _StepBuilder:
             case kinds.Pack() | kinds.Unpack():
                 packs, (x, *counts) = isinstance(kind, kinds.Pack), operands
                 shape = x.shape if packs else operation.result.shape
-                lengths_ = tuple(self.indexer().element(count, ()) for count in counts)
+                extents = tuple(self.indexer().element(count, ()) for count in counts)
                 source = self.buffer(x, made, origin)
-                made.append(
-                    Kernel(steps.Repack(operation.result, source, shape, lengths_, packs), origin)
-                )
+                repack = steps.Repack(operation.result, source, shape, extents, packs)
+                made.append(Kernel(repack, origin))
             case kinds.Concat(axis):
                 start = 0
                 for part in operands:
@@ -180,7 +180,7 @@ class _StepBuilder:
                 made.append(self.cumulate(operation, kind))
             case _:
                 made.append(self.whole(operation.result, operation.result, origin))
-        yield from made
+        return made
 
     def loop(self, operation: Operation) -> list[Step]:
         (test, body), origin = operation.regions, operation.origin
@@ -212,10 +212,8 @@ class _StepBuilder:
         work = steps.ExternalCall(
             kind.symbol, (*arguments, *operation.results[len(mutated) :]), written, partition
         )
-        return [
-            *made,
-            Kernel(work, origin, updated=tuple(value for value in mutated if value.size)),
-        ]
+        updated = tuple(value for value in mutated if value.size)
+        return [*made, Kernel(work, origin, updated)]
 
     # ---- Kernels that store ----
 
@@ -314,9 +312,5 @@ class _StepBuilder:
         matrix = self.pool.panels(value) if weights.is_constant else matrix_of(value, indexer)
         fill = value.kind.fill if isinstance(value.kind, FilledConvolution) else 0
         microkernel = self.pool.microkernel(value)
-        geometry, depth, companions = (
-            geometry_of(value),
-            weights.shape[-2],
-            companions_of(value, indexer),
-        )
-        return steps.Gemm(geometry, microkernel, x, matrix, depth, fill, companions)
+        depth, companions = weights.shape[-2], companions_of(value, indexer)
+        return steps.Gemm(geometry_of(value), microkernel, x, matrix, depth, fill, companions)

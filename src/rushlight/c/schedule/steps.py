@@ -6,6 +6,7 @@ update in place, by each arm of a branch, or by each trip of a loop.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 
 from rushlight.c.index.expression import ZERO, Expression, Index, Load, Node, Variable, walk
 from rushlight.c.index.operands import Geometry, OperandView
@@ -31,6 +32,10 @@ class Gemm:
     """The value of the input's padding, which for int8 is its zero point."""
     companions: tuple[OperandView, ...] = ()
     """The scale and the sum of each block of int8 inputs, if the result is float."""
+
+    @property
+    def multiply_adds(self) -> int:
+        return prod(self.geometry.shape) * self.geometry.taps * self.depth
 
     def matrix_number(self, batch: Index, group: Index) -> Index:
         """Packed weights have a matrix for each group, or for each batch, or only one."""
@@ -183,9 +188,7 @@ class Kernel:
             case Attend():
                 roots = [view.element for view in (work.query, work.keys, work.values, work.mask)]
             case Compute():
-                operands = (
-                    each for p in work.gemms for each in (p.input, p.weights, *p.companions)
-                )
+                operands = (x for g in work.gemms for x in (g.input, g.weights, *g.companions))
                 roots = [view.element for view in operands if isinstance(view, OperandView)]
                 roots += (stop for _, stop in work.pixel_limits)
         return [source_of(load) for load in _loads(*roots, *(stop for _, stop in work.limits))]

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Iterator
 
 from rushlight.c.index.expression import Weight
+from rushlight.c.weights.prepacking import round_up
 
 MAGIC = b"RLWB"
 VERSION = 1
@@ -19,7 +20,7 @@ ALIGNMENT = 32
 class Blob:
     """Lays weights out in order of first use. Equal ones are kept once."""
 
-    def __init__(self, vector_bytes: int = ALIGNMENT) -> None:
+    def __init__(self, vector_bytes: int) -> None:
         self.alignment = max(vector_bytes, ALIGNMENT)
         """Of the larger weights within the blob. It only saves time."""
         self._placed: dict[bytes, tuple[int, Weight]] = {}
@@ -32,7 +33,7 @@ class Blob:
     def offset(self, placed: Weight) -> int:
         if placed.digest not in self._placed:
             alignment = self.alignment if placed.data.nbytes >= self.alignment else 8
-            offset = -(-self.size // alignment) * alignment
+            offset = round_up(self.size, alignment)
             self._placed[placed.digest] = offset, placed
             self.size = offset + placed.data.nbytes
         return self._placed[placed.digest][0]

@@ -6,8 +6,8 @@ from math import prod
 
 import numpy as np
 
-from rushlight.c.index.expression import ZERO, Expression, Load, when
-from rushlight.c.index.indexer import ConstantReader, Indices
+from rushlight.c.index.constant_reader import ConstantReader
+from rushlight.c.index.expression import ZERO, Expression, Indices, Load, when
 from rushlight.c.index.operands import geometry_of
 from rushlight.c.weights.grouped_panels import GroupedPanels, prepack_grouped
 from rushlight.c.weights.prepacking import Panels, chunks_for, prepack, winograd_weights

@@ -47,12 +47,9 @@ class GroupedPanels(Panels):
 
     def element(self, matrix: Index, row: Index, column: Index) -> Expression:
         """One weight, decoded."""
-        first, within, in_word = (
-            column // self.width * self.width,
-            column % self.width,
-            32 // self.bits,
-        )
-        word = row // in_word * self.width + within
+        first, within = column // self.width * self.width, column % self.width
+        codes_per_word = 32 // self.bits
+        word = row // codes_per_word * self.width + within
         byte = Load(UINT8, self.weight, self.start(matrix, first) + word * 4 + row % 4)
         code = Apply(INT32, "cast", (byte,))
         if self.bits == 4:

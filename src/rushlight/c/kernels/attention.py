@@ -1,17 +1,15 @@
-"""Kernels that are loops around a routine from a header: attention and sorting."""
+"""The attention kernel: loops around a routine from one of the two attention headers."""
 
 import math
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
 
 from rushlight.c.index.expression import ZERO, Index, Literal, Load, Variable, flatten, literal
 from rushlight.c.kernels.elements import address
 from rushlight.c.kernels.kernel_builder import KernelBuilder
 from rushlight.c.kernels.loop_ir import Address, Argument, Form, Local, call
-from rushlight.c.kernels.loop_nest import nest
-from rushlight.c.schedule.steps import Attend, Sort
+from rushlight.c.schedule.steps import Attend
 from rushlight.c.weights.prepacking import round_up
-from rushlight.ir.types import BOOL, FLOAT32, INT8, SHORT_NAMES
+from rushlight.ir.types import BOOL, FLOAT32, INT8
 
 _GROUP_SUMS, _GROUP_QUERIES = 12, 64
 """As in rushlight_attention_group.h."""
@@ -52,11 +50,7 @@ def _attend_one_by_one(b: KernelBuilder, work: Attend) -> None:
 
 
 def _each(b: KernelBuilder, variable: Variable) -> AbstractContextManager[Index]:
-    return b.loop(variable, 1, (ZERO, _stop(b, variable)), parallel=True)
-
-
-def _stop(b: KernelBuilder, variable: Variable) -> Index:
-    return b.limits.get(variable, ZERO + variable.stop)
+    return b.loop(variable, 1, (ZERO, b.stop_of(variable)), parallel=True)
 
 
 def _are_codes(work: Attend) -> tuple[bool, bool]:
@@ -65,7 +59,7 @@ def _are_codes(work: Attend) -> tuple[bool, bool]:
 
 def _attend_in_groups(b: KernelBuilder, work: Attend) -> None:
     b.headers.add("rushlight_attention_group.h")
-    (*_, queries, width), (batches, heads, rows_, _) = work.output.shape, work.query.variables
+    (*_, queries, width), (batches, heads, query_rows, _) = work.output.shape, work.query.variables
     slots, depth = (variable.extent for variable in work.keys.variables[2:])
     lanes, most = b.target.lanes, 2 if b.target.lanes < 16 else 4
     per_call = -(-queries // -(-queries // _GROUP_QUERIES))
@@ -75,7 +69,7 @@ def _attend_in_groups(b: KernelBuilder, work: Attend) -> None:
     with (
         _each(b, batches) as batch,
         _each(b, heads) as head,
-        b.blocks((ZERO, _stop(b, rows_)), per_call, parallel=True) as (first, stop),
+        b.blocks((ZERO, b.stop_of(query_rows)), per_call, parallel=True) as (first, stop),
     ):
         at = batch, head, first
         rows = *_rows(b, work, at), work.query.stride(2), stop - first
@@ -113,13 +107,3 @@ def _fills_groups(b: KernelBuilder, queries: int, width: int) -> bool:
     """Whether there are the queries, and the registers, for `attend_in_groups` to be faster."""
     has_registers = b.target.lanes > 1 and b.target.accumulators >= _GROUP_SUMS
     return has_registers and queries > 1.5 * min(b.target.lanes, 8) and width <= _GROUP_WIDEST
-
-
-def build_sort(b: KernelBuilder, work: Sort) -> None:
-    b.headers.add("rushlight_sort.h")
-    run, routine = work.length * work.stride, f"{SHORT_NAMES[work.source.dtype]}_sort"
-    outer, inner = b.variable(0, work.output.size // run), b.variable(0, work.stride)
-    starts = (outer.index * run + inner.index,)
-    for (start,), _ in nest(b, [outer, inner], starts, partial(b.loop, parallel=True)):
-        rows = (Address(Load(v.dtype, v, start)) for v in (work.output, work.source))
-        b.emit(call(routine, *rows, work.length, work.stride, -1 if work.descending else 1))
