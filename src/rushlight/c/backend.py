@@ -9,7 +9,7 @@ from rushlight.bundle.manifest import Bundle, Contents, Manifest, Site, StoredSt
 from rushlight.bundle.report import Report
 from rushlight.c.depth_first.loops import run_depth_first
 from rushlight.c.emit.accounting import arena_of, copies_of
-from rushlight.c.emit.build_files import Variant, cmake_file, pool_files, source_files
+from rushlight.c.emit.build_files import TargetCode, cmake_file, pool_files, source_files
 from rushlight.c.emit.dataflow import edges_of
 from rushlight.c.emit.function_bodies import Emitter
 from rushlight.c.emit.header import POOL_NAMES, header_text
@@ -116,19 +116,19 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
     external = options.weights == "external" or (options.weights is None and large)
     storage = (ExternalWeights if external else EmbeddedWeights)(prefix, 4 * target.lanes)
     emitter = Emitter(KernelSet(target), storage, options.threads)
-    variants = [_emit(emitter, functions, plans)]
+    versions = [_emit(emitter, functions, plans)]
     dump.write("loops.c", "\n".join, emitter.kernels.definitions())
     scratch = [each.scratch_bytes for _, each in methods]
     if baseline:
         _, others = _plan_all(program, functions, baseline, NO_DUMP)
         second = Emitter(KernelSet(baseline), storage, options.threads)
-        variants.append(_emit(second, functions, others))
+        versions.append(_emit(second, functions, others))
         # One manifest describes both. Their steps differ only in the kernels' insides.
         assert (second.sites, len(second.uses)) == (emitter.sites, len(emitter.uses))
         scratch += [
             p.scratch_bytes for f, p in zip(functions, others, strict=True) if f.role == "method"
         ]
-    storage.blob.seal("".join(each.code for each in variants))
+    storage.blob.seal("".join(each.code for each in versions))
 
     names = (state.format.names for state in program.states)
     held = {Place(STATE, at): own[0] for at, own in zip(offsets, names, strict=True) if own}
@@ -141,18 +141,18 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
         kernels=tuple(emitter.uses),
         edges=tuple(edge for pair in methods for edge in edges_of(*pair, emitter.numbers, held)),
         arena=tuple(
-            tensor for method, each in methods for tensor in arena_of(method.subject, each)
+            tensor for method, each in methods for tensor in arena_of(method.torch_name, each)
         ),
     )
     sizes = {"STATE_BYTES": state_bytes, "SCRATCH_BYTES": report.scratch_bytes, **storage.macros()}
     sizes |= {"THREADS": options.threads} if options.threads > 1 else {}
     contents: dict[str, Contents] = {
         f"{prefix}.h": header_text(prefix, functions, sizes).encode(),
-        **source_files(storage, variants),
+        **source_files(storage, versions),
     }
     manifest = Manifest(
         name=prefix,
-        target=variants[-1].target.name,
+        target=versions[-1].target.name,
         extension=target.name if baseline else None,
         signatures=tuple(method.signature for method in program.methods if not method.variant),
         states=tuple(
@@ -175,7 +175,7 @@ def compile_to_c(program: Program, options: Options, dump: Dump = NO_DUMP) -> Bu
         contents |= javascript_files(manifest, functions, storage.blob.digest)
         manifest = replace(manifest, sources=(*manifest.sources, f"{prefix}_stamp.c"))
     contents |= {
-        "CMakeLists.txt": cmake_file(manifest, variants[-1].target),
+        "CMakeLists.txt": cmake_file(manifest, versions[-1].target),
         **options.user_code.files,
     }
     return Bundle(manifest, contents)
@@ -191,15 +191,15 @@ def compile_around_npu(program: Program, in_tosa: Bundle) -> Bundle:
 
     storage, sites = EmbeddedWeights(prefix, 4), list[Site]()
     _, plans = _plan_all(program, others, PORTABLE, NO_DUMP)
-    variant = _emit(Emitter(KernelSet(PORTABLE), storage, 1), others, plans)
+    version = _emit(Emitter(KernelSet(PORTABLE), storage, 1), others, plans)
     calls = (method_on_npu(manifest, *each, sites) for each in enumerate(methods))
-    code = "\n".join([f'#include "npu/{prefix}_npu.h"', "", variant.code, *calls])
+    code = "\n".join([f'#include "npu/{prefix}_npu.h"', "", version.code, *calls])
     storage.blob.seal(code)
 
     sizes = {"STATE_BYTES": report.state_bytes, "SCRATCH_BYTES": report.npu_bytes}
     contents: dict[str, Contents] = {
         f"{prefix}.h": header_text(prefix, functions, sizes).encode(),
-        **source_files(storage, [replace(variant, code=code)]),
+        **source_files(storage, [replace(version, code=code)]),
     }
     manifest = replace(
         manifest,
@@ -219,10 +219,12 @@ def _plan_all(
     return pool, [_plan(f, pool, dump if f.role == "method" else NO_DUMP) for f in functions]
 
 
-def _emit(emitter: Emitter, functions: Sequence[PublicFunction], plans: Sequence[Plan]) -> Variant:
+def _emit(
+    emitter: Emitter, functions: Sequence[PublicFunction], plans: Sequence[Plan]
+) -> TargetCode:
     definitions, kernels = list(map(emitter.definition, functions, plans)), emitter.kernels
     code = "\n".join([*kernels.definitions(), *definitions])
-    return Variant(kernels.target, kernels.headers, emitter.externals.values(), code)
+    return TargetCode(kernels.target, kernels.headers, emitter.externals.values(), code)
 
 
 def _plan(function: PublicFunction, pool: ConstantPool, dump: Dump) -> Plan:

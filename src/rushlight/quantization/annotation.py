@@ -14,11 +14,11 @@ from torch.fx import Node
 
 from rushlight.ir.integer.roles import Role
 from rushlight.ir.quantization import Quantization
+from rushlight.quantization.calibrated_model import CalibratedModel
 from rushlight.quantization.dataflow import reachable
 from rushlight.quantization.node_roles import holds_floats, weights_of
 from rushlight.quantization.plan import Plan
 from rushlight.quantization.scales import RoundedWeight, activation_scale, round_weight
-from rushlight.quantization.subject import Subject
 
 _ANCHORS = (Role.PRODUCT, Role.EMBEDDING, Role.ATTENTION)
 _GIVING_CODES = (Role.PRODUCT, Role.EMBEDDING)
@@ -38,7 +38,7 @@ Operands = Mapping[Node, list[Node]]
 
 
 @dataclass(frozen=True)
-class Group:
+class ScaleGroup:
     """Tensors that share a scale."""
 
     nodes: frozenset[Node]
@@ -56,7 +56,7 @@ class Annotation:
     """Each tensor that is rounded, with the operators that read it so."""
     computed: set[Node]
     """The tensors that exist only as codes, so that every reader gets the rounded value."""
-    groups: dict[Node, Group]
+    groups: dict[Node, ScaleGroup]
     """Of each tensor that is rounded."""
 
     @property
@@ -64,26 +64,26 @@ class Annotation:
         """All the operators that compute in integers."""
         return {*self.anchors, *self.followers}
 
-    def weights(self, subject: Subject, anchor: Node) -> dict[Node, RoundedWeight]:
-        role, rounded = subject.roles[anchor], {}
-        inputs = next((self.groups.get(each) for each in subject.operands[anchor]), None)
-        for weight, axis in weights_of(anchor, role, subject.flow).items():
+    def weights(self, model: CalibratedModel, anchor: Node) -> dict[Node, RoundedWeight]:
+        role, rounded = model.roles[anchor], {}
+        inputs = next((self.groups.get(each) for each in model.operands[anchor]), None)
+        for weight, axis in weights_of(anchor, role, model.flow).items():
             if role is Role.EMBEDDING and anchor in self.computed:
                 axis = None  # so that a row is already an activation
             given = inputs.quantization if inputs else None
-            rounded[weight] = round_weight(subject.flow, anchor, weight, axis, given)
+            rounded[weight] = round_weight(model.flow, anchor, weight, axis, given)
         return rounded
 
 
-def annotate(subject: Subject, plan: Plan) -> Annotation:
-    flow, roles = subject.flow, subject.roles
+def annotate(model: CalibratedModel, plan: Plan) -> Annotation:
+    flow, roles = model.flow, model.roles
     ports = [n for n in (*flow.inputs, *flow.outputs) if plan.has_ports and holds_floats(n)]
     ports = [node for node in ports if node not in flow.mutated_inputs]
-    anchors, followers, computed, operands = _integer_operators(subject, plan, ports)
+    anchors, followers, computed, operands = _integer_operators(model, plan, ports)
 
     def is_fused(node: Node) -> bool:
         readers, into = flow.readers[node], _FUSED_INTO.get(roles[node], ())
-        into += (Role.ADD,) * (node in subject.precise and roles[node] is Role.PRODUCT)
+        into += (Role.ADD,) * (node in model.precise and roles[node] is Role.PRODUCT)
         private = len(node.users) == len(readers) == 1 and readers[0] in followers
         return private and node in computed and roles[readers[0]] in into
 
@@ -93,14 +93,14 @@ def annotate(subject: Subject, plan: Plan) -> Annotation:
             readers.setdefault(operand, []).append(node)
     readers = {node: readers[node] for node in flow.nodes if node in readers and not is_fused(node)}
     moves = {node: operands[node] for node in followers if roles[node] is Role.MOVE}
-    always_wide = _needing_int16(subject) if plan.integer_only else set()
+    always_wide = _needing_int16(model) if plan.integer_only else set()
 
-    def group_of(nodes: frozenset[Node]) -> Group:
-        ranges = [subject.calibration.ranges[node] for node in nodes]
+    def group_of(nodes: frozenset[Node]) -> ScaleGroup:
+        ranges = [model.calibration.ranges[node] for node in nodes]
         is_chosen, has_port = not plan.wide.isdisjoint(nodes), not nodes.isdisjoint(ports)
         inside = activation_scale(ranges, 16 if is_chosen or always_wide & nodes else 8)
         outside = activation_scale(ranges, 16 if is_chosen and not plan.int8_io else 8)
-        return Group(nodes, inside, outside if has_port else None)
+        return ScaleGroup(nodes, inside, outside if has_port else None)
 
     found = map(group_of, _sharing_a_scale(list(readers), moves))
     groups = {node: group for group in found for node in group.nodes}
@@ -108,16 +108,16 @@ def annotate(subject: Subject, plan: Plan) -> Annotation:
 
 
 def _integer_operators(
-    subject: Subject, plan: Plan, ports: list[Node]
+    model: CalibratedModel, plan: Plan, ports: list[Node]
 ) -> tuple[list[Node], set[Node], set[Node], Operands]:
     """The anchors, the followers, the tensors that they compute, and what each reads as codes."""
-    flow, roles, operands = subject.flow, subject.roles, dict(subject.operands)
-    precise = {*flow.mutated_inputs, *(() if plan.integer_only else subject.precise)}
-    without_scale = _without_scale(subject, plan)
+    flow, roles, operands = model.flow, model.roles, dict(model.operands)
+    precise = {*flow.mutated_inputs, *(() if plan.integer_only else model.precise)}
+    without_scale = _without_scale(model, plan)
     unable = (Role.FLOAT,) if plan.integer_only else (Role.FLOAT, Role.STEEP)
 
     def runs(node: Node) -> bool:
-        seen = node in subject.calibration.ranges and without_scale.isdisjoint(operands[node])
+        seen = node in model.calibration.ranges and without_scale.isdisjoint(operands[node])
         return seen and node not in plan.kept and roles[node] not in unable
 
     def follows(node: Node) -> bool:
@@ -158,9 +158,9 @@ def _integer_operators(
     return anchors, followers, set(filter(holds_floats, followers | (producers & wanted))), operands
 
 
-def _without_scale(subject: Subject, plan: Plan) -> set[Node]:
+def _without_scale(model: CalibratedModel, plan: Plan) -> set[Node]:
     """The tensors for which calibration gives no usable scale."""
-    flow, roles, ranges = subject.flow, subject.roles, subject.calibration.ranges
+    flow, roles, ranges = model.flow, model.roles, model.calibration.ranges
     found = {node for node in flow.nodes if node not in ranges}
     found |= {node for node, (low, high) in ranges.items() if not isfinite(high - low)}
     if plan.integer_only:
@@ -169,14 +169,14 @@ def _without_scale(subject: Subject, plan: Plan) -> set[Node]:
         scores = any(roles[reader] is Role.SOFTMAX for reader in flow.readers[node])
         if scores and roles[node] is not Role.PRODUCT and high - low > _WIDEST_SCORES:
             found.add(node)
-    return found | subject.calibration.masked
+    return found | model.calibration.masked
 
 
-def _needing_int16(subject: Subject) -> set[Node]:
+def _needing_int16(model: CalibratedModel) -> set[Node]:
     """What would stay float if it could."""
-    steep = [node for node, role in subject.roles.items() if role is Role.STEEP]
-    operands = (each for node in steep for each in subject.operands[node])
-    return {*subject.precise, *subject.calibration.masked, *steep, *operands}
+    steep = [node for node, role in model.roles.items() if role is Role.STEEP]
+    operands = (each for node in steep for each in model.operands[node])
+    return {*model.precise, *model.calibration.masked, *steep, *operands}
 
 
 def _sharing_a_scale(nodes: list[Node], moves: Operands) -> list[frozenset[Node]]:

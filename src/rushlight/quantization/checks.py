@@ -16,10 +16,10 @@ from rushlight.graph.signature import inputs_of
 from rushlight.ir.integer.roles import Role
 from rushlight.ir.passes.pipeline import optimise
 from rushlight.ir.program import Operation
+from rushlight.quantization.calibrated_model import CalibratedModel
 from rushlight.quantization.dataflow import reachable
 from rushlight.quantization.node_roles import holds_floats, weights_of
 from rushlight.quantization.plan import Plan
-from rushlight.quantization.subject import Subject
 
 _BOUNDED = ("aten::remainder", "aten::fmod", "aten::clamp", "aten::clamp_max", "aten::minimum")
 _FIX = (
@@ -28,13 +28,13 @@ _FIX = (
 )
 
 
-def check_numbers(subject: Subject, plan: Plan) -> None:
-    flow, ranges, specs = subject.flow, subject.calibration.ranges, inputs_of(subject.program)
+def check_numbers(model: CalibratedModel, plan: Plan) -> None:
+    flow, ranges, specs = model.flow, model.calibration.ranges, inputs_of(model.program)
     for node in filter(holds_floats, flow.inputs):
         if not all(map(isfinite, ranges[node])):
             raise RushlightError(f"The input `{node.name}` has a NaN or infinity in `calls`.")
     for node in ranges.keys() - plan.kept.keys():
-        for weight in map(flow.outermost, weights_of(node, subject.roles[node], flow)):
+        for weight in map(flow.outermost, weights_of(node, model.roles[node], flow)):
             if not flow.value_of(weight).isfinite().all():
                 name = specs[weight].target if weight in specs else weight.name
                 raise RushlightError(f"The weight `{name}` has a NaN or infinity.")
@@ -45,9 +45,9 @@ def check_numbers(subject: Subject, plan: Plan) -> None:
             raise refusal(origin_of(node), problem, "Clamp its operand, or leave integer_only out.")
 
 
-def check_regions(subject: Subject, plan: Plan) -> None:
-    ranges = subject.calibration.ranges
-    for call in subject.flow.nodes:
+def check_regions(model: CalibratedModel, plan: Plan) -> None:
+    ranges = model.calibration.ranges
+    for call in model.flow.nodes:
         for region in regions_of(call) if call in ranges else ():
             nodes = [node for node in region.graph.nodes if node.op == "call_function"]
             if nodes and nodes[0] not in ranges:
@@ -59,15 +59,15 @@ def check_regions(subject: Subject, plan: Plan) -> None:
                 warnings.warn(describe(origin, f"{problem} stays float.", fix), stacklevel=3)
 
 
-def refuse_counters(subject: Subject) -> None:
+def refuse_counters(model: CalibratedModel) -> None:
     """A count of calls outgrows any calibrated range, so it must never become a real number."""
-    flow = subject.flow
+    flow = model.flow
 
     def counts(node: Node) -> bool:
         return getattr(node.meta.get("val"), "dtype", None) in (torch.int32, torch.int64)
 
     def keeps_counting(node: Node) -> bool:
-        return counts(node) and subject.roles[node] is Role.FLOAT and name_of(node) not in _BOUNDED
+        return counts(node) and model.roles[node] is Role.FLOAT and name_of(node) not in _BOUNDED
 
     def counted_from(node: Node) -> Iterator[Node]:
         return filter(keeps_counting, flow.readers[node])
@@ -86,7 +86,7 @@ def refuse_counters(subject: Subject) -> None:
             )
 
 
-def refuse_floats(program: ExportedProgram, subject: Subject) -> None:
+def refuse_floats(program: ExportedProgram, model: CalibratedModel) -> None:
     """Looks at the very IR that the back ends get."""
     lowered = optimise(lower({"forward": program}, seed=0))
     floats = list(filter(_uses_floats, lowered.walk()))
@@ -95,7 +95,7 @@ def refuse_floats(program: ExportedProgram, subject: Subject) -> None:
     problems = [
         (each.origin, f"`{each.origin.operator}` has no integer form.") for each in computing
     ]
-    for node in subject.flow.mutated_inputs:
+    for node in model.flow.mutated_inputs:
         if node.meta["val"].is_floating_point():
             problems.append((origin_of(node), f"the input `{node.name}` is written in place."))
     (method,) = lowered.methods

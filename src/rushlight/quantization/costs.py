@@ -11,9 +11,9 @@ from torch.fx import Node
 from rushlight.graph.operators import arguments_of, name_of
 from rushlight.ir.integer.roles import Role
 from rushlight.quantization.annotation import Annotation
+from rushlight.quantization.calibrated_model import CalibratedModel
 from rushlight.quantization.dataflow import reachable
 from rushlight.quantization.node_roles import factors_of
-from rushlight.quantization.subject import Subject
 
 FLOAT = 32
 """Stands beside 8 and 16 as a number of bits."""
@@ -31,7 +31,7 @@ _DEPTH_STEP = 16
 _COSTLY = (Role.ADD, Role.MULTIPLY, Role.TABLE, Role.STEEP, Role.SOFTMAX)
 
 
-def depth_of(subject: Subject, product: Node) -> tuple[float, bool]:
+def depth_of(model: CalibratedModel, product: Node) -> tuple[float, bool]:
     """How many terms each of its sums has, and whether it is a depthwise convolution."""
     first, second = factors_of(product)
     if "conv" not in name_of(product):
@@ -44,11 +44,11 @@ def depth_of(subject: Subject, product: Node) -> tuple[float, bool]:
     return prod(shape[1:]), shape[1] == 1 and arguments["groups"] == shape[0] > 1
 
 
-def operator_cost(subject: Subject, node: Node, bits: int) -> float:
-    role, elements = subject.roles[node], subject.calibration.elements.get(node, 0)
+def operator_cost(model: CalibratedModel, node: Node, bits: int) -> float:
+    role, elements = model.roles[node], model.calibration.elements.get(node, 0)
     if role is not Role.PRODUCT:
         return elements * _OTHER_RESULT[bits] * (role in _COSTLY)
-    depth, is_depthwise = depth_of(subject, node)
+    depth, is_depthwise = depth_of(model, node)
     around = _PRODUCT_RESULT[bits]
     if bits != FLOAT and not is_depthwise:
         depth += -depth % _DEPTH_STEP
@@ -60,18 +60,18 @@ def operator_cost(subject: Subject, node: Node, bits: int) -> float:
     return elements * (depth * each + around)
 
 
-def bits_of(subject: Subject, annotation: Annotation, node: Node) -> int:
+def bits_of(model: CalibratedModel, annotation: Annotation, node: Node) -> int:
     """Of the widest codes that an integer operator reads."""
-    groups = (annotation.groups.get(each) for each in subject.operands[node])
+    groups = (annotation.groups.get(each) for each in model.operands[node])
     return max((group.quantization.bits for group in groups if group), default=8)
 
 
-def saving(subject: Subject, annotation: Annotation, nodes: set[Node]) -> float:
+def saving(model: CalibratedModel, annotation: Annotation, nodes: set[Node]) -> float:
     """How many instructions these integer operators save against float, conversions included."""
-    flow, elements, total = subject.flow, subject.calibration.elements, 0.0
+    flow, elements, total = model.flow, model.calibration.elements, 0.0
     for node in nodes:
-        bits = bits_of(subject, annotation, node)
-        total += operator_cost(subject, node, FLOAT) - operator_cost(subject, node, bits)
+        bits = bits_of(model, annotation, node)
+        total += operator_cost(model, node, FLOAT) - operator_cost(model, node, bits)
     for node, readers in annotation.readers.items():
         is_computed = node in annotation.computed
         enters = not is_computed and not nodes.isdisjoint(readers)
@@ -81,12 +81,12 @@ def saving(subject: Subject, annotation: Annotation, nodes: set[Node]) -> float:
     return total
 
 
-def islands(subject: Subject, annotation: Annotation) -> Iterator[set[Node]]:
+def islands(model: CalibratedModel, annotation: Annotation) -> Iterator[set[Node]]:
     """The integer operators, in sets between which no codes pass."""
-    flow, integer = subject.flow, annotation.operators
+    flow, integer = model.flow, annotation.operators
 
     def neighbours(node: Node) -> Iterator[Node]:
-        for source in subject.operands[node]:
+        for source in model.operands[node]:
             yield from annotation.readers.get(source, ())
             yield from [source] * (source in annotation.computed)
         yield from flow.readers[node] * (node in annotation.computed)

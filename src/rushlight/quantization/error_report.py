@@ -17,6 +17,7 @@ from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import register_quantized_operators
 from rushlight.ir.integer.roles import Role
 from rushlight.quantization.annotation import Annotation, annotate
+from rushlight.quantization.calibrated_model import CalibratedModel, places_of, prepare
 from rushlight.quantization.costs import bits_of
 from rushlight.quantization.dataflow import Dataflow
 from rushlight.quantization.error_metrics import OutputErrors, RelativeError, compare
@@ -24,7 +25,6 @@ from rushlight.quantization.node_roles import holds_floats
 from rushlight.quantization.plan import Plan, record_of, recorded_plan
 from rushlight.quantization.running import as_calls, flat_inputs, run
 from rushlight.quantization.simulation import Simulator
-from rushlight.quantization.subject import Subject, places_of, prepare
 
 _OPERATORS = torch.ops.quantized_decomposed
 _QUANTIZE = "quantized_decomposed::quantize_per_tensor"
@@ -89,72 +89,72 @@ def quantization_error(
     rounded = capture(program, given[0])
     record = record_of(rounded)
     integer_only, whole = bool(record.get("integer_only")), record.get("whole", ())
-    subject = prepare(source, given, integer_only, dynamic_shapes, whole)
-    plan = recorded_plan(record, places_of(subject.flow.nodes))
-    annotation = annotate(subject, plan)
-    layers = _integer_layers(subject, annotation)
-    errors, accumulated = _side_by_side(subject, rounded, layers)
+    model = prepare(source, given, integer_only, dynamic_shapes, whole)
+    plan = recorded_plan(record, places_of(model.flow.nodes))
+    annotation = annotate(model, plan)
+    layers = _integer_layers(model, annotation)
+    errors, accumulated = _side_by_side(model, rounded, layers)
 
-    simulator = Simulator(subject, trials=2 * len(layers))
+    simulator = Simulator(model, trials=2 * len(layers))
     overall = simulator.errors(annotation).overall
 
     def row(name: str, nodes: list[Node]) -> LayerError:
-        read = [each for node in nodes for each in subject.operands[node]]
+        read = [each for node in nodes for each in model.operands[node]]
         groups = {annotation.groups[each] for each in read if each in annotation.groups}
         own = simulator.errors(annotation, [*groups, *set(annotation.anchors).intersection(nodes)])
-        kept = plan.keeping((n for n, each in subject.names.items() if each == name), "")
-        left = simulator.errors(annotate(subject, kept)).overall
+        kept = plan.keeping((n for n, each in model.names.items() if each == name), "")
+        left = simulator.errors(annotate(model, kept)).overall
         # The trials may be over a sample of the calls, whose error differs from that of all.
         gain = (1 - left / overall) * errors.overall if overall else 0.0
-        bits = max(bits_of(subject, annotation, node) for node in nodes)
+        bits = max(bits_of(model, annotation, node) for node in nodes)
         return LayerError(own.overall, accumulated[name], gain, f"int{bits}")
 
     rows = {name: row(name, nodes) for name, nodes in layers.items()}
-    floats = _float_layers(subject, plan, annotation) if record else {}
-    origins = {subject.names[node]: origin_of(node) for node in _computing(subject)}
+    floats = _float_layers(model, plan, annotation) if record else {}
+    origins = {model.names[node]: origin_of(node) for node in _computing(model)}
     return QuantizationError(errors.overall, errors.each, rows, floats, origins)
 
 
-def _computing(subject: Subject) -> Iterator[Node]:
-    for node in subject.flow.nodes:
-        is_call = bool(name_of(node)) and node not in subject.flow.constants
-        if is_call and holds_floats(node) and subject.roles[node] not in _PASSIVE:
+def _computing(model: CalibratedModel) -> Iterator[Node]:
+    for node in model.flow.nodes:
+        is_call = bool(name_of(node)) and node not in model.flow.constants
+        if is_call and holds_floats(node) and model.roles[node] not in _PASSIVE:
             yield node
 
 
-def _integer_layers(subject: Subject, annotation: Annotation) -> dict[str, list[Node]]:
+def _integer_layers(model: CalibratedModel, annotation: Annotation) -> dict[str, list[Node]]:
     layers, integer = defaultdict(list), annotation.operators
-    for node in filter(integer.__contains__, _computing(subject)):
-        layers[subject.names[node]].append(node)
+    for node in filter(integer.__contains__, _computing(model)):
+        layers[model.names[node]].append(node)
     return layers
 
 
-def _float_layers(subject: Subject, plan: Plan, annotation: Annotation) -> dict[str, str]:
+def _float_layers(model: CalibratedModel, plan: Plan, annotation: Annotation) -> dict[str, str]:
     def reason(node: Node) -> str:
         if node in plan.kept:
             return plan.kept[node]
-        if node not in subject.calibration.ranges:
+        if node not in model.calibration.ranges:
             return "calibration never reached it"
-        if subject.roles[node] in (Role.FLOAT, Role.STEEP):
+        if model.roles[node] in (Role.FLOAT, Role.STEEP):
             return f"{name_of(node).removeprefix('aten::')} has no int8 form"
-        if node in subject.precise:
+        if node in model.precise:
             return "it updates state, in which rounding would build up"
         return "it lies beside float, so converting would gain nothing"
 
     found: dict[str, str] = {}
     integer = annotation.operators
-    floats = [node for node in _computing(subject) if node not in integer]
-    chosen = {subject.names[node]: plan.kept[node] for node in floats if node in plan.kept}
+    floats = [node for node in _computing(model) if node not in integer]
+    chosen = {model.names[node]: plan.kept[node] for node in floats if node in plan.kept}
     for node in () if plan.integer_only else floats:
-        found.setdefault(subject.names[node], reason(node))
+        found.setdefault(model.names[node], reason(node))
     return found | chosen
 
 
 def _side_by_side(
-    subject: Subject, rounded: ExportedProgram, layers: dict[str, list[Node]]
+    model: CalibratedModel, rounded: ExportedProgram, layers: dict[str, list[Node]]
 ) -> tuple[OutputErrors, dict[str, float]]:
     """The errors of the outputs, and of each layer's last result."""
-    exact, flow = subject.flow, Dataflow(rounded)
+    exact, flow = model.flow, Dataflow(rounded)
     if (len(exact.inputs), len(exact.outputs)) != (len(flow.inputs), len(flow.outputs)):
         raise RushlightError("The program and the source take or give different tensors.")
     lasts = {nodes[-1]: name for name, nodes in layers.items()}
@@ -175,8 +175,8 @@ def _side_by_side(
         return value
 
     def pairs() -> Iterator[tuple[list[Any], list[Any]]]:
-        codes = flat_inputs(rounded, [[*map(_as_taken, flow.inputs, c)] for c in subject.inputs])
-        both = run(subject.program, subject.inputs, in_float), run(rounded, codes, in_codes)
+        codes = flat_inputs(rounded, [[*map(_as_taken, flow.inputs, c)] for c in model.inputs])
+        both = run(model.program, model.inputs, in_float), run(rounded, codes, in_codes)
         for expected, actual in zip(*both, strict=True):
             pending.clear()
             tensors = (each for each in actual if isinstance(each, torch.Tensor))

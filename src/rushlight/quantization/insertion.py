@@ -17,16 +17,16 @@ from rushlight.graph.torch_internals import pytree
 from rushlight.graph.values import set_value
 from rushlight.ir.quantization import Quantization
 from rushlight.quantization.annotation import Annotation
+from rushlight.quantization.calibrated_model import CalibratedModel
 from rushlight.quantization.scales import RoundedWeight
-from rushlight.quantization.subject import Subject
 
 _OPERATORS = torch.ops.quantized_decomposed
 
 
-def insert(subject: Subject, annotation: Annotation) -> ExportedProgram:
-    program, flow, groups = subject.program, subject.flow, annotation.groups
+def insert(model: CalibratedModel, annotation: Annotation) -> ExportedProgram:
+    program, flow, groups = model.program, model.flow, annotation.groups
     editor, writes = ProgramEditor(program), destinations(program)
-    _insert_weights(editor, subject, annotation)
+    _insert_weights(editor, model, annotation)
     ports = {n: codes for n in flow.inputs if n in groups and (codes := groups[n].ports)}
     ports = {node: codes for node, codes in ports.items() if node not in flow.mutated_inputs}
     originals = outputs_of(program.graph)
@@ -89,12 +89,12 @@ def _codes_of(editor: ProgramEditor, rounded: Node, quantization: Quantization) 
     return _quantize(editor, rounded, quantization)
 
 
-def _insert_weights(editor: ProgramEditor, subject: Subject, annotation: Annotation) -> None:
+def _insert_weights(editor: ProgramEditor, model: CalibratedModel, annotation: Annotation) -> None:
     made: dict[Hashable, Node] = {}
-    found = [(node, annotation.weights(subject, node)) for node in annotation.anchors]
+    found = [(node, annotation.weights(model, node)) for node in annotation.anchors]
     for node, weights in found:
         for weight, rounded in weights.items():
-            data, root = rounded.data, subject.flow.outermost(weight)
+            data, root = rounded.data, model.flow.outermost(weight)
             place = data.data_ptr() if root.op == "placeholder" else root
             key = place, data.shape, data.stride(), rounded.axis, rounded.scales.numpy().tobytes()
             if key not in made:

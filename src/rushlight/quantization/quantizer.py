@@ -14,6 +14,7 @@ from rushlight.capture import Source
 from rushlight.errors import RushlightError
 from rushlight.graph.torch_internals import register_quantized_operators
 from rushlight.quantization.annotation import annotate
+from rushlight.quantization.calibrated_model import CalibratedModel, places_of, prepare
 from rushlight.quantization.checks import (
     check_numbers,
     check_regions,
@@ -31,7 +32,6 @@ from rushlight.quantization.selection import (
     without_ruinous_rounding,
     without_slow_layers,
 )
-from rushlight.quantization.subject import Subject, places_of, prepare
 
 _NO_LAYERS = "the model has no float32 layer with weights that can be"
 
@@ -67,49 +67,49 @@ def quantize(
     observers()
     register_quantized_operators()
     prepared = partial(prepare, source, as_calls(calls), integer_only, dynamic_shapes)
-    subject = prepared()
+    model = prepared()
     plan = Plan(bool(int8_io), bool(integer_only))
-    plan = plan.keeping(_kept(subject, layers), "keep_float names it")
-    check_numbers(subject, plan)
-    check_regions(subject, plan)
+    plan = plan.keeping(_kept(model, layers), "keep_float names it")
+    check_numbers(model, plan)
+    check_regions(model, plan)
     if integer_only:
-        refuse_counters(subject)
+        refuse_counters(model)
 
-    plan = plan if plan.has_ports else without_slow_layers(subject, plan)
-    if whole := _float_recurrences(subject, plan):  # which are faster than their parts
-        first, subject = subject, prepared(whole)
-        plan = _carried_over(replace(plan, whole=tuple(whole)), first, subject)
+    plan = plan if plan.has_ports else without_slow_layers(model, plan)
+    if whole := _float_recurrences(model, plan):  # which are faster than their parts
+        first, model = model, prepared(whole)
+        plan = _carried_over(replace(plan, whole=tuple(whole)), first, model)
     if max_error is None:
-        plan, errors = without_ruinous_rounding(subject, plan)
+        plan, errors = without_ruinous_rounding(model, plan)
         _warn_of_error(errors.overall, errors.worst)
     else:
-        plan = within_error(subject, plan, max_error)
-    annotation = annotate(subject, plan)
+        plan = within_error(model, plan, max_error)
+    annotation = annotate(model, plan)
     if not annotation.readers and not annotation.anchors:
         reasons = ", or ".join(dict.fromkeys(plan.kept.values()))
         why = f"each layer stays float, because {reasons}" if reasons else _NO_LAYERS
         warnings.warn(f"Nothing was quantised: {why}.", stacklevel=2)
-    write_record(subject.program, plan, places_of(subject.flow.nodes))
-    program = insert(subject, annotation)
+    write_record(model.program, plan, places_of(model.flow.nodes))
+    program = insert(model, annotation)
     if integer_only:
-        refuse_floats(program, subject)
+        refuse_floats(program, model)
     return program
 
 
-def _kept(subject: Subject, keep_float: list[str]) -> set[Node]:
+def _kept(model: CalibratedModel, keep_float: list[str]) -> set[Node]:
     """The nodes that `keep_float` names. A folded batch norm's name stands for its layer."""
-    names = [*subject.names.items(), *subject.folded.items()]
+    names = [*model.names.items(), *model.folded.items()]
     check_layers(keep_float, (name for _, name in names))
     return {node for node, name in names if not set(keep_float).isdisjoint(prefixes_of(name))}
 
 
-def _float_recurrences(subject: Subject, plan: Plan) -> list[str]:
+def _float_recurrences(model: CalibratedModel, plan: Plan) -> list[str]:
     """The names of the recurrent layers in which no product is an integer one."""
-    integer = {subject.names[node] for node in annotate(subject, plan).anchors}
-    return sorted(subject.recurrent - integer)
+    integer = {model.names[node] for node in annotate(model, plan).anchors}
+    return sorted(model.recurrent - integer)
 
 
-def _carried_over(plan: Plan, old: Subject, new: Subject) -> Plan:
+def _carried_over(plan: Plan, old: CalibratedModel, new: CalibratedModel) -> Plan:
     """The plan for another graph of the same model, in which `plan.whole` are not spelt out."""
     moved = recorded_plan(as_record(plan, places_of(old.flow.nodes)), places_of(new.flow.nodes))
     reasons = {old.names[node]: reason for node, reason in plan.kept.items()}

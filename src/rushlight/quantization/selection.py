@@ -14,12 +14,12 @@ from torch.fx import Node
 from rushlight.errors import RushlightError, refusal
 from rushlight.graph.origins import origin_of
 from rushlight.ir.integer.roles import Role
-from rushlight.quantization.annotation import Annotation, Group, annotate
+from rushlight.quantization.annotation import Annotation, ScaleGroup, annotate
+from rushlight.quantization.calibrated_model import CalibratedModel
 from rushlight.quantization.costs import FLOAT, bits_of, islands, operator_cost, saving
 from rushlight.quantization.error_metrics import OutputErrors
 from rushlight.quantization.plan import Plan
-from rushlight.quantization.simulation import Simulator, Source, sources_of
-from rushlight.quantization.subject import Subject
+from rushlight.quantization.simulation import ErrorSource, Simulator, sources_of
 
 LARGE_ERROR = 0.1
 """An output that is further off counts as ruined."""
@@ -34,15 +34,15 @@ _LARGEST_ERROR = 1e6
 """Stands for any larger one, so that it can be squared and compared."""
 
 
-def without_slow_layers(subject: Subject, plan: Plan) -> Plan:
+def without_slow_layers(model: CalibratedModel, plan: Plan) -> Plan:
     """Leaves in float each run of products that integers would slow down.
 
     Embeddings and caches stay int8, for the memory that they save.
     """
-    annotation = annotate(subject, plan)
-    for island in islands(subject, annotation):
-        if saving(subject, annotation, island) < -_LEAST_LOSS:
-            products = (node for node in island if subject.roles[node] is Role.PRODUCT)
+    annotation = annotate(model, plan)
+    for island in islands(model, annotation):
+        if saving(model, annotation, island) < -_LEAST_LOSS:
+            products = (node for node in island if model.roles[node] is Role.PRODUCT)
             plan = plan.keeping(products, "integers would be slower")
     return plan
 
@@ -50,33 +50,33 @@ def without_slow_layers(subject: Subject, plan: Plan) -> Plan:
 class _Trials:
     """The error of each source alone, measured once."""
 
-    def __init__(self, subject: Subject, plan: Plan, figure: Callable[[OutputErrors], float]):
-        self.subject, self.figure = subject, figure
-        self._all = Simulator(subject)
-        self._count = len(sources_of(subject, annotate(subject, plan)))
+    def __init__(self, model: CalibratedModel, plan: Plan, figure: Callable[[OutputErrors], float]):
+        self.model, self.figure = model, figure
+        self._all = Simulator(model)
+        self._count = len(sources_of(model, annotate(model, plan)))
         self._sample: Simulator | None = None
-        self._known: dict[Source, float] = {}
+        self._known: dict[ErrorSource, float] = {}
 
     def measured(self, plan: Plan) -> OutputErrors:
-        return self._all.errors(annotate(self.subject, plan))
+        return self._all.errors(annotate(self.model, plan))
 
-    def alone(self, annotation: Annotation) -> dict[Source, float]:
-        return {each: self.of(annotation, each) for each in sources_of(self.subject, annotation)}
+    def alone(self, annotation: Annotation) -> dict[ErrorSource, float]:
+        return {each: self.of(annotation, each) for each in sources_of(self.model, annotation)}
 
-    def of(self, annotation: Annotation, source: Source) -> float:
+    def of(self, annotation: Annotation, source: ErrorSource) -> float:
         if source not in self._known:
-            self._sample = self._sample or Simulator(self.subject, self._count)
+            self._sample = self._sample or Simulator(self.model, self._count)
             error = self.figure(self._sample.errors(annotation, [source]))
             self._known[source] = min(error, _LARGEST_ERROR)
         return self._known[source]
 
 
-def _readers_of(annotation: Annotation, group: Group) -> set[Node]:
+def _readers_of(annotation: Annotation, group: ScaleGroup) -> set[Node]:
     """The operators that compute with these tensors."""
     return {reader for node in group.nodes for reader in annotation.readers[node]} - group.nodes
 
 
-def _can_widen(plan: Plan, group: Group) -> bool:
+def _can_widen(plan: Plan, group: ScaleGroup) -> bool:
     if group.ports and plan.int8_io:
         return False
     return (group.ports or group.quantization).bits == 8
@@ -94,14 +94,14 @@ def _refuse_endless_loop(errors: OutputErrors) -> None:
 # ---- By default ----
 
 
-def without_ruinous_rounding(subject: Subject, plan: Plan) -> tuple[Plan, OutputErrors]:
+def without_ruinous_rounding(model: CalibratedModel, plan: Plan) -> tuple[Plan, OutputErrors]:
     """Widens each source that harms some output far more than the model's usual roundings do."""
-    trials = _Trials(subject, plan, attrgetter("worst"))
+    trials = _Trials(model, plan, attrgetter("worst"))
     errors = trials.measured(plan)
     for _ in range(_MOST_ROUNDS):
         if errors.worst <= _HARMLESS:
             break
-        annotation, wider = annotate(subject, plan), plan
+        annotation, wider = annotate(model, plan), plan
         alone = trials.alone(annotation)
         crowd = _worse_than_weights(alone) if errors.worst > LARGE_ERROR else {}
         for source, error in (dict(_outliers(alone)) | crowd).items():
@@ -110,13 +110,13 @@ def without_ruinous_rounding(subject: Subject, plan: Plan) -> tuple[Plan, Output
             break
         plan, errors = wider, following
     # What was faster as int8 may be slower as int16, or between layers that are now float.
-    if not plan.has_ports and (faster := without_slow_layers(subject, plan)) != plan:
+    if not plan.has_ports and (faster := without_slow_layers(model, plan)) != plan:
         plan, errors = faster, trials.measured(faster)
     _refuse_endless_loop(errors)
     return plan, errors
 
 
-def _outliers(errors: dict[Source, float]) -> list[tuple[Source, float]]:
+def _outliers(errors: dict[ErrorSource, float]) -> list[tuple[ErrorSource, float]]:
     ranked = sorted(errors.items(), key=lambda pair: -pair[1])
     sizes = [error for _, error in ranked]
     cuts = (
@@ -125,7 +125,7 @@ def _outliers(errors: dict[Source, float]) -> list[tuple[Source, float]]:
     return ranked[: max((n for n in cuts if n < len(sizes) or n == 1), default=0)]
 
 
-def _worse_than_weights(errors: dict[Source, float]) -> dict[Source, float]:
+def _worse_than_weights(errors: dict[ErrorSource, float]) -> dict[ErrorSource, float]:
     """Many roundings may share the ruin, so that none stands out from the rest.
 
     The weights then show how much the model magnifies any rounding, which is no reason to widen.
@@ -135,7 +135,7 @@ def _worse_than_weights(errors: dict[Source, float]) -> dict[Source, float]:
 
 
 def _remedied(
-    trials: _Trials, plan: Plan, annotation: Annotation, source: Source, error: float
+    trials: _Trials, plan: Plan, annotation: Annotation, source: ErrorSource, error: float
 ) -> Plan:
     """With int16 if that is enough, and else with float if that is allowed."""
     if isinstance(source, Node):
@@ -143,7 +143,7 @@ def _remedied(
         return plan if plan.integer_only else plan.keeping([source], reason)
     if _can_widen(plan, source):
         wider = plan.widening(source.nodes)
-        widened = annotate(trials.subject, wider)
+        widened = annotate(trials.model, wider)
         group = widened.groups.get(next(iter(source.nodes)))
         if plan.integer_only or not group or (error := trials.of(widened, group)) <= _HARMLESS:
             return wider
@@ -157,61 +157,63 @@ def _remedied(
 
 
 @dataclass(frozen=True)
-class _Move:
+class _Upgrade:
     gain: float
     """In squared error."""
     cost: float
     apply: Callable[[Plan], Plan]
 
 
-def within_error(subject: Subject, start: Plan, limit: float) -> Plan:
-    """Takes the moves that gain the most for their cost, then undoes those that were needless."""
-    trials = _Trials(subject, start, attrgetter("overall"))
-    plan, errors, taken = start, trials.measured(start), list[_Move]()
+def within_error(model: CalibratedModel, start: Plan, limit: float) -> Plan:
+    """Takes the upgrades that gain the most for their cost, then undoes those that were needless."""
+    trials = _Trials(model, start, attrgetter("overall"))
+    plan, errors, taken = start, trials.measured(start), list[_Upgrade]()
     while not errors.overall <= limit:
-        annotation, count = annotate(subject, plan), len(taken)
+        annotation, count = annotate(model, plan), len(taken)
         alone = trials.alone(annotation)
         # Aims as far below the present prediction as the limit lies below the measurement.
         aim = hypot(*alone.values()) * max(limit / errors.overall, 0.5)
         while len(taken) == count or hypot(*alone.values()) > aim:
-            moves = _moves(subject, plan, annotation, alone)
-            if not (best := max(moves, key=lambda move: move.gain / move.cost, default=None)):
+            upgrades = _upgrades(model, plan, annotation, alone)
+            if not (
+                best := max(upgrades, key=lambda upgrade: upgrade.gain / upgrade.cost, default=None)
+            ):
                 break
             plan, taken = best.apply(plan), [*taken, best]
-            alone = trials.alone(annotation := annotate(subject, plan))
+            alone = trials.alone(annotation := annotate(model, plan))
         if len(taken) == count:
             _refuse_endless_loop(errors)
             raise _out_of_reach(plan, limit, errors)
         errors = trials.measured(plan)
-    for move in sorted(taken[:-1], key=lambda move: -move.cost)[:_MOST_UNDONE]:
+    for upgrade in sorted(taken[:-1], key=lambda upgrade: -upgrade.cost)[:_MOST_UNDONE]:
         cheaper = start
-        for each in (fewer := [each for each in taken if each is not move]):
+        for each in (fewer := [each for each in taken if each is not upgrade]):
             cheaper = each.apply(cheaper)
         if trials.measured(cheaper).overall <= limit:
             plan, taken = cheaper, fewer
     return plan
 
 
-def _moves(
-    subject: Subject, plan: Plan, annotation: Annotation, errors: dict[Source, float]
-) -> Iterator[_Move]:
-    groups = {g: _readers_of(annotation, g) for g in errors if isinstance(g, Group)}
+def _upgrades(
+    model: CalibratedModel, plan: Plan, annotation: Annotation, errors: dict[ErrorSource, float]
+) -> Iterator[_Upgrade]:
+    groups = {g: _readers_of(annotation, g) for g in errors if isinstance(g, ScaleGroup)}
 
     def cost(nodes: set[Node], bits: int) -> float:
-        now = (operator_cost(subject, n, bits_of(subject, annotation, n)) for n in nodes)
-        return max(sum(operator_cost(subject, n, bits) for n in nodes) - sum(now), _LEAST_COST)
+        now = (operator_cost(model, n, bits_of(model, annotation, n)) for n in nodes)
+        return max(sum(operator_cost(model, n, bits) for n in nodes) - sum(now), _LEAST_COST)
 
-    def to_float(nodes: set[Node]) -> _Move:
-        read = {annotation.groups.get(each) for n in nodes for each in subject.operands[n]}
-        gone: list[Source] = [g for g in read if g and groups[g] <= nodes and not g.ports]
+    def to_float(nodes: set[Node]) -> _Upgrade:
+        read = {annotation.groups.get(each) for n in nodes for each in model.operands[n]}
+        gone: list[ErrorSource] = [g for g in read if g and groups[g] <= nodes and not g.ports]
         gain = sum(errors.get(each, 0) ** 2 for each in [*gone, *nodes])
         floor = cost(nodes, 16)  # so that float is never the cheap way out
         price = max(cost(nodes, FLOAT), 2 * floor)
-        return _Move(gain, price, lambda plan: plan.keeping(nodes, "max_error needs it"))
+        return _Upgrade(gain, price, lambda plan: plan.keeping(nodes, "max_error needs it"))
 
-    def to_int16(group: Group) -> _Move:
+    def to_int16(group: ScaleGroup) -> _Upgrade:
         price = cost(groups[group], 16)
-        return _Move(errors[group] ** 2, price, lambda plan: plan.widening(group.nodes))
+        return _Upgrade(errors[group] ** 2, price, lambda plan: plan.widening(group.nodes))
 
     yield from (to_int16(group) for group in groups if _can_widen(plan, group))
     if not plan.integer_only:

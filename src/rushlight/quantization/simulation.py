@@ -10,13 +10,13 @@ from torch.fx import Node
 
 from rushlight.ir.integer.roles import Role
 from rushlight.ir.quantization import Quantization
-from rushlight.quantization.annotation import Annotation, Group
+from rushlight.quantization.annotation import Annotation, ScaleGroup
+from rushlight.quantization.calibrated_model import CalibratedModel
 from rushlight.quantization.costs import depth_of
 from rushlight.quantization.error_metrics import OutputErrors, compare
 from rushlight.quantization.running import EndlessLoop, run
-from rushlight.quantization.subject import Subject
 
-Source = Group | Node
+ErrorSource = ScaleGroup | Node
 """Of error: tensors that are rounded, or an operator whose weights are."""
 
 _BUDGET = 1.5e11
@@ -25,41 +25,41 @@ _STEP_WORK, _ELEMENT_WORK = 4e5, 40
 _FEWEST_CALLS, _WINDOW = 2, 12
 
 
-def sources_of(subject: Subject, annotation: Annotation) -> list[Source]:
-    weighted = (node for node in annotation.anchors if subject.roles[node] is not Role.ATTENTION)
+def sources_of(model: CalibratedModel, annotation: Annotation) -> list[ErrorSource]:
+    weighted = (node for node in annotation.anchors if model.roles[node] is not Role.ATTENTION)
     return [*dict.fromkeys(annotation.groups[node] for node in annotation.readers), *weighted]
 
 
 class Simulator:
     """Runs the float graph with rounding added, over all the calls or over a sample of them."""
 
-    def __init__(self, subject: Subject, trials: int = 0) -> None:
+    def __init__(self, model: CalibratedModel, trials: int = 0) -> None:
         """With `trials`, it takes as many calls as can be run so often in some seconds."""
-        self.subject = subject
+        self.model = model
         self._weights: dict[tuple[Node, bool], dict[Node, torch.Tensor]] = {}
-        self._windows: list[tuple[range, dict[Node, Any]]] = [(range(len(subject.inputs)), {})]
-        affordable = max(int(_BUDGET / _work(subject) / trials), _FEWEST_CALLS) if trials else inf
-        if affordable < len(subject.inputs):
+        self._windows: list[tuple[range, dict[Node, Any]]] = [(range(len(model.inputs)), {})]
+        affordable = max(int(_BUDGET / _work(model) / trials), _FEWEST_CALLS) if trials else inf
+        if affordable < len(model.inputs):
             self._windows = self._sample(int(affordable))
 
     def _sample(self, count: int) -> list[tuple[range, dict[Node, Any]]]:
         """Runs of successive calls, spread evenly, each with the float state before it."""
-        subject, calls = self.subject, len(self.subject.inputs)
-        length = min(_WINDOW, count) if subject.flow.states else 1
+        model, calls = self.model, len(self.model.inputs)
+        length = min(_WINDOW, count) if model.flow.states else 1
         starts = np.linspace(calls - length, 0, count // length).astype(int).tolist()
         states, state = {start: dict[Node, Any]() for start in starts}, dict[Node, Any]()
-        earlier = subject.inputs[: max(starts) if subject.flow.states else 0]
-        for number, _ in enumerate(run(subject.program, earlier, state=state), 1):
+        earlier = model.inputs[: max(starts) if model.flow.states else 0]
+        for number, _ in enumerate(run(model.program, earlier, state=state), 1):
             states.get(number, {}).update(state)
         return [(range(start, start + length), state) for start, state in states.items()]
 
     def errors(
-        self, annotation: Annotation, only: Collection[Source] | None = None
+        self, annotation: Annotation, only: Collection[ErrorSource] | None = None
     ) -> OutputErrors:
         """With every rounding of the annotation, or with `only` some."""
-        subject, flow = self.subject, self.subject.flow
-        sources = sources_of(subject, annotation) if only is None else only
-        groups = {n: each for each in sources if isinstance(each, Group) for n in each.nodes}
+        model, flow = self.model, self.model.flow
+        sources = sources_of(model, annotation) if only is None else only
+        groups = {n: each for each in sources if isinstance(each, ScaleGroup) for n in each.nodes}
         weights = {n: self._weights_of(annotation, n) for n in sources if isinstance(n, Node)}
         ports = {n: groups[n].ports for n in flow.inputs if n in groups and groups[n].ports}
 
@@ -77,11 +77,11 @@ class Simulator:
         def pairs() -> Iterable[tuple[Sequence[Any], Sequence[Any]]]:
             scales = [groups[node].ports if node in groups else None for node in flow.outputs]
             for window, state in self._windows:
-                calls = (subject.inputs[number] for number in window)
-                made = run(subject.program, calls, step, read, dict(state))
+                calls = (model.inputs[number] for number in window)
+                made = run(model.program, calls, step, read, dict(state))
                 for number, outputs in zip(window, made, strict=True):
                     tensors = (x for x in outputs if isinstance(x, torch.Tensor))
-                    yield [*map(_rounded, tensors, scales)], subject.calibration.outputs[number]
+                    yield [*map(_rounded, tensors, scales)], model.calibration.outputs[number]
 
         try:
             return compare(pairs())
@@ -91,7 +91,7 @@ class Simulator:
     def _weights_of(self, annotation: Annotation, anchor: Node) -> dict[Node, torch.Tensor]:
         key = anchor, anchor in annotation.computed
         if key not in self._weights:
-            found = annotation.weights(self.subject, anchor).items()
+            found = annotation.weights(self.model, anchor).items()
             self._weights[key] = {weight: rounded.reals for weight, rounded in found}
         return self._weights[key]
 
@@ -103,9 +103,9 @@ def _rounded(value: Any, codes: Quantization | None) -> Any:
     return torch.fake_quantize_per_tensor_affine(value, *settings)
 
 
-def _work(subject: Subject) -> float:
+def _work(model: CalibratedModel) -> float:
     """Of one call, in multiply-adds."""
-    elements = subject.calibration.elements
-    products = (node for node in elements if subject.roles[node] is Role.PRODUCT)
-    sums = sum(elements[node] * depth_of(subject, node)[0] for node in products)
-    return sums + _ELEMENT_WORK * sum(elements.values()) + _STEP_WORK * subject.calibration.steps
+    elements = model.calibration.elements
+    products = (node for node in elements if model.roles[node] is Role.PRODUCT)
+    sums = sum(elements[node] * depth_of(model, node)[0] for node in products)
+    return sums + _ELEMENT_WORK * sum(elements.values()) + _STEP_WORK * model.calibration.steps

@@ -20,7 +20,7 @@ _INCLUDE = re.compile(r'#include "(rushlight_\w+\.h)"')
 
 
 @dataclass(frozen=True)
-class Variant:
+class TargetCode:
     """A model's code for one instruction set."""
 
     target: Target
@@ -54,26 +54,26 @@ def with_includes(names: Iterable[str]) -> dict[str, str]:
     return with_includes([*texts, *sorted(nested)]) if nested - set(texts) else texts
 
 
-def source_files(storage: WeightStorage, variants: Sequence[Variant]) -> dict[str, Contents]:
-    """With a second variant, the preprocessor falls back on it where the first cannot run."""
+def source_files(storage: WeightStorage, versions: Sequence[TargetCode]) -> dict[str, Contents]:
+    """With a second version, the preprocessor falls back on it where the first cannot run."""
     w = Writer()
     w.comment(NOTICE)
     w.lines(*section_macro("RL_SECTION", f"{storage.prefix.upper()}_KERNEL_SECTION"), "")
-    text, *baseline = (_source(storage, each) for each in variants)
+    text, *baseline = (_source(storage, each) for each in versions)
     if baseline:
-        text = f"#if {variants[0].target.condition}\n{text}#else\n{baseline[0]}#endif\n"
-    fixed = [name for each in variants for name in each.includes]
+        text = f"#if {versions[0].target.condition}\n{text}#else\n{baseline[0]}#endif\n"
+    fixed = [name for each in versions for name in each.includes]
     fixed += ["rushlight_weights.h"] * bool(storage.external_file)
     sources = {f"{storage.prefix}.c": w.text + text, **with_includes(fixed)}
     return {**{name: text.encode() for name, text in sources.items()}, **storage.files()}
 
 
-def _source(storage: WeightStorage, variant: Variant) -> str:
+def _source(storage: WeightStorage, version: TargetCode) -> str:
     w = Writer()
-    for header in (f"{storage.prefix}.h", *variant.includes):
+    for header in (f"{storage.prefix}.h", *version.includes):
         w.lines(f'#include "{header}"', "")  # apart, so that no formatter changes their order
-    w.lines(*storage.declarations(), *variant.externals, "")
-    return w.text + variant.code
+    w.lines(*storage.declarations(), *version.externals, "")
+    return w.text + version.code
 
 
 def pool_files(manifest: Manifest) -> dict[str, Contents]:

@@ -33,4 +33,4 @@ def edges_of(
                     pairs += ((source, named[to]) for source in given)
                 else:  # both arms of a branch assign to its results
                     sources[to] = [*dict.fromkeys(sources[to] + given)]
-    return (Edge(method.subject, a, b) for a, b in dict.fromkeys(pairs) if a != b)
+    return (Edge(method.torch_name, a, b) for a, b in dict.fromkeys(pairs) if a != b)

@@ -131,13 +131,13 @@ class _Body:
         work, origin = kernel.work, kernel.origin
         self.emitter.numbers[kernel] = len(self.emitter.uses)
         if isinstance(work, ExternalCall):
-            use = KernelUse(self.function.subject, work.symbol, origin, 0, 0)
+            use = KernelUse(self.function.torch_name, work.symbol, origin, 0, 0)
             self.begin_step(with_tensors(use, kernel))
             self.external(work, kernel)
             return
         threads = self.emitter.threads if self.function.role == "method" else 1
         invocation = self.emitter.kernels.invoke(work, self.places.__getitem__, threads)
-        self.begin_step(kernel_use(self.function.subject, invocation, kernel))
+        self.begin_step(kernel_use(self.function.torch_name, invocation, kernel))
         pointers = ", ".join(self.pointers(invocation.arguments, origin))
         call = f"{invocation.function}({pointers})"
         if isinstance(work, Assertion):
@@ -206,7 +206,7 @@ class _Body:
         purposes = {self.places[move.destination]: move.purpose for move in step.moves}
         for destination, source in step.copies:
             origin = Origin(operator=purposes.get(self.places[destination], "a value set aside"))
-            self.begin_step(KernelUse(self.function.subject, "copy_bytes", origin, 0, 0))
+            self.begin_step(KernelUse(self.function.torch_name, "copy_bytes", origin, 0, 0))
             arguments = f"{self.pointer(destination)}, {self.pointer(source)}, {source.type.nbytes}"
             self.w.line(f"copy_bytes({arguments});")
         self.has_written |= self.writes_persistent([step])

@@ -141,12 +141,12 @@ def _declare(w: Writer, prefix: str, function: PublicFunction) -> None:
     if function.role != "set":
         w.line()
     if function.role == "method":
-        w.comment(f"{function.subject}: no argument may overlap one that is written.")
+        w.comment(f"{function.torch_name}: no argument may overlap one that is written.")
         for argument in function.arguments:
             sizes(f"{function.name}_{argument.name}", argument)
     elif function.role == "reset":
         w.comment("Gives the state its initial value. Call it before anything else.")
     elif function.role == "get":
-        w.comment(f"The buffer {function.subject}, in its PyTorch layout.")
+        w.comment(f"The buffer {function.torch_name}, in its PyTorch layout.")
         sizes(f"state_{function.name.removeprefix('get_')}", function.arguments[0])
     w.line(prototype(prefix, function, [parameter_name(a.name) for a in function.arguments]) + ";")

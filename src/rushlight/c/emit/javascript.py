@@ -25,7 +25,7 @@ def javascript_files(
     name, report = manifest.name, manifest.report
     methods = [each for each in functions if each.role == "method" and not each.is_variant]
     held = {each for state in manifest.states for each in state.format.names}
-    getters = [each for each in functions if each.role == "get" and each.subject in held]
+    getters = [each for each in functions if each.role == "get" and each.torch_name in held]
     description = {
         "methods": [_method(name, each) for each in methods],
         "buffers": [_buffer(name, each) for each in getters],
@@ -86,7 +86,7 @@ def _method(prefix: str, method: PublicFunction) -> dict[str, Any]:
 def _buffer(prefix: str, getter: PublicFunction) -> dict[str, Any]:
     stem = getter.name.removeprefix("get_")
     symbols = {verb: f"{prefix}_{verb}_{stem}" for verb in ("get", "set")}
-    return _port(getter.arguments[0], 0) | {"name": getter.subject, **symbols}
+    return _port(getter.arguments[0], 0) | {"name": getter.torch_name, **symbols}
 
 
 def _port(argument: PublicArgument, offset: int) -> dict[str, Any]:
@@ -120,7 +120,7 @@ def _remark(argument: PublicArgument) -> str:
 
 def _buffer_type(getter: PublicFunction) -> str:
     (value,) = getter.arguments
-    return f"  /** {_remark(value)} */\n  {json.dumps(getter.subject)}: {_array(value)};"
+    return f"  /** {_remark(value)} */\n  {json.dumps(getter.torch_name)}: {_array(value)};"
 
 
 def _method_type(method: PublicFunction) -> Iterator[str]:

@@ -34,7 +34,7 @@ class PublicFunction:
     role: Literal["method", "reset", "get", "set"]
     name: str
     """Its name in C, without the model's prefix."""
-    subject: str
+    torch_name: str
     """The name in PyTorch of the method or buffer."""
     arguments: Sequence[PublicArgument]
     body: Region
@@ -106,15 +106,15 @@ def _method(program: Program, states: Sequence[Place], name: str, method: Method
     for buffer, state in zip(method.states, program.states, strict=True):
         label = f"the state {state.format.names[0]}" if state.format.names else "a ring's head"
         assigned[Destination(buffer, label)] = following[buffer]
-    subject = method.variant.method if method.variant else method.name
+    torch_name = method.variant.method if method.variant else method.name
     body = replace(method.body, results=tuple(assigned.values()))
-    return PublicFunction("method", name, subject, arguments, body, list(assigned), provided)
+    return PublicFunction("method", name, torch_name, arguments, body, list(assigned), provided)
 
 
 def _storing(
     role: Literal["reset", "get", "set"],
     name: str,
-    subject: str,
+    torch_name: str,
     arguments: Sequence[PublicArgument],
     body: Region,
     sources: Sequence[Place],
@@ -123,5 +123,5 @@ def _storing(
     """A function that reads its parameters from `sources`, and stores its results to `outputs`."""
     buffers = [Value(result.type) for result in body.results]
     provided = dict(zip((*body.parameters, *buffers), (*sources, *outputs), strict=True))
-    destinations = [Destination(buffer, subject or name) for buffer in buffers]
-    return PublicFunction(role, name, subject, arguments, body, destinations, provided)
+    destinations = [Destination(buffer, torch_name or name) for buffer in buffers]
+    return PublicFunction(role, name, torch_name, arguments, body, destinations, provided)

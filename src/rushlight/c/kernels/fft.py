@@ -9,12 +9,12 @@ from rushlight.c.index.expression import ZERO, Load, weight
 from rushlight.c.kernels.kernel_builder import KernelBuilder
 from rushlight.c.kernels.loop_ir import Address, Argument, call
 from rushlight.c.passes.legalize_fourier import ODD_RADICES
-from rushlight.c.schedule.steps import Transform
+from rushlight.c.schedule.steps import Fft
 from rushlight.ir.fourier import roots
 from rushlight.ir.types import FLOAT32, INT32, Array
 
 
-def build_fft(b: KernelBuilder, work: Transform) -> None:
+def build_fft(b: KernelBuilder, work: Fft) -> None:
     b.headers.add("rushlight_fft.h")
     kind, sign = work.kind, 1 if work.kind.inverse else -1
     length = kind.length // 2 if kind.real else kind.length

@@ -11,10 +11,10 @@ from rushlight.c.kernels.kernel_builder import KernelBuilder
 from rushlight.c.kernels.pointwise import build_assertion, build_scan, build_stores
 from rushlight.c.kernels.repack import build_repack
 from rushlight.c.kernels.sort import build_sort
-from rushlight.c.schedule.steps import Assertion, Attend, Compute, Repack, Sort, Transform
+from rushlight.c.schedule.steps import Assertion, Attend, Compute, Fft, Repack, Sort
 from rushlight.targets import Target
 
-Generated = Compute | Assertion | Attend | Sort | Transform | Repack
+Generated = Compute | Assertion | Attend | Sort | Fft | Repack
 
 
 def build_kernel(work: Generated, target: Target) -> KernelBuilder:
@@ -30,7 +30,7 @@ def build_kernel(work: Generated, target: Target) -> KernelBuilder:
             build_attention(b, work)
         case Sort():
             build_sort(b, work)
-        case Transform():
+        case Fft():
             build_fft(b, work)
         case Compute() if work.gemms:
             build_gemm(b, work)
@@ -44,7 +44,7 @@ def build_kernel(work: Generated, target: Target) -> KernelBuilder:
 def family_of(work: Generated) -> str:
     """The word for what a kernel does, which starts its name."""
     if not isinstance(work, Compute):
-        words = {Assertion: "check", Attend: "attention", Transform: "fft"}
+        words = {Assertion: "check", Attend: "attention"}
         return words.get(type(work), type(work).__name__.lower())
     if work.gemms:
         geometry = work.gemms[0].geometry

@@ -110,11 +110,11 @@ class Tile:
                 yield lane, y, x
                 continue
             with (
-                b.each(2, parallel=False) as down,
-                b.each(2, parallel=False) as across,
-                b.within((y * 2 + down, height), (x * 2 + across, width)) as (pixel, _),
+                b.each(2, parallel=False) as dy,
+                b.each(2, parallel=False) as dx,
+                b.within((y * 2 + dy, height), (x * 2 + dx, width)) as (pixel, _),
             ):
-                yield lane * 4 + down * 2 + across, pixel[0], pixel[1]
+                yield lane * 4 + dy * 2 + dx, pixel[0], pixel[1]
 
     def unrolled_pixels(self, b: KernelBuilder) -> Iterator[tuple[Index, Index, Index]]:
         """As `each_lane`, with no loop. What is computed for one pixel stays in scope."""

@@ -39,12 +39,12 @@ class WinogradMicrokernel:
             b.each(_SIDE, parallel=False) as row,
             b.each(gemm.depth // channels, parallel=False) as chunk,
         ):
-            image = address(b, gemm.input.at(tile.batch, ZERO, ZERO, chunk * channels))
+            source = address(b, gemm.input.at(tile.batch, ZERO, ZERO, chunk * channels))
             shape = geometry.height, geometry.width, gemm.input.stride(1), gemm.input.stride(2)
             for lane, y, x in tile.each_lane(b):
                 to = offset_of(self.inputs, lane * channels), lanes * channels, channels
                 corner = y * 2 - geometry.y_window.before, x * 2 - geometry.x_window.before
-                b.emit(call("winograd_input", *to, row, image, *shape, *corner))
+                b.emit(call("winograd_input", *to, row, source, *shape, *corner))
             for run, _ in tile.each_run(b):
                 with b.each(_SIDE, parallel=False) as place:
                     first = offset_of(self.inputs, place * (lanes * channels))

@@ -25,7 +25,7 @@ from rushlight.c.kernels.loop_ir import (
     Store,
     call,
 )
-from rushlight.c.schedule.steps import Attend, Compute, Gemm, Sort, Transform
+from rushlight.c.schedule.steps import Attend, Compute, Fft, Gemm, Sort
 from rushlight.c.weights.prepacking import Panels
 from rushlight.ir.program import Value
 
@@ -42,13 +42,13 @@ _LIKELY_SLOTS = 256
 
 
 @dataclass(frozen=True)
-class Sharing:
+class WorkSharing:
     tasks: int
     share: tuple[Variable, Variable]
     """The kernel's last parameters: where its share starts and stops."""
 
 
-def share_work(b: KernelBuilder, work: Generated, threads: int) -> Sharing | None:
+def share_work(b: KernelBuilder, work: Generated, threads: int) -> WorkSharing | None:
     """Rewrites the kernel's body, unless it is best run by one thread."""
     if threads == 1 or not _is_divisible(b.body):
         return None
@@ -59,7 +59,7 @@ def share_work(b: KernelBuilder, work: Generated, threads: int) -> Sharing | Non
     whole, b.body = b.body, []
     _share(b, whole, (first.index, stop.index), tasks * _TRIPS_PER_TASK)
     b.headers.add(THREADS_HEADER)
-    return Sharing(tasks, (first, stop))
+    return WorkSharing(tasks, (first, stop))
 
 
 def _share(b: KernelBuilder, statements: Sequence[Statement], share: Bounds, wanted: int) -> None:
@@ -134,7 +134,7 @@ def _cycles(work: Generated, lanes: int) -> int:
             return prod(rows) * seen * (depth + width) // lanes
         case Sort():
             return work.output.size * work.length.bit_length()
-        case Transform():
+        case Fft():
             return work.output.size * work.kind.length.bit_length() // lanes
         case Compute():
             each = _operations(work.element, work.position) + 1

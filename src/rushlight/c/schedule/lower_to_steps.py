@@ -157,7 +157,7 @@ class _StepBuilder:
                 rows = indexer.variables(operation.result.shape[:1])
                 needed = self.needs.of(operation.result)
                 limits = self.limits(indexer, rows, {0: needed[0]} if 0 in needed else {})
-                transform = steps.Transform(operation.result, source, kind, rows[0], limits)
+                transform = steps.Fft(operation.result, source, kind, rows[0], limits)
                 made.append(Kernel(transform, origin))
             case kinds.Pack() | kinds.Unpack():
                 packs, (x, *counts) = isinstance(kind, kinds.Pack), operands
@@ -265,7 +265,7 @@ class _StepBuilder:
 
     def limits(
         self, indexer: Indexer, variables: Sequence[Variable], needed: Limits
-    ) -> steps.Limits:
+    ) -> steps.LoopLimits:
         """For these variables by axis, and for those of the reductions that the indexer has met."""
         found = {variables[axis]: size for axis, size in needed.items()}
         for variable, (x, axis, identity) in indexer.reduced.items():

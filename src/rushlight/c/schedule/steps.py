@@ -45,7 +45,7 @@ class Gemm:
         return batch if self.weights.matrices > 1 else ZERO
 
 
-Limits = tuple[tuple[Variable, Expression], ...]
+LoopLimits = tuple[tuple[Variable, Expression], ...]
 """Loop variables, each with a value from which on its trips may be left out."""
 
 
@@ -65,7 +65,7 @@ class Compute:
     """Whether a position may come twice, so that the order of the stores matters."""
     scan: str | None = None
     """With a function, what is stored is its running result along the last variable."""
-    limits: Limits = ()
+    limits: LoopLimits = ()
     exact: Variable | None = None
     """A variable whose trips must stop at its limit."""
     pixel_limits: tuple[tuple[int, Expression], ...] = ()
@@ -79,7 +79,7 @@ class Assertion:
     variables: tuple[Variable, ...]
     element: Expression
     guard: kinds.Guard
-    limits: Limits = ()
+    limits: LoopLimits = ()
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Attend:
     values: OperandView
     mask: OperandView
     kind: kinds.Attention
-    limits: Limits = ()
+    limits: LoopLimits = ()
     """On the query's variables."""
 
 
@@ -119,14 +119,14 @@ class Sort:
 
 
 @dataclass(frozen=True)
-class Transform:
+class Fft:
     """Stores the Fourier transform of each row."""
 
     output: Value
     source: Value
     kind: kinds.Fourier
     rows: Variable
-    limits: Limits = ()
+    limits: LoopLimits = ()
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class ExternalCall:
     partition: int | None = None
 
 
-Work = Compute | Assertion | Attend | Sort | Transform | Repack | ExternalCall
+Work = Compute | Assertion | Attend | Sort | Fft | Repack | ExternalCall
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,7 +176,7 @@ class Kernel:
         match work := self.work:
             case Sort():
                 return [work.source]
-            case Transform():
+            case Fft():
                 return [work.source, *map(source_of, _loads(*(stop for _, stop in work.limits)))]
             case Repack():
                 return [work.source, *map(source_of, _loads(*work.lengths))]

@@ -25,7 +25,7 @@ from rushlight.quantization.running import flat_inputs
 
 
 @dataclass(frozen=True)
-class Subject:
+class CalibratedModel:
     program: ExportedProgram
     flow: Dataflow
     inputs: list[list[Any]]
@@ -50,7 +50,7 @@ def prepare(
     integer_only: bool,
     dynamic_shapes: Any,
     whole: Collection[str] = (),
-) -> Subject:
+) -> CalibratedModel:
     """`whole` names the recurrent layers that are not to be spelt out."""
     program = capture(source, calls[0], dynamic_shapes=dynamic_shapes)
     inputs = flat_inputs(program, calls)
@@ -65,7 +65,7 @@ def prepare(
     operands = {node: operands_of(node, role, flow) for node, role in roles.items()}
     precise |= needing_precision(flow, roles)
     calibration = calibrate(program, inputs, flow, roles)
-    return Subject(
+    return CalibratedModel(
         program, flow, inputs, names, folded, recurrent, roles, operands, precise, calibration
     )
 
