@@ -66,8 +66,9 @@ def test_it_rejects_a_partial_overlap(monkeypatch):
 
 def test_it_rejects_an_arena_that_is_too_small(monkeypatch):
     plan, *rest = planned(monkeypatch, chain)
-    with pytest.raises(UnsafePlan, match="outside the arena"):
-        check(replace(plan, scratch_bytes=plan.scratch_bytes - 4), *rest)
+    for size in (plan.scratch_bytes - 4, 0):
+        with pytest.raises(UnsafePlan, match="outside the arena"):
+            check(replace(plan, scratch_bytes=size), *rest)
 
 
 def test_it_rejects_steps_in_the_wrong_order(monkeypatch):

@@ -42,8 +42,8 @@ def check(plan: Plan, parameters: Collection[Value], results: Collection[Value])
     """`parameters` are there when a call starts, and `results` must be when it ends."""
     replay = _Replay(plan)
     for value, place in plan.places.items():
-        end = plan.scratch_bytes if place.area == SCRATCH else None
-        if place.offset % value.dtype.itemsize or (end and replay.range(value).stop > end):
+        overflows = place.area == SCRATCH and replay.range(value).stop > plan.scratch_bytes
+        if overflows or place.offset % value.dtype.itemsize:
             raise UnsafePlan(f"{value.type} is misaligned or outside the arena")
     memory: Memory = {}
     for call in range(2):
