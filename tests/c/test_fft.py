@@ -70,9 +70,12 @@ def test_time_follows_the_number_of_rows(monkeypatch):
     assert model.benchmark([(few,)]).instructions < model.benchmark([(many,)]).instructions / 10
 
 
-def test_threads_share_the_rows():
+def test_threads_share_the_rows(tmp_path):
     module, x = module_of(lambda self, x: torch.fft.rfft(x).imag), torch.randn(300, 512) / 20
-    close(rushlight.compile(module, x, threads=2)(x), module(x))
+    model = rushlight.compile(module, x, name="net", threads=2)
+    close(model(x), module(x))
+    model.save(tmp_path)
+    assert "IN_PARALLEL(2, fft_1_task" in (tmp_path / "net.c").read_text()
 
 
 @pytest.mark.parametrize("core, most", [("cortex-m4", 34_000), ("cortex-m55", 13_000)])

@@ -155,4 +155,5 @@ def test_names_from_a_model_stay_text(name, tmp_path):
         f"int main(void) {{ return {prefix}_reset(NULL, &state); }}\n"
     )
     run(link(client, [tmp_path / "out"]))
+    require(program="cmake", install="sudo apt-get install cmake")
     run("cmake", "-S", tmp_path / "out", "-B", tmp_path / "build")

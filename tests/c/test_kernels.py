@@ -166,7 +166,7 @@ def test_random_shapes_match_the_evaluator(family, seed, target):
     check_together(target, [family(rng) for _ in range(PER_PROGRAM)])
 
 
-def test_products_larger_than_the_cache_are_blocked(target):
+def test_products_larger_than_the_cache_match_the_evaluator(target):
     rng = np.random.default_rng(0)
     x, w = (rng.standard_normal(shape, np.float32) for shape in ((1, 41, 37, 64), (3, 3, 64, 40)))
     kind = kinds.Convolution((Window(3, before=1, after=1),) * 2)

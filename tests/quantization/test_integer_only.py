@@ -1,6 +1,5 @@
 """`integer_only` leaves no float, stays near eager PyTorch, and gives the same bits everywhere."""
 
-import copy
 import math
 
 import numpy as np
@@ -14,6 +13,7 @@ from rushlight import RushlightError
 from rushlight.quantization import running
 from tests.graph.harness import module_of, reloaded
 from tests.harness import close, relative_error
+from tests.quantization.harness import eager
 from tests.runtime.images import soft_float_routines
 from tests.tools import use_target
 from tests.tosa.checks import validated
@@ -128,12 +128,6 @@ def as_codes(model, calls):
 def as_reals(model, results):
     (port,) = model.default_method.signature.outputs
     return [torch.from_numpy(port.quantization.dequantize(y.numpy())) for y in results]
-
-
-def eager(module, calls):
-    module = copy.deepcopy(module)
-    with torch.no_grad():
-        return [module(*call) for call in calls]
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -9,11 +9,9 @@ from torchao.quantization.pt2e import quantize_pt2e
 
 import rushlight
 from benchmarks import workloads
-from rushlight.capture import capture
-from rushlight.frontend.lower import lower
-from rushlight.ir.passes.pipeline import optimise
 from tests.graph.harness import module_of
 from tests.harness import relative_error
+from tests.quantization.harness import optimised_method
 
 OPERATORS = torch.ops.quantized_decomposed
 
@@ -31,8 +29,7 @@ def converted(module, calls, **options):
 
 
 def operations(program):
-    (method,) = optimise(lower({"forward": capture(program)})).methods
-    return list(method.body.walk())
+    return list(optimised_method(program).body.walk())
 
 
 @pytest.mark.parametrize(

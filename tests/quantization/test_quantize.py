@@ -12,11 +12,9 @@ from torch.utils._pytree import tree_leaves
 import rushlight
 from benchmarks import workloads
 from rushlight import RushlightError
-from rushlight.capture import capture
-from rushlight.frontend.lower import lower
-from rushlight.ir.passes.pipeline import optimise
 from tests.graph.harness import module_of, reloaded
 from tests.harness import close, relative_error
+from tests.quantization.harness import eager, optimised_method
 from tests.tools import use_target
 
 
@@ -24,12 +22,6 @@ from tests.tools import use_target
 def quantized(name, int8_io=False):
     module, calls = workloads.load(name)
     return module, calls[:32], rushlight.quantize(module, calls[:32], int8_io=int8_io)
-
-
-def eager(module, calls):
-    module = copy.deepcopy(module)
-    with torch.no_grad():
-        return [module(*call) for call in calls]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +54,7 @@ def test_a_device_gives_what_the_host_gives(name, target, monkeypatch):
 @pytest.mark.parametrize("name", ["gated_spotter", "streaming_tcn", "ds_cnn"])
 def test_with_int8_ports_no_float_is_left(name, tmp_path):
     module, calls, program = quantized(name, int8_io=True)
-    (method,) = optimise(lower({"forward": capture(program)})).methods
+    method = optimised_method(program)
     assert all(t.dtype.kind != "f" for each in method.body.walk() for t in each.types)
 
     model = rushlight.compile(reloaded(program), name="net")
@@ -114,7 +106,7 @@ def test_a_loop_carries_int8_and_is_calibrated_inside():
     module = module_of(forward, layer=nn.Linear(16, 16))
     calls = [(torch.randn(2, 16).tanh(), torch.tensor(n % 4)) for n in range(16)]
     model = rushlight.compile(program := rushlight.quantize(module, calls))
-    (method,) = optimise(lower({"forward": capture(program)})).methods
+    method = optimised_method(program)
     (loop,) = (each for each in method.body.walk() if each.regions)
     assert [t.dtype.name for t in loop.types] == ["int64", "int8"]
     assert relative_error(model.run(calls), eager(module, calls)) < 0.05
@@ -129,9 +121,8 @@ def test_the_source_is_left_as_it_was():
 
 def test_a_branch_that_calibration_never_takes_is_named():
     module, calls = workloads.load("gated_spotter")
-    with pytest.warns(UserWarning) as caught:
+    with pytest.warns(UserWarning, match=r"\.py:\d+.*never ran during calibration"):
         rushlight.quantize(module, calls[1:4])
-    assert "never ran during calibration" in str(caught[0].message)
 
 
 def test_verify_allows_for_rounding_but_not_for_another_model():
