@@ -60,23 +60,23 @@ class Options:
     name: str
     target: Target
     weights: Literal["embedded", "external"] | None = None
-    """By default, chosen by their size."""
+    """Where the weights are stored. By default they are external only if they are large."""
     user_code: UserCode = field(default_factory=UserCode)
     weight_dtype: WeightType = "float32"
     """How large float weights are stored."""
     threads: int = 1
-    """The most that one call may use."""
+    """The most threads that one call may use."""
     with_baseline: bool = False
     """Whether the code also has kernels for the target's baseline, over the same weights."""
     activation_dtype: ActivationType = "float32"
     """What the inputs of products with int8 or int4 weights are rounded to."""
     max_scratch: int | None = None
-    """What to aim for, at some cost in time. With any number, no method takes more weights or
-    scratch for its speed."""
+    """The scratch bytes to aim for, at some cost in time. Any limit also turns off the passes
+    that spend weights or scratch on speed."""
 
 
 def early_passes(target: Target) -> list[Pass]:
-    """Those that go before the passes that every back end shares."""
+    """The passes that run before those that every back end shares."""
     return [partial(unroll_thin_convolutions, lanes=target.lanes)] * target.is_large_core
 
 

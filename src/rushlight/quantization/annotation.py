@@ -44,7 +44,7 @@ class ScaleGroup:
     nodes: frozenset[Node]
     quantization: Quantization
     ports: Quantization | None
-    """Of the inputs and outputs among them, which may be narrower. None if those are float."""
+    """The quantisation of the model's inputs and outputs among them, or None if those are float."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Annotation:
     computed: set[Node]
     """The tensors that exist only as codes, so that every reader gets the rounded value."""
     groups: dict[Node, ScaleGroup]
-    """Of each tensor that is rounded."""
+    """The group of each tensor that is rounded."""
 
     @property
     def operators(self) -> set[Node]:
@@ -173,7 +173,7 @@ def _without_scale(model: CalibratedModel, plan: Plan) -> set[Node]:
 
 
 def _needing_int16(model: CalibratedModel) -> set[Node]:
-    """What would stay float if it could."""
+    """The tensors that stay float by default, and so become int16 with `integer_only`."""
     steep = [node for node, role in model.roles.items() if role is Role.STEEP]
     operands = (each for node in steep for each in model.operands[node])
     return {*model.precise, *model.calibration.masked, *steep, *operands}

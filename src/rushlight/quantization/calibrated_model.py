@@ -29,7 +29,7 @@ class CalibratedModel:
     program: ExportedProgram
     flow: Dataflow
     inputs: list[list[Any]]
-    """Of each call."""
+    """The flat inputs of each call."""
     names: dict[Node, str]
     """The layer of each call, as `keep_float` takes it."""
     folded: dict[Node, str]

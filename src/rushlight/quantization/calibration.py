@@ -30,15 +30,15 @@ _NEGLIGIBLE = 16
 @dataclass(frozen=True)
 class Calibration:
     ranges: dict[Node, Range]
-    """Of each node that ran in some phase, widened to include zero. NaN counts as infinity."""
+    """The range of each node that ran, widened to include zero. NaN counts as infinity."""
     masked: set[Node]
     """The masks and masked scores of softmaxes. Their ranges end where a score stops counting."""
     elements: dict[Node, float]
-    """How many each node gives in a mean call."""
+    """How many elements each node gives in an average call."""
     steps: float
-    """How many nodes run in a mean call."""
+    """How many nodes run in an average call."""
     outputs: list[list[Any]]
-    """Of each call."""
+    """The outputs of each call."""
 
 
 def calibrate(

@@ -87,7 +87,7 @@ def refuse_counters(model: CalibratedModel) -> None:
 
 
 def refuse_floats(program: ExportedProgram, model: CalibratedModel) -> None:
-    """Looks at the very IR that the back ends get."""
+    """Lowers the program as the back ends do, and refuses it if any float is left."""
     lowered = optimise(lower({"forward": program}, seed=0))
     floats = list(filter(_uses_floats, lowered.walk()))
     # Conversions take the place of the operator that they follow, which is not at fault.

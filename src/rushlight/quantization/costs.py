@@ -16,7 +16,7 @@ from rushlight.quantization.dataflow import reachable
 from rushlight.quantization.node_roles import factors_of
 
 FLOAT = 32
-"""Stands beside 8 and 16 as a number of bits."""
+"""The number of bits that stands for float in the tables below."""
 
 # By the bits of the operands.
 _MULTIPLY_ADD = {8: 0.17, 16: 0.3, FLOAT: 0.6}
@@ -25,7 +25,7 @@ _PRODUCT_RESULT = {8: 7.0, 16: 7.0, FLOAT: 2.0}
 _OTHER_RESULT = {8: 4.0, 16: 8.0, FLOAT: 1.5}
 _CONVERSION = 2.5
 _GATHER = 50
-"""To collect the codes in one pixel's window."""
+"""The instructions that it takes to collect the codes in one pixel's window."""
 _DEPTH_STEP = 16
 """Integer sums are padded to a multiple of so many terms."""
 _COSTLY = (Role.ADD, Role.MULTIPLY, Role.TABLE, Role.STEEP, Role.SOFTMAX)
@@ -61,7 +61,7 @@ def operator_cost(model: CalibratedModel, node: Node, bits: int) -> float:
 
 
 def bits_of(model: CalibratedModel, annotation: Annotation, node: Node) -> int:
-    """Of the widest codes that an integer operator reads."""
+    """The bits of the widest codes that an integer operator reads."""
     groups = (annotation.groups.get(each) for each in model.operands[node])
     return max((group.quantization.bits for group in groups if group), default=8)
 

@@ -26,7 +26,7 @@ from rushlight.quantization.node_roles import holds_floats, role_of
 from rushlight.quantization.recurrence import RECURRENT, Nodes, aten
 
 _HIDDEN = -1e9
-"""Minus infinity would make NaN of a query that sees nothing."""
+"""The score of a masked slot. Minus infinity would give NaN for a fully masked query."""
 _PROMOTING = (Role.ADD, Role.SCALE, Role.MULTIPLY, Role.TABLE, Role.STEEP)
 _MOST_ROUNDS = 6
 """A decomposition may call operators that need one too."""
@@ -170,7 +170,7 @@ def decompose(
 
 
 def _inner_steps(node: Node, made: Nodes, results: Nodes, is_precise: bool) -> set[Node]:
-    """Those that compute, apart from the last of an operator whose own result may be int8."""
+    """The new nodes that need more than 8 bits. The operator's own result may still be int8."""
 
     def role(each: Node) -> Role:
         return Role.MOVE if each.target is operator.getitem else role_of_operator(name_of(each))

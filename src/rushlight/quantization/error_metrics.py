@@ -10,11 +10,11 @@ import torch
 from torch.fx import Node
 
 _SAMPLE_TYPES = (torch.int16, torch.uint8)
-"""Those of sound and of pixels."""
+"""The integer types of audio samples and of pixels."""
 
 
 def _holds_amounts(x: torch.Tensor) -> bool:
-    """As against labels, which are either right or wrong."""
+    """Whether the tensor holds quantities rather than labels, which are right or wrong."""
     return x.is_floating_point() or x.is_complex() or x.dtype in _SAMPLE_TYPES
 
 
@@ -46,7 +46,7 @@ class RelativeError:
 @dataclass(frozen=True)
 class OutputErrors:
     overall: float
-    """Of all the outputs but labels together, or of the labels if there is nothing else."""
+    """The error of all outputs but labels together, or of the labels if there is nothing else."""
     each: tuple[float, ...]
     endless: Node | None = None
     """A loop that the rounding keeps from ending."""
@@ -57,7 +57,7 @@ class OutputErrors:
 
 
 def compare(calls: Iterable[tuple[Sequence[Any], Sequence[Any]]]) -> OutputErrors:
-    """From the actual and the expected outputs of each call."""
+    """Measures the errors, given the actual and the expected outputs of each call."""
     each, amounts = defaultdict[int, RelativeError](RelativeError), set[int]()
     for pair in calls:
         tensors = ([x for x in side if isinstance(x, torch.Tensor)] for side in pair)

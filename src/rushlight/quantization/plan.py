@@ -12,7 +12,7 @@ _RECORD = "rushlight.quantize"
 
 @dataclass(frozen=True)
 class Plan:
-    """Whatever it does not name is int8 where it can be."""
+    """What stays float and what is int16. Everything else is int8 where it can be."""
 
     int8_io: bool = False
     integer_only: bool = False
@@ -46,13 +46,13 @@ def as_record(plan: Plan, places: Mapping[str, Node]) -> dict[str, Any]:
 
 
 def write_record(program: ExportedProgram, plan: Plan, places: Mapping[str, Node]) -> None:
-    """As plain data under `custom`, which a saved program keeps."""
+    """Stores the plan as plain data under `custom`, which a saved program keeps."""
     meta = program.graph_module.meta
     meta["custom"] = {**meta.get("custom", {}), _RECORD: as_record(plan, places)}
 
 
 def record_of(program: ExportedProgram) -> dict[str, Any]:
-    """Empty for a program from another quantizer."""
+    """The stored plan, which is empty for a program from another quantizer."""
     return dict(program.graph_module.meta.get("custom", {}).get(_RECORD, {}))
 
 

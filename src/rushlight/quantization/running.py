@@ -162,4 +162,4 @@ _CONTROL_FLOW: dict[Any, Callable[..., Any]] = {
     higher_order.while_loop: _while_loop,
     higher_order.scan: _scan,
 }
-"""PyTorch's own would call a body once more to find its shapes, and never give up on a loop."""
+"""These replace PyTorch's, which call a body once more for its shapes and never time out."""

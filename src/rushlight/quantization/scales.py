@@ -17,7 +17,7 @@ from rushlight.quantization.calibration import Range
 from rushlight.quantization.dataflow import Dataflow
 
 _SMALLEST_SCALE = 2.0**-60
-"""torchao's default is coarser than some weights are."""
+"""This replaces torchao's default, which is too coarse for tiny weights."""
 _HEADROOM = 1.5
 """int16 holds at least so many times what calibration saw."""
 _LARGEST_BIAS = 2**29

@@ -31,7 +31,7 @@ _LEAST_COST = 1.0
 _MOST_ROUNDS = 4
 _MOST_UNDONE = 8
 _LARGEST_ERROR = 1e6
-"""Stands for any larger one, so that it can be squared and compared."""
+"""Errors are capped at this, so that they can be squared and compared."""
 
 
 def without_slow_layers(model: CalibratedModel, plan: Plan) -> Plan:
@@ -126,9 +126,10 @@ def _outliers(errors: dict[ErrorSource, float]) -> list[tuple[ErrorSource, float
 
 
 def _worse_than_weights(errors: dict[ErrorSource, float]) -> dict[ErrorSource, float]:
-    """Many roundings may share the ruin, so that none stands out from the rest.
+    """The sources whose error is well above that of all the weights together.
 
-    The weights then show how much the model magnifies any rounding, which is no reason to widen.
+    This catches many bad roundings of which none stands out. The weights' error measures how much
+    the model magnifies any rounding, which is no reason to widen.
     """
     weights = hypot(*(error for source, error in errors.items() if isinstance(source, Node)))
     return {each: error for each, error in errors.items() if error > max(_HARMLESS, 2 * weights)}
@@ -137,7 +138,7 @@ def _worse_than_weights(errors: dict[ErrorSource, float]) -> dict[ErrorSource, f
 def _remedied(
     trials: _Trials, plan: Plan, annotation: Annotation, source: ErrorSource, error: float
 ) -> Plan:
-    """With int16 if that is enough, and else with float if that is allowed."""
+    """Widens a source of error to int16 if that is enough, or else to float if allowed."""
     if isinstance(source, Node):
         reason = f"rounding its weights would cost {error:.1%}"
         return plan if plan.integer_only else plan.keeping([source], reason)
@@ -159,13 +160,13 @@ def _remedied(
 @dataclass(frozen=True)
 class _Upgrade:
     gain: float
-    """In squared error."""
+    """How much the squared error falls."""
     cost: float
     apply: Callable[[Plan], Plan]
 
 
 def within_error(model: CalibratedModel, start: Plan, limit: float) -> Plan:
-    """Takes the upgrades that gain the most for their cost, then undoes those that were needless."""
+    """Takes the upgrades that gain the most for their cost, then undoes any needless ones."""
     trials = _Trials(model, start, attrgetter("overall"))
     plan, errors, taken = start, trials.measured(start), list[_Upgrade]()
     while not errors.overall <= limit:

@@ -17,7 +17,7 @@ from rushlight.quantization.error_metrics import OutputErrors, compare
 from rushlight.quantization.running import EndlessLoop, run
 
 ErrorSource = ScaleGroup | Node
-"""Of error: tensors that are rounded, or an operator whose weights are."""
+"""A group of tensors that are rounded, or an operator whose weights are."""
 
 _BUDGET = 1.5e11
 """How much work a series of trials may take, in multiply-adds: some seconds."""
@@ -56,7 +56,7 @@ class Simulator:
     def errors(
         self, annotation: Annotation, only: Collection[ErrorSource] | None = None
     ) -> OutputErrors:
-        """With every rounding of the annotation, or with `only` some."""
+        """The outputs' errors with every rounding of the annotation, or with `only` some."""
         model, flow = self.model, self.model.flow
         sources = sources_of(model, annotation) if only is None else only
         groups = {n: each for each in sources if isinstance(each, ScaleGroup) for n in each.nodes}
@@ -104,7 +104,7 @@ def _rounded(value: Any, codes: Quantization | None) -> Any:
 
 
 def _work(model: CalibratedModel) -> float:
-    """Of one call, in multiply-adds."""
+    """The cost of simulating one call, in multiply-adds."""
     elements = model.calibration.elements
     products = (node for node in elements if model.roles[node] is Role.PRODUCT)
     sums = sum(elements[node] * depth_of(model, node)[0] for node in products)

@@ -37,7 +37,7 @@ class Target:
     int8_header: str
     """The file in this folder that defines the int8 routines, and any vectors of integers."""
     int8_microkernels: tuple[Microkernel, ...]
-    """With the tiles of most pixels first."""
+    """Its int8 microkernels, from the tile with the most pixels down."""
     groups_header: str = "rushlight_scalar_groups.h"
     """The file in this folder that defines the routines for weights in groups."""
     flags: tuple[str, ...] = ()
@@ -54,7 +54,7 @@ class Target:
     cross: boards.Cross | None = None
     """How other machines build and emulate it."""
     baseline: "Target | None" = None
-    """The instruction set that this one extends, as it must be to read the same packed weights."""
+    """The target that this one extends, adjusted so that both read the same packed weights."""
     condition: str = ""
     """With a baseline: the C preprocessor's test for whether a build may use this one."""
     column_step: int = 1
@@ -62,7 +62,7 @@ class Target:
 
     @property
     def is_large_core(self) -> bool:
-        """With a cache comes memory to spare, so it trades code and memory for speed."""
+        """Whether it has a cache, and so the memory to trade code and scratch for speed."""
         return self.cache_bytes > 0
 
     @property
@@ -77,7 +77,7 @@ class Target:
         return [*floats, *self.int8_microkernels, *wide, INT16_DEPTHWISE]
 
     def microkernel(self, inputs: str, weights: str, depthwise: bool, pixels: int) -> Microkernel:
-        """The first for these types, unless it would gather half a tile of pixels or less."""
+        """The first microkernel for these types. If it gathers, it must fill over half its tile."""
         return next(
             each
             for each in self.microkernels

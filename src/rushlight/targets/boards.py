@@ -15,13 +15,13 @@ class Board:
     counters: int
     """The address of the registers among which are two free-running counters, if it has those."""
     megahertz: int
-    """Of the fastest counter."""
+    """The rate of the fastest counter."""
     vectors: int = 0
     """The address at which the core looks after a reset."""
     stack_top: int = 0x20080000
     architecture: Literal["thumb", "riscv"] = "thumb"
     options: tuple[str, ...] = ()
-    """For the emulator."""
+    """Extra arguments for the emulator."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Cross:
     package: str
     """Debian's name for what provides the emulator."""
     clang_flags: tuple[str, ...]
-    """As `zig cc` spells them."""
+    """The flags for Clang, as `zig cc` spells them."""
     gcc: str = ""
     """The name of a GCC for this core, if one can be used too."""
     gcc_packages: str = ""

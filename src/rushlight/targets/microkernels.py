@@ -38,7 +38,7 @@ class Microkernel:
 
 
 def float_microkernels(lanes: int, panel_vectors: int, accumulators: int) -> list[Microkernel]:
-    """Those that any target has, since they are generated from its vector operations."""
+    """The float microkernels, which are generated from any target's vector operations."""
     widths = range(1, min(accumulators, _LARGEST_TILE_SIDE) + 1)
     tiles = tuple((min(accumulators // n, _LARGEST_TILE_SIDE), n * lanes) for n in widths)
     return [
@@ -49,7 +49,7 @@ def float_microkernels(lanes: int, panel_vectors: int, accumulators: int) -> lis
 
 
 def winograd_microkernel(direct: Microkernel, accumulators: int, lanes: int) -> Microkernel:
-    """Its inputs lie side by side and need no pointer each, so its tiles can be taller."""
+    """The microkernel for Winograd. Its inputs need no pointer each, so its tiles are taller."""
     tiles = ((min(accumulators * lanes // n, _MOST_SQUARES), n) for _, n in direct.tiles[:4])
     return replace(direct, tiles=tuple(tiles))
 

@@ -96,7 +96,7 @@ class ChainGraph:
         return axis == stage.axis and not wanted and len(fills) <= 1
 
     def can_overwrite(self, value: Value) -> bool:
-        """Every reader is ahead of the last stage, so it is done with the rows that it writes."""
+        """Whether all readers of this input are done with a row before the last stage writes it."""
         last = self.stages[-1]
         by_rows = (read.axis == last.axis and read.offset >= 0 for _, read in self.inputs[value])
         return value.type == last.value.type and all(by_rows)
@@ -120,7 +120,7 @@ def _link(stage: Stage, period: int, readers: Sequence[tuple[Link, Read]], band_
         return max(-(-(read.offset + read.rows_for(rows)) // band_rows), 1)
 
     def held_for(reader: Link, read: Read) -> int:
-        """From the first row that the reader needs to the last that is there by then."""
+        """The ring length for one reader: from its first row to the newest row at that time."""
         return ((reader.delay - delay) // period + 1) * band_rows - read.offset
 
     delay = min(link.delay - (bands_for(read, band_rows) - 1) * period for link, read in readers)

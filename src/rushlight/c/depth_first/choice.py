@@ -18,7 +18,7 @@ from rushlight.ir.traits import Trait, has_trait
 from rushlight.targets import Target
 
 _MOST_KERNELS = 12
-"""In one chain."""
+"""The most kernels in one chain."""
 _BAND_ROWS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 256, 1024)
 _SMALL_TENSOR = 16 * 1024
 """Unless it is asked to, a small core spends flash on loops only for larger tensors than this,
@@ -163,7 +163,7 @@ class _Chooser:
         return timeline.live_before[number] + max(made - spared, 0)
 
     def chained(self, timeline: _Timeline, first: int, last: int) -> Iterator[_Option]:
-        """Kernels in between that have no part in the chain run before it."""
+        """The chains from kernel `first` to `last`. Unrelated kernels in between run earlier."""
         if not (graph := self.graph(timeline, first, last)):
             return
         stages, result = graph.stages, graph.stages[-1]
@@ -213,7 +213,7 @@ class _Chooser:
 
 
 def _aligned_inputs(stage: Stage) -> list[Value]:
-    """Those like its result that it reads only pointwise, and so can overwrite."""
+    """The inputs of the result's type that the stage reads only pointwise, and can overwrite."""
     moved = set()
     for read, operands in reversed(stage.fused.items()):
         if read.source in moved or not has_trait(read.source.kind, Trait.POINTWISE):
@@ -225,7 +225,7 @@ def _aligned_inputs(stage: Stage) -> list[Value]:
 def _best_path(
     options: Sequence[Sequence[_Option]], extended: Callable[[float, _Option], float]
 ) -> tuple[float, list[_Option]]:
-    """The options that cover each kernel once with the lowest score. They come by their last."""
+    """The lowest-scoring options that cover each kernel once. `options[n]` end at kernel `n`."""
     scores: list[float] = [0]
     chosen = []
     for ways in options:

@@ -11,7 +11,7 @@ from rushlight.ir.traits import Trait, has_trait
 from rushlight.targets import Target
 
 _TEST_CYCLES = 8
-"""To find on one trip that a stage is not due."""
+"""The cost of finding, on one trip, that a stage is not due."""
 _CALL_CYCLES = 80
 _LARGE_CORE_CALL_CYCLES = 1000
 """Such a core also loses its stream of prefetched weights, and may have threads to wake."""
@@ -24,7 +24,7 @@ _EPILOGUE_CYCLES = 16
 
 
 def added_cycles(chain: Chain, target: Target) -> float:
-    """Negative where it keeps in the cache what would have left it."""
+    """The cycles that chaining adds, which are negative if it keeps large tensors in the cache."""
     cycles = sum(_overhead(link, chain, target) for link in chain.links)
     stages = [link.stage for link in chain.links]
     # The rings and the result are filled first. In place, the result may be copied instead.
@@ -37,7 +37,7 @@ def added_cycles(chain: Chain, target: Target) -> float:
 
 
 def work_cycles(stage: Stage, target: Target) -> float:
-    """What the stage takes with or without a chain."""
+    """The cycles of the stage's own arithmetic, which chaining does not change."""
     terms = sum(gemm.size * prod(gemm.operands[1].shape[:-1]) for gemm in _gemms(stage))
     per_cycle = target.lanes * (2 if target.is_large_core else 1)
     return (terms + _EPILOGUE_CYCLES * stage.value.size) / per_cycle

@@ -54,7 +54,7 @@ class _Trip:
     def __init__(self, rewriter: Rewriter, chain: Chain, trip: Value) -> None:
         self.b, self.outer, self.chain, self.trip = rewriter.b, rewriter.value, chain, trip
         self.rings: dict[Value, Value] = {}
-        """By the old value of each stage so far."""
+        """The ring of each stage that has been built, keyed by its value in the old program."""
         self.overwritten: dict[Value, Value] = {}
 
     def run(self, carries: Sequence[Value]) -> list[Value]:

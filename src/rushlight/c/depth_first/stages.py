@@ -125,7 +125,7 @@ class Stages:
         return Stage(value, axis, fused, tuple(reads)) if expand(Read(value, axis)) else None
 
     def _loads(self, read: Read) -> Iterator[Read]:
-        """Rows of a view may come from anywhere in what it shows."""
+        """The read, and for a view a read of all of each buffer behind it."""
         yield read
         yield from (Read(x, None) for x in self.sources(read.source) if x is not read.source)
 
@@ -165,7 +165,7 @@ def _operand_reads(value: Value, axis: int) -> list[Read] | None:
 
 
 def kind_for_rows(value: Value, axis: int, count: int) -> Kind | None:
-    """What computes so many rows from just the rows that they need. None if those are the same."""
+    """The operation that computes `count` rows from just their inputs. None for the identity."""
     match kind := value.kind:
         case kinds.Convolution() | kinds.Pool():
             inside = replace(kind.windows[0], before=0, after=0)
@@ -178,7 +178,7 @@ def kind_for_rows(value: Value, axis: int, count: int) -> Kind | None:
 
 
 def _padding(kind: kinds.Convolution | kinds.Pool, x: Value) -> Scalar:
-    """The element that changes no result."""
+    """The padding value that leaves the result of a convolution or pool unchanged."""
     if isinstance(kind, kinds.Pool):
         nothing: Scalar = identity_of(kind.function, x.dtype).item()
         return nothing

@@ -42,14 +42,14 @@ def with_tensors(use: KernelUse, kernel: Kernel) -> KernelUse:
 
 
 def _only_looks_up(work: Compute) -> bool:
-    """A sparse product has indices in tables too, and reads all its weights."""
+    """Whether it gathers from a table. A sparse product does too, but reads all its weights."""
     nodes = list(walk(work.element))
     is_sparse = any(isinstance(n, Reduction) and n.stop for n in nodes)
     return not is_sparse and any(isinstance(n, Computed) for n in nodes)
 
 
 def _attention_multiply_adds(work: Attend) -> int:
-    """For the slots that are seen. A mask that depends on data counts one for each query."""
+    """Counts the unmasked slots. With a mask that depends on data, it counts one a query."""
     *rows, width = work.output.shape
     mask, variables = work.mask.element, work.mask.variables
     strides = [work.mask.stride(axis) for axis in range(4)]

@@ -13,7 +13,7 @@ from rushlight.c.kernels.elements import INTEGER_HEADER
 from rushlight.targets import Target
 
 FLOAT_FLAGS = ("-std=c99", "-fno-fast-math", "-fno-math-errno", "-ffp-contract=off")
-"""What decides the results of float arithmetic."""
+"""The flags that decide the results of float arithmetic."""
 C_FLAGS = ("-O2", "-fomit-frame-pointer", *FLOAT_FLAGS)
 """Python's builds and CMake's both pass these, so they have the same results and the same stack."""
 _INCLUDE = re.compile(r'#include "(rushlight_\w+\.h)"')
@@ -25,7 +25,7 @@ class TargetCode:
 
     target: Target
     headers: Collection[str]
-    """Those that its kernels ask for."""
+    """The headers that its kernels need."""
     externals: Collection[str]
     """The prototypes of the user's functions."""
     code: str

@@ -23,7 +23,7 @@ L_ctermid L_tmpnam P_tmpdir cdecl d_fileno far h_addr h_errno hyper interface ma
 near pascal s6_addr sa_handler sa_sigaction sched_priority si_addr si_band si_fd si_int si_pid
 si_ptr si_status si_uid si_value small st_atime st_ctime st_mtime typeof_unqual
 """
-"""Those of C libraries that are not all upper-case."""
+"""The macros of C libraries that are not all upper-case."""
 _SYSTEM_HEADERS = """
 aio aliases alloca ar argp argz assert byteswap complex conio corecrt cpio cpuid crtdefs ctype
 direct dirent dlfcn elf endian envz err errno error execinfo fastmath fcntl features fenv float

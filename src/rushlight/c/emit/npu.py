@@ -25,7 +25,7 @@ _STATE_IS_SAFE = (
 def with_npu_files(bundle: Bundle) -> Bundle:
     """Adds `NAME_run_on_npu`, and counts its copies.
 
-    Its folder keeps it from a build that takes every .c file, and has its own hook and no driver.
+    It goes in a subfolder, so that a build of `*.c` with a hook of its own needs no NPU driver.
     """
     manifest, name = bundle.manifest, bundle.manifest.name
     values = {"name": name, "NAME": name.upper(), "bytes": str(max(manifest.report.npu_bytes, 1))}
@@ -68,7 +68,7 @@ def _tables(bundle: Bundle) -> str:
 
 
 def _kind(manifest: Manifest, method: int, port: Placement) -> str:
-    """The C around a partition narrows its integers and reads its status by itself."""
+    """The `port_kind` in C. A partition's ports are plain, since its caller converts them."""
     if manifest.target != TARGET:
         return "PLAIN"
     if port.role == "status":

@@ -43,7 +43,7 @@ class PublicFunction:
     provided: Mapping[Value, Place]
     """The buffers whose memory the caller provides: arguments and state."""
     variants: Sequence[tuple[Mapping[str, int], str]] = ()
-    """The functions that run in its place, each after the values that some sizes must then have."""
+    """Pairs of fixed sizes and the name of the function that runs instead at those sizes."""
     is_variant: bool = False
 
 

@@ -106,7 +106,7 @@ def _literal(prefix: str, blob: Blob) -> bytes:
 
 
 def byte_array_macros(prefix: str, alignment: int) -> list[str]:
-    """What must come before a `byte_array`."""
+    """The macros and pragmas that must come before a `byte_array`."""
     return [
         *section_macro("PLACED", f"{prefix.upper()}_WEIGHTS_SECTION"),
         *alignment_macro("ALIGNED", alignment),

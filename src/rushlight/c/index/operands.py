@@ -181,7 +181,7 @@ def _is_readable_input(gemm: Value, indexer: Indexer) -> bool:
 
 
 def _is_worth_packing(slots: OperandView, query: OperandView) -> bool:
-    """Rows with other heads between them use few sets of the cache, which many queries notice."""
+    """Whether to copy interleaved heads apart. Their rows share few cache sets, which is slow."""
     queries, (count, length) = query.variables[2].extent, (v.extent for v in slots.variables[2:])
     return slots.stride(2) != length and queries >= max(_MANY_QUERIES, count // 2)
 

@@ -78,7 +78,7 @@ def _attend_in_groups(b: KernelBuilder, work: Attend) -> None:
 
 
 def _mask_row(b: KernelBuilder, work: Attend, at: tuple[Index, ...]) -> Local:
-    """`at` is a batch, a head and a query, as below."""
+    """Declares the row of the mask for `at`, which is a batch, a head and a query."""
     mask, slots = work.mask.at(*at, ZERO), work.keys.variables[2].extent
     row = Address(b.let(mask.dtype, mask)) if isinstance(mask, Literal) else address(b, mask)
     pointers = (row, None) if mask.dtype == BOOL else (None, row)

@@ -58,7 +58,7 @@ def resolved(b: KernelBuilder, index: Index) -> Index:
 
 
 def limit_of(b: KernelBuilder, stop: Expression, most: int) -> Index:
-    """The element as an index from zero to `most`."""
+    """Clamps an integer element to between zero and `most`, and returns it as an index."""
     return b.bind(call("idx_minimum", call("idx_maximum", scalar(b, stop), 0), most), 0, most + 1)
 
 

@@ -68,7 +68,7 @@ def _tiles(
 
 
 def _generator(gemm: Gemm) -> type[_Generator]:
-    """What builds the innermost part."""
+    """The class that generates this GEMM's microkernel."""
     if gemm.geometry.winograd:
         return WinogradMicrokernel
     if isinstance(gemm.weights, GroupedPanels):

@@ -17,7 +17,7 @@ class NeededTiles:
     tiles: Index
     """Where each of the three loops stops."""
     periods: list[tuple[int, Index]]
-    """Along a row of tiles: of each so many pixels, how many are needed."""
+    """Pairs `(period, count)`: in a row of tiles, the first `count` of each `period` pixels."""
 
     def tests(self, first: Index, pixels: int) -> list[Index]:
         """All are negative for a tile that is needed, judged by where its last pixel lies."""
@@ -47,7 +47,7 @@ def needed_tiles(b: KernelBuilder, work: Compute, tiling: Tiling) -> NeededTiles
 
 
 def _tiles_over(b: KernelBuilder, tiling: Tiling, pixels: Index) -> Index:
-    """The first few tiles of a row have one pixel more than the others."""
+    """How many tiles cover a row's first `pixels`. The first few tiles have one pixel more."""
     size, larger = divmod(tiling.width, tiling.tiles)
     if not larger:
         return _ceiling(pixels, size)

@@ -1,4 +1,4 @@
-"""Runs of scalar operations for which one function of the headers takes fewer instructions."""
+"""Peephole rules, which replace a few scalar operations by one faster function of a header."""
 
 from rushlight.c.index.expression import Apply, Expression, Literal, literal
 from rushlight.ir.quantization import CODE_TYPES
@@ -9,7 +9,7 @@ _RESCALES = ("rescale_high", "rescale_high_twice")
 
 
 def combined(node: Apply) -> Apply:
-    """The node itself, unless it ends such a run."""
+    """Fuses a rescale with its zero point, or the steps of quantising. Other nodes stay."""
     match node:
         case Apply(dtype, "add", (Apply(_, function, rescaling), zero)) if function in _RESCALES:
             if _is_code(zero):

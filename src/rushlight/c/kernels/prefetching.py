@@ -1,4 +1,4 @@
-"""Asks for a GEMM's next block of weights while its tiles work through the present one.
+"""Prefetches a GEMM's next block of weights while its tiles work through the present one.
 
 Otherwise the first tile of each block would wait for main memory, and the others leave it idle.
 """
@@ -17,7 +17,7 @@ _LIKELY_TILES = 4
 
 
 def prefetch_weights(b: KernelBuilder, gemm: Gemm, tile: Tile, row: Index, rows: int) -> None:
-    """Goes with the use of so many rows of the present block. Each tile asks for its own share."""
+    """Prefetches this tile's share of the next block, while it uses `rows` of the present one."""
     panels, tiling = gemm.weights, tile.tiling
     tiles = min(tiling.cached_tiles, tiling.rows * tiling.tiles)
     if not b.target.is_large_core or not isinstance(panels, Panels) or tiles == 1:

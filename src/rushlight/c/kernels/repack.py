@@ -1,4 +1,4 @@
-"""Copies between a tensor at its bounds and the same elements packed. It touches no others."""
+"""The kernel that copies between a tensor padded to its bounds and its dense form."""
 
 from contextlib import ExitStack
 from math import prod

@@ -110,7 +110,7 @@ def gathers_few(node: Expression, variable: Variable, lanes: int) -> bool:
 
 
 def _streams_integers(node: Expression, variable: Variable) -> bool:
-    """Whether vector operations alone lead from it to consecutive integers, or to a rounding."""
+    """Whether it reaches a load of consecutive integers, or a float cast, through vector code."""
 
     def vector_operands(n: Node) -> Sequence[Node]:
         if isinstance(n, Load) and (codes := looked_up(n)):

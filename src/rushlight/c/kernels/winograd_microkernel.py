@@ -16,7 +16,7 @@ from rushlight.c.weights.prepacking import round_up
 from rushlight.ir.types import FLOAT32
 
 _SIDE = 4
-"""Of a transformed square."""
+"""The side of a transformed square."""
 _MOST_TRANSFORMED = 3584
 """So many floats leave room in the first level of cache."""
 

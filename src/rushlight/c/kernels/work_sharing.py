@@ -33,9 +33,9 @@ THREADS_HEADER = "rushlight_threads.h"
 FEWEST_CYCLES = 16_000
 """A shorter task gains less than it costs to hand it over and to fetch its results."""
 _WHOLE = 1 << 20
-"""As in that header."""
+"""The same as `RL_WHOLE` in rushlight_threads.h."""
 _TRIPS_PER_TASK = 16
-"""With so many, one trip more or less hardly matters."""
+"""With so many trips in each task, one more or less hardly unbalances them."""
 _WEIGHT_BYTES_PER_CYCLE = 16
 _LIKELY_SLOTS = 256
 """Attention skips the empty slots of a cache, so a long cache alone is no reason for threads."""

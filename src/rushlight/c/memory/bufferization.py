@@ -30,7 +30,7 @@ from rushlight.storage.sharing import Conflict, Obstacle, Sharing
 @dataclass(frozen=True)
 class Buffered:
     steps: Sequence[Step]
-    """With the copies of each `Moves` filled in."""
+    """The steps, with the copies of each `Moves` filled in."""
     owners: dict[Value, Value]
     """For each buffer, the one whose memory it uses."""
     copies: tuple[Copy, ...]

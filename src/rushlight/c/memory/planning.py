@@ -34,7 +34,7 @@ class Plan:
 
 
 def plan(buffered: Buffered, provided: Mapping[Value, Place], vector_bytes: int) -> Plan:
-    """`provided` holds the buffers that the caller provides."""
+    """Packs every buffer into the arena, except those whose memory the caller has `provided`."""
     owners = buffered.owners
 
     def describe(leaf: Leaf) -> list[Access]:

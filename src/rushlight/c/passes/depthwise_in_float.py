@@ -23,7 +23,7 @@ _LARGEST_SUM = 2**22 - 1
 _LARGEST_PRODUCT = 255 * 128
 _FEWEST_PIXELS = 16
 _FEWEST_READS = 2
-"""Of each input, for its conversion to pay."""
+"""Converting an input to float pays only if it is read so many times."""
 
 
 def depthwise_in_float(program: Program) -> Program:

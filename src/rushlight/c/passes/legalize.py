@@ -47,7 +47,7 @@ def _rule(b: Builder, operation: Operation, operands: list[Value]) -> Value | No
 
 
 def _exact_inverse(divisor: Value) -> float | None:
-    """That of a power of two. A product with it has the same bits, and takes less time."""
+    """The reciprocal of a power of two, or else None. Multiplying by it is exact, and faster."""
     number = float(uniform(divisor) or 0)
     fraction, exponent = math.frexp(number)
     return 1 / number if abs(fraction) == 0.5 and abs(exponent) < 126 else None

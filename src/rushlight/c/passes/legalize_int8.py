@@ -18,7 +18,7 @@ from rushlight.ir.rewrite import rewrite
 from rushlight.ir.types import INT8, INT32, compact
 
 _HIGH_FORMS = {"rescale": ("rescale_high", 32), "rescale_twice": ("rescale_high_twice", 31)}
-"""Each with the number of low bits that it drops from the product."""
+"""The faster form of each rescale, and how many low bits of the product it drops."""
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,10 @@ from rushlight.ir.traits import Trait, has_trait
 from rushlight.ir.types import INT32, Array, Shape, inverse
 
 _LEAST_KEPT = 0.75
-"""Of a slice. What it drops is computed for nothing."""
+"""The share that a slice must keep, since what it drops is requantised for nothing."""
 
 _View = tuple[kinds.Kind, Shape]
-"""With the shape of its operand."""
+"""A view operation and the shape of its operand."""
 
 
 def requantize_first(program: Program) -> Program:
@@ -73,7 +73,7 @@ class _Hoister(Rewriter):
 
 
 def _without_views(value: Value) -> tuple[Value, tuple[_View, ...]]:
-    """What the value shows, and the views on the way, from the last to the first."""
+    """The value behind a chain of views, and those views from the last to the first."""
     if not isinstance(kind := value.kind, kinds.Reshape | kinds.Transpose | kinds.Slice):
         return value, ()
     (x,) = value.operands

@@ -21,7 +21,7 @@ from rushlight.ir.rewrite import rewrite
 from rushlight.ir.types import FLOAT32, Array, resized
 
 _MOST_TERMS = 32
-"""Of one sum. Each is a line of C."""
+"""The most terms in one unrolled sum. Each is a line of C."""
 _SHORTEST = 32
 _MOST_SEAMS = 2
 
@@ -50,7 +50,7 @@ def _changes_layout(operation: Operation) -> bool:
 
 
 def _padded(b: Builder, x: Value, axis: int, window: kinds.Window) -> Value:
-    """In one piece of memory, if many taps could meet a seam, since each would cut the loop."""
+    """Pads one axis. If many taps cross a border, each splitting the loop, it pads in memory."""
     length = x.shape[axis]
     meeting_a_seam = min(window.size - 1, -(-window.positions(length) // window.dilation))
     if axis < x.rank - 1 or meeting_a_seam <= _MOST_SEAMS:

@@ -21,7 +21,7 @@ _SHORTEST_SIDE = 4
 
 @dataclass(frozen=True)
 class WinogradConvolution(kinds.Convolution):
-    """It means the same as any other, but may give NaN where that gives an infinity."""
+    """A convolution by Winograd's method. It may give NaN where a direct one gives infinity."""
 
 
 def choose_winograd(program: Program) -> Program:

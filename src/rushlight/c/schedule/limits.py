@@ -25,7 +25,7 @@ _HIGHEST = 2**31 - 1
 
 
 class Needs:
-    """Its sizes are expressions of the counts that guards have checked."""
+    """The limits of each value of a method, as expressions of the counts that guards check."""
 
     def __init__(self, body: Region) -> None:
         self._limits: dict[Value, Limits] = {}
@@ -110,7 +110,7 @@ class Needs:
                 self._need(operand, next(given, {}))
 
     def _of_operands(self, operation: Operation) -> Iterator[Limits]:
-        """In order. The operands that it leaves out are needed whole."""
+        """Yields the limits of each operand in turn. Any that are left over are needed whole."""
         if len(operation.results) != 1:
             return
         kind, operands, result = operation.kind, operation.operands, operation.result
@@ -181,7 +181,7 @@ class Needs:
 
 
 def _reshaped(limits: Limits, old: Shape, new: Shape) -> Limits:
-    """Those limits that are on the outermost of the axes that merge or split."""
+    """Carries limits through a reshape. Of axes that merge or split, the outermost keeps one."""
     firsts = {prod(new[:axis]): axis for axis, length in enumerate(new) if length > 1}
     found = {}
     for axis, size in limits.items():

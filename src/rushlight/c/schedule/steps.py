@@ -46,7 +46,7 @@ class Gemm:
 
 
 LoopLimits = tuple[tuple[Variable, Expression], ...]
-"""Loop variables, each with a value from which on its trips may be left out."""
+"""Loop variables, each with the value at which its loop may stop early."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Compute:
     exact: Variable | None = None
     """A variable whose trips must stop at its limit."""
     pixel_limits: tuple[tuple[int, Expression], ...] = ()
-    """With GEMMs: of each so many pixels in a row in memory, how many are needed."""
+    """For GEMMs, `(period, count)`: the first `count` of each `period` pixels are needed."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Attend:
     mask: OperandView
     kind: kinds.Attention
     limits: LoopLimits = ()
-    """On the query's variables."""
+    """The limits on the variables of the query."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ class Blob:
 
     def __init__(self, vector_bytes: int) -> None:
         self.alignment = max(vector_bytes, ALIGNMENT)
-        """Of the larger weights within the blob. It only saves time."""
+        """The alignment of the larger weights within the blob, which matters only for speed."""
         self._placed: dict[bytes, tuple[int, Weight]] = {}
         self.size = ALIGNMENT
         self.header = b""

@@ -114,6 +114,6 @@ def winograd_weights(windows: Array) -> Array:
 
 
 def padded(array: Array, axis: int, step: int) -> Array:
-    """With zeros, to a multiple of `step`. It copies only if it must."""
+    """Pads an axis with zeros to a multiple of `step`. It copies only if it must."""
     missing = [(0, -size % step if n == axis else 0) for n, size in enumerate(array.shape)]
     return np.pad(array, missing) if missing[axis][1] else array
