@@ -153,7 +153,8 @@ def _scan(
     rows, count = list[Any](), len(carries)
     for row in zip(*sequences, strict=True):
         results = pytree.tree_leaves(body(*carries, *row, *captured))
-        carries, rows = results[:count], [*rows, results[count:]]
+        carries = results[:count]
+        rows.append(results[count:])
     return [*carries, *map(torch.stack, zip(*rows, strict=True))]
 
 
@@ -161,4 +162,4 @@ _CONTROL_FLOW: dict[Any, Callable[..., Any]] = {
     higher_order.while_loop: _while_loop,
     higher_order.scan: _scan,
 }
-"""PyTorch's own would call a body once more to find its shapes, and never give up on a loop."""
+"""These replace PyTorch's, which call a body once more for its shapes and never time out."""

@@ -17,7 +17,7 @@ from rushlight.ir.types import INDEX, compact, resized
 from rushlight.targets import Target
 
 
-def run_depth_first(program: Program, target: Target, max_scratch: int | None = None) -> Program:
+def run_depth_first(program: Program, target: Target, max_scratch: int | None) -> Program:
     """Comes as near to `max_scratch` as it can. Without that, it takes only what costs no time."""
     chains = choose_chains(program, target, max_scratch)
     return _ChainRewriter(chains).program(program) if chains else program
@@ -54,7 +54,7 @@ class _Trip:
     def __init__(self, rewriter: Rewriter, chain: Chain, trip: Value) -> None:
         self.b, self.outer, self.chain, self.trip = rewriter.b, rewriter.value, chain, trip
         self.rings: dict[Value, Value] = {}
-        """By the old value of each stage so far."""
+        """The ring of each stage that has been built, keyed by its value in the old program."""
         self.overwritten: dict[Value, Value] = {}
 
     def run(self, carries: Sequence[Value]) -> list[Value]:

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from rushlight.bundle.report import Copy, KernelUse, ScratchTensor
-from rushlight.c.emit.renderer import Invocation
+from rushlight.c.emit.kernel_set import Invocation
 from rushlight.c.index.expression import Computed, Literal, Load, Reduction, Weight, walk
 from rushlight.c.kernels.generators import family_of
 from rushlight.c.memory.planning import Plan
@@ -22,7 +22,7 @@ def kernel_use(method: str, invocation: Invocation, kernel: Kernel) -> KernelUse
     weights.sort(key=lambda each: -each.data.nbytes)
     size = sum(each.data.nbytes for each in weights)
     if isinstance(work, Compute) and work.gemms:
-        multiply_adds = sum(prod(g.geometry.shape) * g.geometry.taps * g.depth for g in work.gemms)
+        multiply_adds = sum(gemm.multiply_adds for gemm in work.gemms)
     elif isinstance(work, Attend):
         multiply_adds = _attention_multiply_adds(work)
     elif isinstance(work, Compute) and _only_looks_up(work):
@@ -42,14 +42,14 @@ def with_tensors(use: KernelUse, kernel: Kernel) -> KernelUse:
 
 
 def _only_looks_up(work: Compute) -> bool:
-    """A sparse product has indices in tables too, and reads all its weights."""
+    """Whether it gathers from a table. A sparse product does too, but reads all its weights."""
     nodes = list(walk(work.element))
     is_sparse = any(isinstance(n, Reduction) and n.stop for n in nodes)
     return not is_sparse and any(isinstance(n, Computed) for n in nodes)
 
 
 def _attention_multiply_adds(work: Attend) -> int:
-    """For the slots that are seen. A mask that depends on data counts one for each query."""
+    """Counts the unmasked slots. With a mask that depends on data, it counts one a query."""
     *rows, width = work.output.shape
     mask, variables = work.mask.element, work.mask.variables
     strides = [work.mask.stride(axis) for axis in range(4)]
@@ -72,15 +72,12 @@ def copies_of(plan: Plan) -> Iterator[Copy]:
     for leaf in leaves(plan.steps):
         if not isinstance(leaf, Kernel) or not isinstance(store := leaf.work, Compute):
             continue
-        moved = (
-            {load.source for load in leaf.elementwise_loads}
-            if family_of(store) == "copy"
-            else set()
-        )
-        if moved and leaf.preserved:
+        if family_of(store) != "copy" or not leaf.elementwise_loads:
+            continue
+        if leaf.updated:
             reason = "a part that already lies in memory goes into a larger tensor"
             yield Copy(f"part of {store.output.type}", _stored_bytes(store), reason, leaf.origin)
-        elif moved:
+        else:
             reason = "its reader needs the elements in one piece and in this order"
             yield Copy(f"a view, as {store.output.type}", _stored_bytes(store), reason, leaf.origin)
 

@@ -9,19 +9,18 @@ from rushlight.c.index.expression import ZERO, Load, weight
 from rushlight.c.kernels.kernel_builder import KernelBuilder
 from rushlight.c.kernels.loop_ir import Address, Argument, call
 from rushlight.c.passes.legalize_fourier import ODD_RADICES
-from rushlight.c.schedule.steps import Transform
+from rushlight.c.schedule.steps import Fft
 from rushlight.ir.fourier import roots
 from rushlight.ir.types import FLOAT32, INT32, Array
 
 
-def build_fft(b: KernelBuilder, work: Transform) -> None:
+def build_fft(b: KernelBuilder, work: Fft) -> None:
     b.headers.add("rushlight_fft.h")
     kind, sign = work.kind, 1 if work.kind.inverse else -1
     length = kind.length // 2 if kind.real else kind.length
     radices = list(_radices(length, has_registers=b.target.accumulators >= 8))
     turns = roots(2, length, kind.length, sign)[1]
-    stop = b.limits.get(work.rows, ZERO + work.rows.stop)
-    with b.loop(work.rows, 1, (ZERO, stop), parallel=True) as row:
+    with b.loop(work.rows, 1, (ZERO, b.stop_of(work.rows)), parallel=True) as row:
         out, x = (
             Address(Load(FLOAT32, each, row * (each.size // work.rows.stop)))
             for each in (work.output, work.source)

@@ -25,7 +25,7 @@ from rushlight.c.kernels.loop_ir import (
     Store,
     call,
 )
-from rushlight.c.schedule.steps import Attend, Compute, Gemm, Sort, Transform
+from rushlight.c.schedule.steps import Attend, Compute, Fft, Gemm, Sort
 from rushlight.c.weights.prepacking import Panels
 from rushlight.ir.program import Value
 
@@ -33,22 +33,22 @@ THREADS_HEADER = "rushlight_threads.h"
 FEWEST_CYCLES = 16_000
 """A shorter task gains less than it costs to hand it over and to fetch its results."""
 _WHOLE = 1 << 20
-"""As in that header."""
+"""The same as `RL_WHOLE` in rushlight_threads.h."""
 _TRIPS_PER_TASK = 16
-"""With so many, one trip more or less hardly matters."""
+"""With so many trips in each task, one more or less hardly unbalances them."""
 _WEIGHT_BYTES_PER_CYCLE = 16
 _LIKELY_SLOTS = 256
 """Attention skips the empty slots of a cache, so a long cache alone is no reason for threads."""
 
 
 @dataclass(frozen=True)
-class Sharing:
+class WorkSharing:
     tasks: int
     share: tuple[Variable, Variable]
     """The kernel's last parameters: where its share starts and stops."""
 
 
-def share_work(b: KernelBuilder, work: Generated, threads: int) -> Sharing | None:
+def share_work(b: KernelBuilder, work: Generated, threads: int) -> WorkSharing | None:
     """Rewrites the kernel's body, unless it is best run by one thread."""
     if threads == 1 or not _is_divisible(b.body):
         return None
@@ -59,7 +59,7 @@ def share_work(b: KernelBuilder, work: Generated, threads: int) -> Sharing | Non
     whole, b.body = b.body, []
     _share(b, whole, (first.index, stop.index), tasks * _TRIPS_PER_TASK)
     b.headers.add(THREADS_HEADER)
-    return Sharing(tasks, (first, stop))
+    return WorkSharing(tasks, (first, stop))
 
 
 def _share(b: KernelBuilder, statements: Sequence[Statement], share: Bounds, wanted: int) -> None:
@@ -134,7 +134,7 @@ def _cycles(work: Generated, lanes: int) -> int:
             return prod(rows) * seen * (depth + width) // lanes
         case Sort():
             return work.output.size * work.length.bit_length()
-        case Transform():
+        case Fft():
             return work.output.size * work.kind.length.bit_length() // lanes
         case Compute():
             each = _operations(work.element, work.position) + 1
@@ -144,9 +144,8 @@ def _cycles(work: Generated, lanes: int) -> int:
 
 
 def _gemm_cycles(gemm: Gemm, lanes: int) -> int:
-    multiply_adds = prod(gemm.geometry.shape) * gemm.geometry.taps * gemm.depth
     size = gemm.weights.weight.data.nbytes if isinstance(gemm.weights, Panels) else 0
-    return max(multiply_adds // (2 * lanes), size // _WEIGHT_BYTES_PER_CYCLE)
+    return max(gemm.multiply_adds // (2 * lanes), size // _WEIGHT_BYTES_PER_CYCLE)
 
 
 def _operations(element: Node, *positions: Index) -> int:

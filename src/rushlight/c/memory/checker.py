@@ -16,6 +16,7 @@ from rushlight.c.schedule.steps import (
     LoopStep,
     Moves,
     Step,
+    reads_of,
     source_of,
 )
 from rushlight.ir.program import Value
@@ -41,8 +42,8 @@ def check(plan: Plan, parameters: Collection[Value], results: Collection[Value])
     """`parameters` are there when a call starts, and `results` must be when it ends."""
     replay = _Replay(plan)
     for value, place in plan.places.items():
-        end = plan.scratch_bytes if place.area == SCRATCH else None
-        if place.offset % value.dtype.itemsize or (end and replay.range(value).stop > end):
+        overflows = place.area == SCRATCH and replay.range(value).stop > plan.scratch_bytes
+        if overflows or place.offset % value.dtype.itemsize:
             raise UnsafePlan(f"{value.type} is misaligned or outside the arena")
     memory: Memory = {}
     for call in range(2):
@@ -102,11 +103,7 @@ class _Replay:
 
     def kernel(self, kernel: Kernel, memory: Memory) -> None:
         name, work = kernel.origin.label or "a kernel", kernel.work
-        for value in (
-            *kernel.random_reads,
-            *map(source_of, kernel.elementwise_loads),
-            *kernel.preserved,
-        ):
+        for value in reads_of(kernel):
             self.read(memory, value, name)
         for output in kernel.writes:
             where = self.range(output)

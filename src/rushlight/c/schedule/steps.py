@@ -4,8 +4,9 @@ A buffer is a `Value` of the IR that has memory. Unlike a value it may be assign
 update in place, by each arm of a branch, or by each trip of a loop.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 
 from rushlight.c.index.expression import ZERO, Expression, Index, Load, Node, Variable, walk
 from rushlight.c.index.operands import Geometry, OperandView
@@ -32,6 +33,10 @@ class Gemm:
     companions: tuple[OperandView, ...] = ()
     """The scale and the sum of each block of int8 inputs, if the result is float."""
 
+    @property
+    def multiply_adds(self) -> int:
+        return prod(self.geometry.shape) * self.geometry.taps * self.depth
+
     def matrix_number(self, batch: Index, group: Index) -> Index:
         """Packed weights have a matrix for each group, or for each batch, or only one."""
         assert isinstance(self.weights, Panels)
@@ -40,8 +45,8 @@ class Gemm:
         return batch if self.weights.matrices > 1 else ZERO
 
 
-Limits = tuple[tuple[Variable, Expression], ...]
-"""Loop variables, each with a value from which on its trips may be left out."""
+LoopLimits = tuple[tuple[Variable, Expression], ...]
+"""Loop variables, each with the value at which its loop may stop early."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +65,11 @@ class Compute:
     """Whether a position may come twice, so that the order of the stores matters."""
     scan: str | None = None
     """With a function, what is stored is its running result along the last variable."""
-    limits: Limits = ()
+    limits: LoopLimits = ()
     exact: Variable | None = None
     """A variable whose trips must stop at its limit."""
     pixel_limits: tuple[tuple[int, Expression], ...] = ()
-    """With GEMMs: of each so many pixels in a row in memory, how many are needed."""
+    """For GEMMs, `(period, count)`: the first `count` of each `period` pixels are needed."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class Assertion:
     variables: tuple[Variable, ...]
     element: Expression
     guard: kinds.Guard
-    limits: Limits = ()
+    limits: LoopLimits = ()
 
 
 @dataclass(frozen=True)
@@ -87,8 +92,8 @@ class Attend:
     values: OperandView
     mask: OperandView
     kind: kinds.Attention
-    limits: Limits = ()
-    """On the query's variables."""
+    limits: LoopLimits = ()
+    """The limits on the variables of the query."""
 
 
 @dataclass(frozen=True)
@@ -114,14 +119,14 @@ class Sort:
 
 
 @dataclass(frozen=True)
-class Transform:
+class Fft:
     """Stores the Fourier transform of each row."""
 
     output: Value
     source: Value
     kind: kinds.Fourier
     rows: Variable
-    limits: Limits = ()
+    limits: LoopLimits = ()
 
 
 @dataclass(frozen=True)
@@ -132,11 +137,9 @@ class ExternalCall:
     arguments: tuple[Value | Scalar | tuple[int, ...] | None, ...]
     written: tuple[Value, ...]
     partition: int | None = None
-    spared: tuple[Value, ...] = ()
-    """The state, if that must be as it was should this fail."""
 
 
-Work = Compute | Assertion | Attend | Sort | Transform | Repack | ExternalCall
+Work = Compute | Assertion | Attend | Sort | Fft | Repack | ExternalCall
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,8 +148,10 @@ class Kernel:
 
     work: Work
     origin: Origin
-    preserved: tuple[Value, ...] = ()
-    """Buffers whose contents must be there when it runs: one that it updates, or the state."""
+    updated: tuple[Value, ...] = ()
+    """The buffers that it changes in place, and whose old contents it therefore needs."""
+    protected_state: tuple[Value, ...] = ()
+    """If it can fail: the state that must be unchanged when it does. This counts as a read."""
 
     @property
     def writes(self) -> tuple[Value, ...]:
@@ -165,24 +170,25 @@ class Kernel:
     @property
     def random_reads(self) -> list[Value]:
         """The buffers of which it may read any element at any time."""
+        return [*self._random_operands(), *self.protected_state]
+
+    def _random_operands(self) -> list[Value]:
         match work := self.work:
             case Sort():
                 return [work.source]
-            case Transform():
+            case Fft():
                 return [work.source, *map(source_of, _loads(*(stop for _, stop in work.limits)))]
             case Repack():
                 return [work.source, *map(source_of, _loads(*work.lengths))]
             case ExternalCall():
-                given = (v for v in (*work.arguments, *work.spared) if isinstance(v, Value))
+                given = (v for v in work.arguments if isinstance(v, Value))
                 return [v for v in given if v.size and v.data is None and v not in work.written]
             case Assertion():
                 roots = [work.element]
             case Attend():
                 roots = [view.element for view in (work.query, work.keys, work.values, work.mask)]
             case Compute():
-                operands = (
-                    each for p in work.gemms for each in (p.input, p.weights, *p.companions)
-                )
+                operands = (x for g in work.gemms for x in (g.input, g.weights, *g.companions))
                 roots = [view.element for view in operands if isinstance(view, OperandView)]
                 roots += (stop for _, stop in work.pixel_limits)
         return [source_of(load) for load in _loads(*roots, *(stop for _, stop in work.limits))]
@@ -246,9 +252,23 @@ def leaves(steps: Sequence[Step]) -> Iterator[Leaf]:
                 yield step
 
 
+def map_steps(steps: Sequence[Step], change: Callable[[Kernel | Moves], Step]) -> list[Step]:
+    """Applies `change` to every kernel and parallel move, inside branches and loops too."""
+
+    def mapped(step: Step) -> Step:
+        match step:
+            case BranchStep(test, then, otherwise):
+                return BranchStep(test, map_steps(then, change), map_steps(otherwise, change))
+            case LoopStep(head, test, body):
+                return LoopStep(map_steps(head, change), test, map_steps(body, change))
+        return change(step)
+
+    return [mapped(step) for step in steps]
+
+
 def reads_of(leaf: Leaf) -> list[Value]:
     if isinstance(leaf, Kernel):
-        return [*leaf.random_reads, *map(source_of, leaf.elementwise_loads), *leaf.preserved]
+        return [*leaf.random_reads, *map(source_of, leaf.elementwise_loads), *leaf.updated]
     return [leaf.predicate] if isinstance(leaf, Condition) else [move.source for move in leaf.moves]
 
 

@@ -25,11 +25,11 @@ from rushlight.quantization.running import flat_inputs
 
 
 @dataclass(frozen=True)
-class Subject:
+class CalibratedModel:
     program: ExportedProgram
     flow: Dataflow
     inputs: list[list[Any]]
-    """Of each call."""
+    """The flat inputs of each call."""
     names: dict[Node, str]
     """The layer of each call, as `keep_float` takes it."""
     folded: dict[Node, str]
@@ -48,9 +48,9 @@ def prepare(
     source: Source,
     calls: Sequence[Any],
     integer_only: bool,
-    dynamic_shapes: Any = None,
+    dynamic_shapes: Any,
     whole: Collection[str] = (),
-) -> Subject:
+) -> CalibratedModel:
     """`whole` names the recurrent layers that are not to be spelt out."""
     program = capture(source, calls[0], dynamic_shapes=dynamic_shapes)
     inputs = flat_inputs(program, calls)
@@ -65,7 +65,7 @@ def prepare(
     operands = {node: operands_of(node, role, flow) for node, role in roles.items()}
     precise |= needing_precision(flow, roles)
     calibration = calibrate(program, inputs, flow, roles)
-    return Subject(
+    return CalibratedModel(
         program, flow, inputs, names, folded, recurrent, roles, operands, precise, calibration
     )
 
