@@ -11,7 +11,15 @@ from torch.nn import functional as F
 from rushlight.importers.operators import divide
 from rushlight.importers.shape_arithmetic import by_element, decided, truncated
 from rushlight.importers.tflite.scales import Scale
-from rushlight.importers.tflite.table import CLAMPS, RELU6, RELU_N1_TO_1, alike, rule
+from rushlight.importers.tflite.table import (
+    CLAMPS,
+    NO_SCALES,
+    RELU6,
+    RELU_N1_TO_1,
+    SAME_SCALE,
+    alike,
+    rule,
+)
 from rushlight.importers.values import Refused, Tensor, Value, torch_type
 from rushlight.ir.types import DType
 
@@ -43,7 +51,6 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "SQRT": torch.sqrt,
     "SQUARE": lambda x: x * x,
     "TANH": torch.tanh,
-    "ZEROS_LIKE": torch.zeros_like,
 }
 _BINARY: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], Callable[..., Any] | None]] = {
     "ADD": (torch.add, by_element(operator.add)),
@@ -57,8 +64,6 @@ _BINARY: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], Callable[..., Any] 
     "LESS_EQUAL": (torch.le, decided(operator.le)),
     "LOGICAL_AND": (torch.logical_and, None),
     "LOGICAL_OR": (torch.logical_or, None),
-    "MAXIMUM": (torch.maximum, by_element(torch.sym_max)),
-    "MINIMUM": (torch.minimum, by_element(torch.sym_min)),
     "MUL": (torch.mul, by_element(operator.mul)),
     "NOT_EQUAL": (torch.ne, decided(operator.ne)),
     "POW": (torch.pow, None),
@@ -80,9 +85,14 @@ def _binary(function: Callable[..., Tensor], x: Tensor, y: Tensor) -> Tensor:
 for _name, _function in _UNARY.items():
     rule(_name)(partial(_unary, _function))
 for _name, (_of_two, _on_sizes) in _BINARY.items():
-    rule(_name, on_sizes=_on_sizes, keeps_scale=_name in ("MAXIMUM", "MINIMUM"))(
-        partial(_binary, _of_two)
-    )
+    rule(_name, on_sizes=_on_sizes)(partial(_binary, _of_two))
+rule("MAXIMUM", on_sizes=by_element(torch.sym_max), scaling=SAME_SCALE)(
+    partial(_binary, torch.maximum)
+)
+rule("MINIMUM", on_sizes=by_element(torch.sym_min), scaling=SAME_SCALE)(
+    partial(_binary, torch.minimum)
+)
+rule("ZEROS_LIKE", scaling=NO_SCALES)(partial(_unary, torch.zeros_like))
 
 
 @rule("ADD_N")
@@ -100,19 +110,19 @@ def _gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     return F.gelu(x, approximate="tanh" if approximate else "none")
 
 
-@rule("SELECT_V2", keeps_scale=True)
+@rule("SELECT_V2", scaling=SAME_SCALE)
 def _select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     x, y = alike(x, y)
     return torch.where(condition, x, y)
 
 
-@rule("SELECT", keeps_scale=True)
+@rule("SELECT", scaling=SAME_SCALE)
 def _select_rows(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """A vector of conditions chooses along the first axis."""
     return _select(condition.reshape((*condition.shape, *[1] * (x.ndim - condition.ndim))), x, y)
 
 
-@rule("CAST", sizes=[0])
+@rule("CAST", sizes=[0], scaling=NO_SCALES)
 def _cast(x: Value, *, types: Sequence[DType]) -> Value:
     return x.to(torch_type(types[0]))
 

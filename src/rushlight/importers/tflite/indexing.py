@@ -6,7 +6,7 @@ import torch
 
 from rushlight.importers.operators import sliced
 from rushlight.importers.tflite.movement import is_rest
-from rushlight.importers.tflite.table import alike, moving, rule
+from rushlight.importers.tflite.table import SAME_SCALE, Scaling, alike, moving, rule
 from rushlight.importers.values import Refused, Tensor, Value, is_constant, numbers
 
 
@@ -65,7 +65,7 @@ def _as_indices(indices: Tensor) -> Tensor:
     return indices.int() if indices.dtype is torch.int16 else indices
 
 
-@moving("GATHER")
+@moving("GATHER", scaling=Scaling(is_kept=True, indices=[1]))
 def _gather(x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -> Tensor:
     indices = _as_indices(indices)
     axis, batches = range(x.ndim)[axis], batch_dims + indices.ndim * (batch_dims < 0)
@@ -80,18 +80,18 @@ def _gather(x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -
     return rows.gather(2, places).reshape(shape)
 
 
-@rule("GATHER_ND", keeps_scale=True)
+@rule("GATHER_ND", scaling=Scaling(is_kept=True, indices=[1]))
 def _gather_by_coordinates(x: Tensor, indices: Tensor) -> Tensor:
     y: Tensor = torch.ops.aten.index.Tensor(x, list(_as_indices(indices).unbind(-1)))
     return y
 
 
-@rule("EMBEDDING_LOOKUP", keeps_scale=True)
+@rule("EMBEDDING_LOOKUP", scaling=SAME_SCALE)
 def _embedding(indices: Tensor, table: Tensor) -> Tensor:
     return table.index_select(0, indices)
 
 
-@rule("DYNAMIC_UPDATE_SLICE", keeps_scale=True)
+@rule("DYNAMIC_UPDATE_SLICE", scaling=SAME_SCALE)
 def _update_slice(x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
     """Each start is clamped, so that the update fits."""
     alike(x, update)

@@ -11,13 +11,13 @@ from torch.nn import functional as F
 
 from rushlight.importers.operators import cumulate, mean
 from rushlight.importers.tflite.scales import Scale
-from rushlight.importers.tflite.table import alike, rule
+from rushlight.importers.tflite.table import SAME_SCALE, Scaling, alike, rule
 from rushlight.importers.values import Sizes, Tensor, Value, number, numbers, sizes
 
 _SMALLEST_NORM = 1e-6
 
 
-@rule("FULLY_CONNECTED")
+@rule("FULLY_CONNECTED", scaling=Scaling(biases={2: (0, 1)}))
 def _fully_connected(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, keep_num_dims: bool = False
 ) -> Tensor:
@@ -89,5 +89,5 @@ rule("SUM")(partial(_reduce, lambda x, axes, keeps: x.sum(axes, keeps, dtype=x.d
 rule("REDUCE_PROD", on_sizes=_product_of_sizes)(partial(_reduce, _product))
 rule("REDUCE_ALL")(partial(_reduce, torch.all))
 rule("REDUCE_ANY")(partial(_reduce, torch.any))
-rule("REDUCE_MAX", keeps_scale=True)(partial(_reduce, torch.amax))
-rule("REDUCE_MIN", keeps_scale=True)(partial(_reduce, torch.amin))
+rule("REDUCE_MAX", scaling=SAME_SCALE)(partial(_reduce, torch.amax))
+rule("REDUCE_MIN", scaling=SAME_SCALE)(partial(_reduce, torch.amin))

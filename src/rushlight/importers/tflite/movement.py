@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 
-from rushlight.importers.tflite.table import alike, moving, rule
+from rushlight.importers.tflite.table import NO_SCALES, SAME_SCALE, Scaling, alike, moving, rule
 from rushlight.importers.values import (
     Refused,
     Sizes,
@@ -23,7 +23,7 @@ from rushlight.ir.types import DType
 Pairs = list[tuple[int, int]]
 
 
-@rule("SHAPE", sizes=[0], folds=False)
+@rule("SHAPE", sizes=[0], folds=False, scaling=NO_SCALES)
 def _shape(x: Value) -> Value:
     return sizes(x.array.shape if isinstance(x, Sizes) else x.shape)
 
@@ -38,7 +38,7 @@ def _broadcast(x: Tensor, shape: Value) -> Tensor:
     return x.expand(_lengths(shape, "its shape"))
 
 
-@rule("FILL", sizes=[0])
+@rule("FILL", sizes=[0], scaling=NO_SCALES)
 def _fill(shape: Value, value: Tensor) -> Tensor:
     return value.reshape(()).expand(_lengths(shape, "its shape")).clone()
 
@@ -88,7 +88,7 @@ def _tile(x: Tensor, repeats: Value) -> Tensor:
     return x.repeat(numbers(repeats, "its repeats"))
 
 
-@moving("CONCATENATION", count=None)
+@moving("CONCATENATION", count=None, scaling=Scaling(is_kept=True, rescales_uint8=True))
 def _concatenate(*parts: Tensor, axis: int = 0) -> Tensor:
     return torch.cat(alike(*parts), axis)
 
@@ -105,7 +105,7 @@ def _unpack(x: Tensor, *, types: Sequence[DType], axis: int = 0) -> tuple[Tensor
     return x.unbind(axis)
 
 
-@rule("SPLIT", keeps_scale=True)
+@rule("SPLIT", scaling=SAME_SCALE)
 def _split(axis: Tensor, x: Tensor, *, types: Sequence[DType]) -> Sequence[Tensor]:
     along = number(axis, "its axis")
     return x.split_with_sizes([x.shape[along] // len(types)] * len(types), along)
@@ -139,7 +139,7 @@ def padded(x: Tensor, pairs: Pairs, value: float = 0) -> Tensor:
     return F.pad(x, [width for pair in reversed(pairs) for width in pair], value=value)
 
 
-@rule("PAD", "PADV2", keeps_scale=True, sizes=[1])
+@rule("PAD", "PADV2", scaling=SAME_SCALE, sizes=[1])
 def _pad(x: Tensor, widths: Value, fill: Tensor | None = None) -> Tensor:
     pairs = _pairs(widths, x.ndim)
     if fill is None or is_constant(fill):
@@ -149,7 +149,7 @@ def _pad(x: Tensor, widths: Value, fill: Tensor | None = None) -> Tensor:
     return torch.where(is_inside, x, fill)
 
 
-@rule("MIRROR_PAD", keeps_scale=True)
+@rule("MIRROR_PAD", scaling=SAME_SCALE)
 def _mirror_pad(x: Tensor, widths: Tensor, *, mode: int = 0) -> Tensor:
     skipped = {0: 1, 1: 0}[mode]  # REFLECT does not repeat the edge, and SYMMETRIC does
     for axis, (before, after) in enumerate(_pairs(widths, x.ndim)):
@@ -164,20 +164,20 @@ def _mirror_pad(x: Tensor, widths: Tensor, *, mode: int = 0) -> Tensor:
 # ---- Blocks of space, as channels or as batches ----
 
 
-@rule("DEPTH_TO_SPACE", keeps_scale=True)
+@rule("DEPTH_TO_SPACE", scaling=SAME_SCALE)
 def _depth_to_space(x: Tensor, *, block_size: int = 0) -> Tensor:
     batch, rows, columns, _ = x.shape
     blocks = torch.unflatten(x, 3, (block_size, block_size, -1)).transpose(2, 3)
     return blocks.reshape(batch, rows * block_size, columns * block_size, -1)
 
 
-@rule("SPACE_TO_DEPTH", keeps_scale=True)
+@rule("SPACE_TO_DEPTH", scaling=SAME_SCALE)
 def _space_to_depth(x: Tensor, *, block_size: int = 0) -> Tensor:
     blocks = torch.unflatten(torch.unflatten(x, 2, (-1, block_size)), 1, (-1, block_size))
     return blocks.transpose(2, 3).flatten(3)
 
 
-@rule("SPACE_TO_BATCH_ND", keeps_scale=True)
+@rule("SPACE_TO_BATCH_ND", scaling=SAME_SCALE)
 def _space_to_batch(x: Tensor, block: Tensor, widths: Tensor) -> Tensor:
     steps = _lengths(block, "its block")
     count = len(steps)
@@ -187,7 +187,7 @@ def _space_to_batch(x: Tensor, block: Tensor, widths: Tensor) -> Tensor:
     return x.movedim(tuple(range(2, 2 * count + 1, 2)), tuple(range(count))).flatten(0, count)
 
 
-@rule("BATCH_TO_SPACE_ND", keeps_scale=True)
+@rule("BATCH_TO_SPACE_ND", scaling=SAME_SCALE)
 def _batch_to_space(x: Tensor, block: Tensor, crops: Tensor) -> Tensor:
     steps = _lengths(block, "its block")
     count = len(steps)

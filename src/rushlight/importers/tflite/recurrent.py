@@ -9,7 +9,15 @@ from torch.nn import functional as F
 
 from rushlight.importers import regions
 from rushlight.importers.tflite.scales import Scale
-from rushlight.importers.tflite.table import CLAMPS, NONE, TANH, activated, alike, rule
+from rushlight.importers.tflite.table import (
+    CLAMPS,
+    NONE,
+    TANH,
+    Scaling,
+    activated,
+    alike,
+    rule,
+)
 from rushlight.importers.values import Refused, Tensor, array_of, constant, is_constant
 from rushlight.ir.types import INT8, INT16
 
@@ -82,7 +90,11 @@ def _clipped(x: Tensor, limit: float) -> Tensor:
     return x.clamp(-limit, limit) if limit > 0 else x
 
 
-@rule("UNIDIRECTIONAL_SEQUENCE_LSTM", folds=False)
+@rule(
+    "UNIDIRECTIONAL_SEQUENCE_LSTM",
+    folds=False,
+    scaling=Scaling(biases={12 + gate: (0, 1 + gate) for gate in range(4)}),
+)
 def _lstm(
     x: Tensor,
     *inputs: Tensor | None,
@@ -149,7 +161,7 @@ def _reals(codes: Tensors, scales: Scales) -> Tensors:
     return [scale.dequantize(x) if scale else x for x, scale in zip(codes, scales, strict=True)]
 
 
-@rule("SVDF", folds=False)
+@rule("SVDF", folds=False, scaling=Scaling(biases={3: (4, 2)}))
 def _svdf(
     x: Tensor,
     feature_weights: Tensor,

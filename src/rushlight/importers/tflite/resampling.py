@@ -4,7 +4,7 @@ import numpy as np
 
 from rushlight.importers.graph import check_size
 from rushlight.importers.operators import LONGEST_RESIZED, picked
-from rushlight.importers.tflite.table import rule
+from rushlight.importers.tflite.table import SAME_SCALE, rule
 from rushlight.importers.values import Refused, Tensor, constant, numbers
 from rushlight.ir.types import Array
 
@@ -28,7 +28,7 @@ def _picked(x: Tensor, rows: Array, columns: Array) -> Tensor:
     return picked(picked(x, 1, rows), 2, columns)
 
 
-@rule("RESIZE_NEAREST_NEIGHBOR", keeps_scale=True)
+@rule("RESIZE_NEAREST_NEIGHBOR", scaling=SAME_SCALE)
 def _nearest(
     x: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:
@@ -36,7 +36,7 @@ def _nearest(
     return _picked(x, *(np.floor(each.astype(np.float64) + align_corners / 2) for each in centres))
 
 
-@rule("RESIZE_BILINEAR", keeps_scale=True)
+@rule("RESIZE_BILINEAR", scaling=SAME_SCALE)
 def _bilinear(
     x: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:

@@ -1,9 +1,9 @@
 """The table of TensorFlow Lite's rules, and what every one of them does besides its own work."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Any
 
@@ -16,8 +16,28 @@ from rushlight.importers.values import Refused, Sizes, Tensor, Value, is_constan
 from rushlight.ir.types import DType
 
 RULES = Rules()
-KEEP_THEIR_SCALE: set[str] = set()
-"""The operators whose inputs and outputs share one scale."""
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """How an operator treats quantised tensors. By default, each counts in its own scale."""
+
+    is_kept: bool = False
+    """Whether the inputs are read in the output's scale, so that their codes pass unchanged."""
+    rescales_uint8: bool = False
+    """Whether uint8 tensors are an exception to `is_kept`."""
+    indices: Collection[int] = ()
+    """The inputs that hold indices, which are never codes even if they have the same type."""
+    is_ignored: bool = False
+    """Whether the rule takes and gives codes as plain integers."""
+    biases: Mapping[int, tuple[int, int]] = field(default_factory=dict)
+    """For each input that is a bias, the two inputs whose product it is added to."""
+
+
+OWN_SCALES, SAME_SCALE, NO_SCALES = Scaling(), Scaling(is_kept=True), Scaling(is_ignored=True)
+SCALINGS: dict[str, Scaling] = {}
+"""What each operator's rule declares."""
+
 
 NONE, RELU, RELU_N1_TO_1, RELU6, TANH = range(5)
 """The schema's `ActivationFunctionType`."""
@@ -38,7 +58,7 @@ _REDUNDANT = {
 
 def rule(
     *operators: str,
-    keeps_scale: bool = False,
+    scaling: Scaling = OWN_SCALES,
     on_sizes: Callable[..., Any] | None = None,
     **settings: Any,
 ) -> Callable[[Function], Function]:
@@ -48,7 +68,7 @@ def rule(
     """
 
     def register(function: Function) -> Function:
-        KEEP_THEIR_SCALE.update(operators if keeps_scale else ())
+        SCALINGS.update(dict.fromkeys(operators, scaling))
         on_sizes_too = on_sizes and _completed(on_sizes, function)
         RULES(*operators, on_sizes=on_sizes_too, **settings)(_completed(function, function))
         return function
@@ -57,11 +77,11 @@ def rule(
 
 
 def moving(
-    *operators: str, count: int | None = 1, **settings: Any
+    *operators: str, count: int | None = 1, scaling: Scaling = SAME_SCALE, **settings: Any
 ) -> Callable[[Function], Function]:
     """As `rule`, for an operator that only rearranges its first `count` inputs, or all of them."""
     return lambda function: rule(
-        *operators, keeps_scale=True, on_sizes=rearranging(function, count), **settings
+        *operators, scaling=scaling, on_sizes=rearranging(function, count), **settings
     )(function)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional as F
 
 from rushlight.importers.tflite.movement import Pairs, padded
-from rushlight.importers.tflite.table import alike, rule
+from rushlight.importers.tflite.table import SAME_SCALE, Scaling, alike, rule
 from rushlight.importers.values import Refused, Tensor, Value, numbers
 
 SAME, VALID = range(2)
@@ -73,11 +73,11 @@ def _bias(bias: Tensor | None, weight: Tensor) -> Tensor | None:
     return None if bias is None else alike(bias, weight)[0].reshape(weight.shape[0])
 
 
-rule("CONV_2D")(partial(_convolution, (0, 3, 1, 2)))
-rule("DEPTHWISE_CONV_2D")(partial(_convolution, (3, 0, 1, 2)))
+rule("CONV_2D", scaling=Scaling(biases={2: (0, 1)}))(partial(_convolution, (0, 3, 1, 2)))
+rule("DEPTHWISE_CONV_2D", scaling=Scaling(biases={2: (0, 1)}))(partial(_convolution, (3, 0, 1, 2)))
 
 
-@rule("TRANSPOSE_CONV", sizes=[0])
+@rule("TRANSPOSE_CONV", sizes=[0], scaling=Scaling(biases={3: (2, 1)}))
 def _transposed_convolution(
     shape: Value,
     weight: Tensor,
@@ -136,6 +136,6 @@ def _pool(
     return _channels_last(function(x, sizes, strides, pairs))
 
 
-rule("AVERAGE_POOL_2D", keeps_scale=True)(partial(_pool, _average))
-rule("MAX_POOL_2D", keeps_scale=True)(partial(_pool, _maximum))
+rule("AVERAGE_POOL_2D", scaling=SAME_SCALE)(partial(_pool, _average))
+rule("MAX_POOL_2D", scaling=SAME_SCALE)(partial(_pool, _maximum))
 rule("L2_POOL_2D")(partial(_pool, _root_mean_square))

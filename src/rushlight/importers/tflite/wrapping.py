@@ -3,45 +3,33 @@
 So each rule is written once, in float, and the compiler makes integer arithmetic of the whole.
 """
 
+from collections.abc import Collection
+
 from rushlight.importers.graph import BadFile
 from rushlight.importers.tflite.flatbuffer import OperatorRecord, TensorRecord
 from rushlight.importers.tflite.scales import Scale
-from rushlight.importers.tflite.table import KEEP_THEIR_SCALE
+from rushlight.importers.tflite.table import SCALINGS
 from rushlight.ir.types import UINT8
 
 Scales = list[Scale | None]
 
-_ON_CODES = ("CAST", "FILL", "SHAPE", "ZEROS_LIKE")
-"""These ignore scales."""
-_GATHERS = ("GATHER", "GATHER_ND")
-"""Their indices may have the type of their codes."""
-_BIASES = {
-    "CONV_2D": {2: (0, 1)},
-    "DEPTHWISE_CONV_2D": {2: (0, 1)},
-    "FULLY_CONNECTED": {2: (0, 1)},
-    "SVDF": {3: (4, 2)},
-    "TRANSPOSE_CONV": {3: (2, 1)},
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": {12 + gate: (0, 1 + gate) for gate in range(4)},
-}
-"""The place of each bias among the inputs, and of the two factors whose product it joins."""
-
 
 def scales_of(operator: OperatorRecord) -> tuple[Scales, Scales]:
-    """Of the inputs and of the outputs. One that is taken or given as it is has None."""
+    """The scales of the inputs and of the outputs, with None for each that stays as it is."""
     kind, inputs, outputs = operator.kind, operator.inputs, operator.outputs
-    if kind in _ON_CODES:
+    scaling = SCALINGS[kind]
+    if scaling.is_ignored:
         return [None] * len(inputs), [None] * len(outputs)
     if kind in ("QUANTIZE", "DEQUANTIZE"):
         return [x.scale if x else None for x in inputs], [y.scale for y in outputs]
-    # LiteRT rescales the parts of a uint8 concatenation, and of no other.
-    rescales = kind == "CONCATENATION" and any(y.dtype == UINT8 and y.scale for y in outputs)
+    rescales = scaling.rescales_uint8 and any(y.dtype == UINT8 and y.scale for y in outputs)
     gives_integers = outputs and all(y.dtype.kind != "f" for y in outputs)
-    if kind in KEEP_THEIR_SCALE and gives_integers and not rescales:
-        return _kept(operator)
+    if scaling.is_kept and gives_integers and not rescales:
+        return _kept(operator, scaling.indices)
     taken = list(map(_own, inputs))
-    given = [y.scale if any(taken) and kind in _BIASES else _own(y) for y in outputs]
+    given = [y.scale if any(taken) and scaling.biases else _own(y) for y in outputs]
     _check_types(operator, taken, given)
-    for place, factors in _BIASES.get(kind, {}).items():
+    for place, factors in scaling.biases.items():
         if place < len(inputs) and (bias := inputs[place]) and bias.dtype.kind != "f":
             x, weights = (taken[n] if n < len(taken) else None for n in factors)
             if not x or not weights:
@@ -55,7 +43,7 @@ def _own(tensor: TensorRecord | None) -> Scale | None:
     return tensor.scale if tensor and tensor.dtype.itemsize <= 2 else None
 
 
-def _kept(operator: OperatorRecord) -> tuple[Scales, Scales]:
+def _kept(operator: OperatorRecord, indices: Collection[int]) -> tuple[Scales, Scales]:
     """TensorFlow Lite works on the codes here, so all of them count in the output's scale."""
     scale = _own(operator.outputs[0])
     scale = scale if scale and len(scale.steps) == 1 else None
@@ -63,9 +51,7 @@ def _kept(operator: OperatorRecord) -> tuple[Scales, Scales]:
         [scale if scale and x and x.dtype == scale.dtype else None for x in tensors]
         for tensors in (operator.inputs, operator.outputs)
     )
-    if operator.kind in _GATHERS:
-        taken[1:] = [None] * len(taken[1:])
-    return taken, given
+    return [None if place in indices else each for place, each in enumerate(taken)], given
 
 
 def _check_types(operator: OperatorRecord, taken: Scales, given: Scales) -> None:
