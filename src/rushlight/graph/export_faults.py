@@ -1,12 +1,10 @@
 """Recognises writes that `torch.export` has mistranslated or dropped, by what they leave behind."""
 
-from typing import Any
-
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from rushlight.errors import Origin, RushlightError, refusal
+from rushlight.errors import refusal
 from rushlight.graph.aliases import Aliases
 from rushlight.graph.operators import modules_in, name_of
 from rushlight.graph.origins import origin_of
@@ -30,34 +28,24 @@ def buffer_assignments(program: ExportedProgram) -> dict[Node, tuple[Node, Node]
             break
         name = program.graph_signature.inputs_to_buffers.get(buffer.name)
         if name is None:
-            raise lazy_state(origin_of(node), "a buffer")
+            raise refusal(
+                origin_of(node),
+                "a buffer starts as None and is created by a call, so no memory is set aside "
+                "for it.",
+                "Register it with its full shape, such as torch.zeros(...), and update it with "
+                "copy_().",
+            )
         if not same_type(buffer.meta["val"], value.meta["val"]):
-            raise changing_state(
-                origin_of(node), f"`self.{name}`", buffer.meta["val"], value.meta["val"]
+            old, new = (describe_value(each.meta["val"]) for each in (buffer, value))
+            raise refusal(
+                origin_of(node),
+                f"`self.{name}` changes from {old} to {new}, but state keeps one shape and type.",
+                "Register it at its largest size, keep the position in a second buffer, "
+                "and write with index_copy_().",
             )
         found[node] = buffer, value
         node = node.prev
     return found
-
-
-def lazy_state(origin: Origin, what: str) -> RushlightError:
-    """The error for a buffer that has no value until the first call."""
-    return refusal(
-        origin,
-        f"{what} starts as None and is created by a call, so no memory is set aside for it.",
-        "Register it with its full shape, such as torch.zeros(...), and update it with copy_().",
-    )
-
-
-def changing_state(origin: Origin, what: str, old: torch.Tensor, new: Any) -> RushlightError:
-    """The error for a buffer that is assigned a value of another shape or type."""
-    return refusal(
-        origin,
-        f"{what} changes from {describe_value(old)} to {describe_value(new)}, "
-        "but state keeps one shape and type.",
-        "Register it at its largest size, keep the position in a second buffer, "
-        "and write with index_copy_().",
-    )
 
 
 def refuse_data_assignment(program: ExportedProgram) -> None:

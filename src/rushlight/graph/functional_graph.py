@@ -78,12 +78,6 @@ class FunctionalGraph:
         node.meta = dict(placeholder.meta)
         return TrackedValue(node)
 
-    def order_inputs(self, placeholders: list[Node]) -> None:
-        for node in reversed(placeholders):
-            first = next(iter(self.graph.nodes))
-            if first is not node:
-                first.prepend(node)
-
     def run(self, module: GraphModule, inputs: list[Any]) -> Any:
         """Appends the body of `module`, and returns its results as values."""
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))

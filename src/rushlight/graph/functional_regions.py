@@ -13,6 +13,7 @@ from rushlight.graph.aliases import Aliases
 from rushlight.graph.dead_code import remove_dead_code
 from rushlight.graph.dialects import insert_copy
 from rushlight.graph.functional_graph import FunctionalGraph, TrackedValue
+from rushlight.graph.operators import order_placeholders
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import higher_order, pytree
 
@@ -136,7 +137,7 @@ def _while_loop(
     kept = [at for at in range(len(carried), len(operands)) if at not in promoted]
     for region in (test, body):
         order = [*range(len(carried)), *promoted, *kept]
-        region.body.order_inputs([region.placeholders[at] for at in order])
+        order_placeholders([region.placeholders[at] for at in order])
     regions = (
         test.finish(test.results),
         body.finish((*body.results, *(body.inputs[at] for at in promoted))),

@@ -21,7 +21,7 @@ from rushlight.graph.export_faults import (
 )
 from rushlight.graph.functional_graph import FunctionalGraph, TrackedValue
 from rushlight.graph.functional_regions import call_regions
-from rushlight.graph.operators import modules_in, name_of, outputs_of
+from rushlight.graph.operators import modules_in, name_of, order_placeholders, outputs_of
 from rushlight.graph.origins import origin_of
 from rushlight.graph.pass_manager import public_pass
 from rushlight.graph.region_layers import name_layers_in_regions
@@ -89,7 +89,7 @@ def functionalize_with_state(program: ExportedProgram, names: Collection[str]) -
     order = list(specs)
     if any(specs[node].kind is not inputs[node].kind for node in inputs):
         order.sort(key=lambda node: _INPUT_ORDER.index(specs[node].kind))
-        builder.order_inputs([placeholders[node] for node in order])
+        order_placeholders([placeholders[node] for node in order])
     outputs = [
         (mutation_spec(specs[each], state[each]), state[each]) for each in order if each in state
     ]

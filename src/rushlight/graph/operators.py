@@ -85,8 +85,26 @@ def nodes_in(arguments: Any) -> list[Node]:
     return found
 
 
+def needed_nodes(roots: Any) -> set[Node]:
+    """In a functional graph, the nodes in `roots` and all that they are computed from."""
+    waiting = nodes_in(roots)
+    needed = set(waiting)
+    while waiting:
+        new = [node for node in waiting.pop().all_input_nodes if node not in needed]
+        needed.update(new)
+        waiting += new
+    return needed
+
+
 def outputs_of(graph: torch.fx.Graph) -> list[Any]:
     return list(pytree.tree_leaves(graph.output_node().args[0]))
+
+
+def order_placeholders(placeholders: list[Node]) -> None:
+    """Moves them to the front of their graph, in this order."""
+    for node in reversed(placeholders):
+        if (first := next(iter(node.graph.nodes))) is not node:
+            first.prepend(node)
 
 
 def attribute_of(node: Node) -> Any:

@@ -23,7 +23,7 @@ from rushlight.graph.pass_manager import public_pass
 from rushlight.graph.torch_internals import reserve_names, update_program
 from rushlight.graph.values import infer_missing_values, same_layout, set_value
 
-MUTATED_INPUT = {
+_MUTATED_INPUT = {
     OutputKind.PARAMETER_MUTATION: InputKind.PARAMETER,
     OutputKind.BUFFER_MUTATION: InputKind.BUFFER,
     OutputKind.USER_INPUT_MUTATION: InputKind.USER_INPUT,
@@ -95,7 +95,7 @@ def isolate_write_backs(program: ExportedProgram) -> None:
     overwritten = {
         aliases.base(destination)
         for position, destination in destinations(program).items()
-        if not is_written_in_place(destination, outputs[position], aliases)
+        if not _is_written_in_place(destination, outputs[position], aliases)
     }
     copies = {
         output: insert_copy(program, output)
@@ -105,7 +105,7 @@ def isolate_write_backs(program: ExportedProgram) -> None:
     set_outputs(program.graph, [copies.get(output, output) for output in outputs])
 
 
-def is_written_in_place(destination: Node, value: Node, aliases: Aliases) -> bool:
+def _is_written_in_place(destination: Node, value: Node, aliases: Aliases) -> bool:
     """Whether `value` already lies in `destination`, element for element."""
     return value is destination or (
         aliases.base(value) is destination
@@ -140,8 +140,8 @@ def destinations(program: ExportedProgram) -> dict[int, Node]:
     }
     found = {}
     for position, spec in enumerate(program.graph_signature.output_specs):
-        if spec.kind in MUTATED_INPUT:
-            key = MUTATED_INPUT[spec.kind], spec.target or ""
+        if spec.kind in _MUTATED_INPUT:
+            key = _MUTATED_INPUT[spec.kind], spec.target or ""
             if key not in placeholders:
                 raise _disagreement(f"it writes `{spec.target}`, which is not an input")
             found[position] = placeholders[key]
@@ -150,7 +150,7 @@ def destinations(program: ExportedProgram) -> dict[int, Node]:
 
 def mutation_spec(spec: InputSpec, value: Node) -> OutputSpec:
     """The spec of the output that makes `value` the next value of an input."""
-    kind = next(output for output, mutated in MUTATED_INPUT.items() if mutated is spec.kind)
+    kind = next(output for output, mutated in _MUTATED_INPUT.items() if mutated is spec.kind)
     return OutputSpec(kind, TensorArgument(value.name), spec.target or spec.arg.name)
 
 

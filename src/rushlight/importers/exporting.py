@@ -47,7 +47,7 @@ def buffer_names(variables: Sequence[str]) -> list[str]:
 
 
 def export(graph: Graph, arguments: Sequence[Argument], rules: Rules) -> ExportedProgram:
-    module, running = _module(graph), list[str]()
+    (module, weight_names), running = _module(graph), list[str]()
     names = identifiers([each.name for each in arguments], lambda name: name in ("self", "torch"))
     examples = tuple(_example(each) for each in arguments)
     dims = [{n: d for n, d in enumerate(a.shape) if not isinstance(d, int)} for a in arguments]
@@ -56,7 +56,7 @@ def export(graph: Graph, arguments: Sequence[Argument], rules: Rules) -> Exporte
 
     def forward(*given: Tensor) -> Any:
         symbols.update({(n, a): torch_internals.first_symbol(given[n].shape[a]) for n, a in axes})
-        weights = {key: getattr(module, name) for key, name in module.weight_names.items()}
+        weights = {key: getattr(module, name) for key, name in weight_names.items()}
         scope: dict[str, Value] = {a.name: x for a, x in zip(arguments, given, strict=True)}
         with preserve_node_meta():
             return _call(Interpreter(rules, weights, graph.opset, running), graph, module, scope)
@@ -120,8 +120,8 @@ def _example(argument: Argument) -> Tensor:
         raise BadFile(f"cannot be imported: the input `{argument.name}` {problem}.") from None
 
 
-def _module(graph: Graph) -> Any:
-    """It holds the state and the weights."""
+def _module(graph: Graph) -> tuple[Any, dict[tuple[Graph, str], str]]:
+    """A module that holds the state and the weights, and the attribute name of each weight."""
     module: Any = torch.nn.Module()
     for name, variable in zip(
         buffer_names([*graph.variables]), graph.variables.values(), strict=True
@@ -138,15 +138,7 @@ def _module(graph: Graph) -> Any:
     names = identifiers([name for _, name in weights], lambda name: hasattr(module, name))
     for (inner, own), name in zip(weights, names, strict=True):
         setattr(module, name, torch.nn.Parameter(constant(inner.constants[own]), False))
-    module.weight_names = _Names(zip(weights, names, strict=True))
-    return module
-
-
-class _Names:
-    """Export would look inside a dict."""
-
-    def __init__(self, pairs: Any) -> None:
-        self.items = dict(pairs).items
+    return module, dict(zip(weights, names, strict=True))
 
 
 def _call(interpreter: Interpreter, graph: Graph, module: Any, scope: dict[str, Value]) -> Any:

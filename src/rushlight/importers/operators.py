@@ -1,7 +1,7 @@
 """What ONNX and TensorFlow Lite define alike, and PyTorch has no one function for."""
 
 from collections.abc import Callable
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,16 @@ def mean(x: Tensor, axes: list[int], keeps_axes: bool) -> Tensor:
     if x.is_floating_point():
         return x.mean(axes, keeps_axes)
     return x.sum(axes, keeps_axes).div(prod(x.shape[n] for n in axes), rounding_mode="trunc")
+
+
+def lowest(x: Tensor) -> float:
+    """The least value of the tensor's type, with which a max pool pads."""
+    return -inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+
+
+def same_padding(length: int, reach: int, stride: int) -> Any:
+    """How much SAME pads an axis in all, for a window that spans `reach` elements."""
+    return torch.sym_max(reach - 1 - (length - 1) % stride, 0)
 
 
 def cumulate(

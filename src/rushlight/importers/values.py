@@ -25,6 +25,10 @@ class Sizes:
     """Of Python objects: integers and `SymInt`s."""
     dtype: torch.dtype = torch.int64
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape)
+
     def to(self, dtype: torch.dtype) -> "Value":
         """They stay sizes in a type that holds any size."""
         is_wide = dtype in (torch.int32, torch.int64)

@@ -8,18 +8,13 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from rushlight.graph.operators import is_pure
+from rushlight.graph.operators import is_pure, needed_nodes
 from rushlight.graph.signature import inputs_of, stored_tensor
 
 
 def ancestors(node: Node) -> list[Node]:
     """The node and all that it is computed from, in the graph's order."""
-    found, waiting = {node}, [node]
-    while waiting:
-        new = set(waiting.pop().all_input_nodes) - found
-        found |= new
-        waiting += new
-    return sorted(found)
+    return sorted(needed_nodes(node))
 
 
 class Constants:

@@ -35,7 +35,7 @@ from rushlight.streaming.stream_editor import (
     Unstreamable,
     aten,
 )
-from rushlight.streaming.varying_chunks import TRACED_UNITS, ChunkRange, make_symbolic, range_of
+from rushlight.streaming.varying_chunks import TRACED_UNITS, ChunkRange, chunk_range, make_symbolic
 from rushlight.streaming.walk import Walk
 
 Axes = int | Sequence[int | None]
@@ -56,7 +56,7 @@ def stream(
     each input, with None for one that has no time. If `chunk` is a `torch.export.Dim`, or a
     multiple of one, each call may take any number of frames that it allows.
     """
-    sizes = range_of(chunk) if isinstance(chunk, Dim) else None
+    sizes = chunk_range(chunk) if isinstance(chunk, Dim) else None
     unit = sizes.unit if sizes else chunk
     if isinstance(unit, bool) or not isinstance(unit, int) or unit < 1:
         raise RushlightError(

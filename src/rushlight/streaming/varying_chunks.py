@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from rushlight.errors import RushlightError
 from rushlight.graph.operators import modules_in
 from rushlight.graph.signature import user_inputs
-from rushlight.graph.torch_internals import pytree, update_program
+from rushlight.graph.torch_internals import pytree, root_of, update_program
 from rushlight.graph.values import fake_mode_of, set_value
 
 TRACED_UNITS = 2
@@ -43,17 +43,17 @@ class ChunkRange:
         return f'{unit} * torch.export.Dim("{self.name}", max={most})'
 
 
-def range_of(dim: Any) -> ChunkRange:
+def chunk_range(dim: Any) -> ChunkRange:
     """Reads `Dim("n", max=512)`, or a multiple of one."""
-    root, scale = getattr(dim, "root", dim), getattr(dim, "fn", lambda size: size)
-    if not isinstance(root.max, int) or root.max < TRACED_UNITS:
+    name, least, most, unit, offset = root_of(dim)
+    if most is None or most < TRACED_UNITS:
         raise RushlightError(
-            f"`chunk` needs a bound of 2 or more, and `{root.__name__}` has none. "
-            f'Use chunk=torch.export.Dim("{root.__name__}", max=512).'
+            f"`chunk` needs a bound of 2 or more, and `{name}` has none. "
+            f'Use chunk=torch.export.Dim("{name}", max=512).'
         )
-    if scale(0):
+    if offset:
         raise RushlightError(f"`chunk` must be a Dim or a multiple of one, and is {dim.__name__}.")
-    return ChunkRange(root.__name__, max(root.min, 1), root.max, scale(1))
+    return ChunkRange(str(name), max(least, 1), most, unit)
 
 
 def make_symbolic(program: ExportedProgram, axes: Mapping[Node, int], sizes: ChunkRange) -> None:

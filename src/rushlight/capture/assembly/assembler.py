@@ -32,10 +32,9 @@ from rushlight.capture.phases.machine import (
     steps_in,
 )
 from rushlight.capture.tracing.counters import dtype_of
-from rushlight.capture.tracing.dependence import needed_nodes
 from rushlight.capture.tracing.traces import Trace
 from rushlight.errors import Origin
-from rushlight.graph.operators import attribute_of
+from rushlight.graph.operators import attribute_of, needed_nodes
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import FakeTensorMode
 from rushlight.graph.values import describe_value

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from rushlight.graph.operators import order_placeholders
 from rushlight.graph.torch_internals import FakeTensorMode, higher_order
 from rushlight.graph.values import set_value
 
@@ -69,8 +70,6 @@ class GraphScope:
         return fixed | {key: self.call(operator.getitem, call, at) for at, key in enumerate(keys)}
 
     def finish(self, inputs: Sequence[Hashable], outputs: Sequence[Any]) -> GraphModule:
-        for node in reversed([self.input(key) for key in inputs]):
-            if (first := next(iter(self.graph.nodes))) is not node:
-                first.prepend(node)
+        order_placeholders([self.input(key) for key in inputs])
         self.graph.output(tuple(outputs))
         return GraphModule(self._attributes, self.graph)

@@ -6,6 +6,7 @@ import linecache
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from types import CodeType, FrameType
 from typing import Any
@@ -170,7 +171,7 @@ class ChangeFinder:
 
 def _with_code(origin: Origin) -> Origin:
     code = linecache.getline(origin.file, origin.line).strip()
-    return Origin(origin.file, origin.line, origin.function, code)
+    return replace(origin, code=code)
 
 
 @lru_cache(maxsize=1024)

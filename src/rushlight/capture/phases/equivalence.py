@@ -15,9 +15,9 @@ from rushlight.capture.phases.machine import (
     roots_of,
 )
 from rushlight.capture.phases.numbering import Numbering, ValueNumber
-from rushlight.capture.tracing.dependence import needed_nodes
 from rushlight.capture.tracing.traces import Trace
 from rushlight.errors import Origin
+from rushlight.graph.operators import needed_nodes
 from rushlight.graph.origins import origin_of
 
 

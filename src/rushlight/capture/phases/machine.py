@@ -8,10 +8,9 @@ from torch.fx import Node
 
 from rushlight.capture.phases.knowledge import Phase
 from rushlight.capture.refusals import export_failure
-from rushlight.capture.tracing.dependence import needed_nodes
 from rushlight.capture.tracing.traces import Trace
 from rushlight.errors import Origin, RushlightError
-from rushlight.graph.operators import calls_custom_operator, is_pure
+from rushlight.graph.operators import calls_custom_operator, is_pure, needed_nodes
 from rushlight.graph.quiet import first_line
 
 

@@ -49,17 +49,6 @@ def _takes_a_shape(node: Node) -> bool:
     return all(type(size) is int for size in node.all_input_nodes[0].meta["val"].shape)
 
 
-def needed_nodes(roots: Any) -> set[Node]:
-    """In a functional graph, the nodes in `roots` and all that they are computed from."""
-    waiting = nodes_in(roots)
-    needed = set(waiting)
-    while waiting:
-        new = [node for node in waiting.pop().all_input_nodes if node not in needed]
-        needed.update(new)
-        waiting += new
-    return needed
-
-
 def ancestry(node: Node) -> list[Node]:
     """In order, every node that decides the present value of `node`, writes in place included."""
     needed, storages, found = {node}, _storages(node), []

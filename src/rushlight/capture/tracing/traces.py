@@ -13,11 +13,16 @@ from rushlight.capture import refusals
 from rushlight.capture.heap.python_model import PythonModel
 from rushlight.capture.heap.snapshots import Snapshot
 from rushlight.capture.suitability import refuse_running_statistics
-from rushlight.capture.tracing.dependence import needed_nodes
 from rushlight.capture.tracing.exact_numbers import use_pythons_precision
 from rushlight.errors import Origin
 from rushlight.graph import fold_noops, functionalize
-from rushlight.graph.operators import aliased_operands, name_of, outputs_of, written_operands
+from rushlight.graph.operators import (
+    aliased_operands,
+    name_of,
+    needed_nodes,
+    outputs_of,
+    written_operands,
+)
 from rushlight.graph.origins import origin_of
 from rushlight.graph.signature import destinations, inputs_of, stored_tensor
 from rushlight.graph.torch_internals import FakeTensor, pytree, without_effect_tokens

@@ -15,8 +15,8 @@ from rushlight.importers.values import Refused, Tensor, Value, is_constant, numb
 
 _UNARY = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Reciprocal Relu Round "
+    "Sigmoid Sign Sin Sinh Sqrt Tan Tanh IsNaN"
 )
-_UNARY += "Sigmoid Sign Sin Sinh Sqrt Tan Tanh IsNaN"
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name.lower()) for name in _UNARY.split()},
     **{name: getattr(torch, f"logical_{name.lower()}") for name in ("And", "Or", "Xor", "Not")},

@@ -17,7 +17,7 @@ def _forwards(indices: Tensor, length: int) -> Tensor:
     return torch.where(indices < 0, indices + length, indices).long()
 
 
-@moving()("Gather")
+@moving("Gather")
 def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     if is_constant(indices) and not indices.ndim:
         return x.select(axis, number(indices, "its index"))

@@ -28,18 +28,14 @@ from rushlight.ir.types import Array
 Axes = Sequence[int] | None
 
 
-def _shape_of(x: Value) -> Sequence[int]:
-    return x.array.shape if isinstance(x, Sizes) else x.shape
-
-
 @rule("Shape", sizes=[0], folds=False)
 def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return sizes(_shape_of(x)[start:end])
+    return sizes(x.shape[start:end])
 
 
 @rule("Size", sizes=[0], folds=False)
 def _size(x: Value) -> Value:
-    return sizes([prod(_shape_of(x))], ())
+    return sizes([prod(x.shape)], ())
 
 
 @rule("Identity", sizes=[0], folds=False)
@@ -66,7 +62,7 @@ def _eye(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     return ones.to(element_type(dtype) if dtype else x.dtype)
 
 
-@moving(sizes=[1])("Reshape")
+@moving("Reshape", sizes=[1])
 def _reshape(x: Tensor, shape: Value, *, allowzero: int = 0) -> Tensor:
     lengths = enumerate(numbers(shape, "its shape"))
     return x.reshape([x.shape[a] if _copies(n, allowzero) else n for a, n in lengths])
@@ -87,7 +83,7 @@ def axes_of(given: Value | None, attribute: Axes) -> Axes:
     return attribute if given is None else numbers(given, "its axes")
 
 
-@moving()("Squeeze")
+@moving("Squeeze")
 def _squeeze(x: Tensor, given: Value | None = None, *, axes: Axes = None) -> Tensor:
     chosen = axes_of(given, axes)
     if chosen is None:
@@ -97,7 +93,7 @@ def _squeeze(x: Tensor, given: Value | None = None, *, axes: Axes = None) -> Ten
     return x.squeeze(tuple(chosen))
 
 
-@moving()("Unsqueeze")
+@moving("Unsqueeze")
 def _unsqueeze(x: Tensor, given: Value | None = None, *, axes: Axes = None) -> Tensor:
     chosen = axes_of(given, axes) or ()
     for axis in sorted(axis % (x.ndim + len(chosen)) for axis in chosen):
@@ -105,17 +101,17 @@ def _unsqueeze(x: Tensor, given: Value | None = None, *, axes: Axes = None) -> T
     return x
 
 
-@moving()("Transpose")
+@moving("Transpose")
 def _transpose(x: Tensor, *, perm: Axes = None) -> Tensor:
     return x.permute(tuple(perm or range(x.ndim)[::-1]))
 
 
-@moving(None)("Concat")
+@moving("Concat", count=None)
 def _concat(*parts: Tensor, axis: int) -> Tensor:
     return torch.cat(parts, axis)
 
 
-@moving(sizes=[1])("Split")
+@moving("Split", sizes=[1])
 def _split(
     x: Tensor,
     given: Value | None = None,
@@ -132,17 +128,17 @@ def _split(
     return tuple(x.split_with_sizes(list(lengths), axis))
 
 
-@moving(sizes=[1])("Expand")
+@moving("Expand", sizes=[1])
 def _expand(x: Tensor, shape: Value) -> Tensor:
     return x.expand(torch.broadcast_shapes(x.shape, numbers(shape, "its shape")))
 
 
-@moving(sizes=[1])("Tile")
+@moving("Tile", sizes=[1])
 def _tile(x: Tensor, repeats: Value) -> Tensor:
     return x.repeat(numbers(repeats, "its repeats"))
 
 
-@moving(sizes=[1, 2])("Slice")
+@moving("Slice", sizes=[1, 2])
 def _slice(
     x: Tensor, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Tensor:

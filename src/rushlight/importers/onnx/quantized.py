@@ -29,10 +29,11 @@ def _known(scale: Tensor, zero: Tensor | None) -> tuple[Array, Array] | None:
 
 
 def _spread(each: Tensor, x: Tensor, axis: int, block: int) -> Tensor:
+    """Scales or zero points as floats, shaped to broadcast against `x`."""
     if block:
         return each.float().repeat_interleave(block, axis).narrow(axis, 0, x.shape[axis])
-    later = [1] * (x.ndim - 1 - axis % x.ndim) if each.numel() > 1 else []
-    return each.float().reshape(-1, *later) if each.numel() > 1 else each.float().reshape(())
+    shape = [-1, *[1] * (x.ndim - 1 - axis % x.ndim)] if each.numel() > 1 else []
+    return each.float().reshape(shape)
 
 
 @rule("QuantizeLinear")

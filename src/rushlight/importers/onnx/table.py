@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from rushlight.importers.rules import Rules
+from rushlight.importers.rules import Function, Rules
 from rushlight.importers.shape_arithmetic import rearranging
 from rushlight.importers.values import torch_type
 
@@ -18,16 +18,13 @@ def element_type(number: int) -> torch.dtype:
     return torch_type(np.dtype(tensor_dtype_to_np_dtype(number)))
 
 
-def moving(count: int | None = 1, **options: Any) -> Callable[[str], Callable[..., Any]]:
+def moving(
+    *operators: str, count: int | None = 1, **options: Any
+) -> Callable[[Function], Function]:
     """As `rule`, for an operator that only rearranges its first `count` inputs, or all of them.
 
-    It then serves shapes too.
+    The same function then also rearranges `Sizes`.
     """
-
-    def named(name: str) -> Callable[..., Any]:
-        def register(function: Callable[..., Any]) -> Callable[..., Any]:
-            return rule(name, on_sizes=rearranging(function, count), **options)(function)
-
-        return register
-
-    return named
+    return lambda function: rule(*operators, on_sizes=rearranging(function, count), **options)(
+        function
+    )

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 
 from rushlight.importers.onnx.table import rule
+from rushlight.importers.operators import lowest, same_padding
 from rushlight.importers.values import Tensor, numbers
 
 Numbers = Sequence[int]
@@ -66,7 +67,7 @@ def _window(
     if not auto_pad.startswith("SAME"):
         return window
     axes = zip(x.shape[2:], window.strides, window.reaches, strict=True)
-    totals = [torch.sym_max(reach - 1 - (n - 1) % stride, 0) for n, stride, reach in axes]
+    totals = [same_padding(n, reach, stride) for n, stride, reach in axes]
     return _Window(window.sizes, *steps, *_halves(totals, auto_pad))
 
 
@@ -150,8 +151,7 @@ def _max_pool(
     overhang, pool = _overhang(x, window, ceil_mode), getattr(F, f"max_pool{len(kernel_shape)}d")
     if outputs == 1 and _is_pytorchs_own(window, overhang):
         return pool(x, window.sizes, window.strides, window.before, window.dilations)
-    least = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    x = _extended(window.padded(x, least), overhang, least)
+    x = _extended(window.padded(x, lowest(x)), overhang, lowest(x))
     if outputs == 1:
         return pool(x, window.sizes, window.strides, 0, window.dilations)
     y, flat = pool(x, window.sizes, window.strides, 0, window.dilations, return_indices=True)

@@ -10,7 +10,6 @@ from torch.nn import functional as F
 from rushlight.importers.tflite.table import NO_SCALES, SAME_SCALE, Scaling, alike, moving, rule
 from rushlight.importers.values import (
     Refused,
-    Sizes,
     Tensor,
     Value,
     is_constant,
@@ -25,7 +24,7 @@ Pairs = list[tuple[int, int]]
 
 @rule("SHAPE", sizes=[0], folds=False, scaling=NO_SCALES)
 def _shape(x: Value) -> Value:
-    return sizes(x.array.shape if isinstance(x, Sizes) else x.shape)
+    return sizes(x.shape)
 
 
 @rule("BROADCAST_ARGS", sizes=[0, 1], folds=False)
@@ -54,7 +53,7 @@ def _lengths(given: Value, what: str) -> list[int]:
 @moving("RESHAPE", sizes=[1])
 def _reshape(x: Tensor, shape: Value | None = None, *, new_shape: Sequence[int] = ()) -> Tensor:
     """The second input counts if it is a vector. Early files write no axes as `[0]`."""
-    if shape is not None and (shape.array if isinstance(shape, Sizes) else shape).ndim == 1:
+    if shape is not None and len(shape.shape) == 1:
         return x.reshape(numbers(shape, "its shape"))
     return x.reshape(() if tuple(new_shape) == (0,) else new_shape)
 

@@ -4,7 +4,6 @@ The file has channels last and PyTorch has them first. The compiler works with c
 so the transposes written here cancel against its own.
 """
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from rushlight.importers.operators import lowest, same_padding
 from rushlight.importers.tflite.movement import Pairs, padded
 from rushlight.importers.tflite.table import SAME_SCALE, Scaling, alike, rule
 from rushlight.importers.values import Refused, Tensor, Value, numbers
@@ -33,7 +33,7 @@ def _widths(padding: int, lengths: Numbers, reaches: Numbers, strides: Numbers) 
     if padding not in (SAME, VALID) or min(*reaches, *strides) < 1:
         raise Refused("has an impossible window")
     axes = zip(lengths, reaches, strides, strict=True)
-    totals = (torch.sym_max(reach - 1 - (n - 1) % stride, 0) for n, reach, stride in axes)
+    totals = (same_padding(n, reach, stride) for n, reach, stride in axes)
     return [(total // 2, total - total // 2) if padding == SAME else (0, 0) for total in totals]
 
 
@@ -100,8 +100,7 @@ def _transposed_convolution(
 
 
 def _maximum(x: Tensor, sizes: Numbers, strides: Numbers, pairs: Pairs) -> Tensor:
-    least = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    x, margins = _with_padding(x, pairs, least)
+    x, margins = _with_padding(x, pairs, lowest(x))
     return F.max_pool2d(x, [*sizes], [*strides], margins)
 
 
