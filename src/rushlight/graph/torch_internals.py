@@ -294,9 +294,9 @@ def first_symbol(length: Any) -> Any:
     return length.node._expr
 
 
-def identify(symbols: FakeTensorMode, program: ExportedProgram, own: Any, first: Any) -> None:
+def unify_symbols(mode: FakeTensorMode, program: ExportedProgram, own: Any, first: Any) -> None:
     """Makes a program's symbol for one axis the same as that of the first trace."""
-    shapes: Any = symbols.shape_env
+    shapes: Any = mode.shape_env
     if own != first and own not in shapes.replacements:
         shapes._set_replacement(own, first, "one size of two traces")
     if own in program.range_constraints:

@@ -68,7 +68,7 @@ def fused_attention(editor: StreamEditor, node: Node, chunks: Chunks) -> Chunk |
     return replace(band.queries, node=made, axis=len(whole_shape(node)) - 2)
 
 
-def written_out(node: Node, chunks: Chunks) -> list[Node] | None:
+def find_attention(node: Node, chunks: Chunks) -> list[Node] | None:
     """The calls of `softmax(q @ k.T + mask) @ v` and its like, if this is their first product."""
     if name_of(node) not in _PRODUCTS or not _scores(node, chunks):
         return None
@@ -90,8 +90,8 @@ def written_out(node: Node, chunks: Chunks) -> list[Node] | None:
     return None
 
 
-def written_attention(editor: StreamEditor, steps: list[Node], chunks: Chunks) -> Chunk:
-    """Repeats the calls that `written_out` found, on this call's band of scores."""
+def stream_attention(editor: StreamEditor, steps: list[Node], chunks: Chunks) -> Chunk:
+    """Repeats the calls that `find_attention` found, on this call's band of scores."""
     first, *middle, last = steps
     order, weighing = _scores(first, chunks), _weighing(last, middle[-1], chunks)
     assert order

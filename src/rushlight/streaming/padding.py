@@ -55,7 +55,7 @@ def _pad(editor: StreamEditor, node: Node, x: Chunk) -> Chunk | None:
         return None
     before, after = widths[at : at + 2]
     if _widths(editor.longer.twins.get(node, node))[at] != before:
-        raise _padded_by_length(editor)
+        raise padded_by_length(editor)
     mode = given.get("mode", name_of(node).removeprefix("aten::"))
     if mode == "circular" and before > 0:
         raise editor.refuse(
@@ -78,7 +78,7 @@ def mirrored(editor: StreamEditor, x: Chunk, mirror: Mirror) -> Chunk:
     return replace(x, delay=x.delay - mirror.width, surplus=x.surplus + mirror.width, mirror=mirror)
 
 
-def _padded_by_length(editor: StreamEditor) -> Exception:
+def padded_by_length(editor: StreamEditor) -> Exception:
     return editor.refuse(
         "what it puts before the sequence depends on the length of the whole",
         "Pad by a fixed number of frames on the left, and by the rest on the right.",
@@ -94,7 +94,7 @@ def counted_from_the_end(editor: StreamEditor, node: Node) -> Exception:
     )
 
 
-def _end_to_end(editor: StreamEditor) -> Exception:
+def end_to_end(editor: StreamEditor) -> Exception:
     return editor.refuse(
         "it joins sequences end to end, and a stream has no end",
         'To repeat or mirror the first frames, use F.pad with mode="replicate" or "reflect".',
@@ -112,12 +112,12 @@ def bounds(node: Node) -> tuple[int, int, int]:
 
 def never_read(node: Node, axis: int) -> int:
     """How many leading frames all the readers of this node crop."""
-    starts = (bounds(user)[0] if _cuts_along(user, axis) else 0 for user in node.users)
+    starts = (bounds(user)[0] if cuts_along(user, axis) else 0 for user in node.users)
     return min(starts, default=0)
 
 
-def _cuts_along(node: Node, axis: int) -> bool:
-    return name_of(node) in _CUTS and arguments_of(node)["dim"] % len(whole_shape(node)) == axis
+def cuts_along(node: Node, axis: int) -> bool:
+    return name_of(node) in CUTS and arguments_of(node)["dim"] % len(whole_shape(node)) == axis
 
 
 def has_fixed_start(editor: StreamEditor, node: Node) -> bool:
@@ -164,14 +164,14 @@ def concatenated(editor: StreamEditor, node: Node, chunks: Chunks) -> Chunk | No
         return None
     before, after = parts[:at], parts[at + 1 :]
     if x.outer > 1 or any(part in chunks for part in after):
-        raise _end_to_end(editor)
+        raise end_to_end(editor)
     if not all(part in editor.constants for part in before):
         raise editor.refuse(
             "it puts an input before the sequence",
             "Put constant frames there, as F.pad does. The stream keeps its own history.",
         )
     if any(editor.longer.growth(part) for part in before):
-        raise _padded_by_length(editor)
+        raise padded_by_length(editor)
     x, dtype = editor.delayed(x, x.delay), node.meta["val"].dtype
     if x.node.meta["val"].dtype != dtype:
         head = None if x.head is None else x.head.to(dtype)
@@ -182,81 +182,7 @@ def concatenated(editor: StreamEditor, node: Node, chunks: Chunks) -> Chunk | No
     return shifted(editor, x, 0, added)
 
 
-def written_out(node: Node, chunks: Chunks) -> list[Node] | None:
-    """The calls of `cat([x[:1], x])` or `cat([x[1:3].flip(0), x])`, if this is their slice."""
-    if name_of(node) not in _CUTS or (source := node.all_input_nodes[0]) not in chunks:
-        return None
-    steps, axis, rank = [node], chunks[source].axis, len(whole_shape(node))
-    if len(node.users) == 1 and name_of(*node.users) in names("expand flip repeat"):
-        steps += node.users
-    if len(steps[-1].users) != 1 or name_of(*steps[-1].users) not in CONCATENATIONS:
-        return None
-    copies, (joined,) = steps[-1], steps[-1].users
-    first, *rest = nodes_in(joined.args[0])
-    if first is not copies or len(rest) != 1 or not _starts_with(rest[0], source, axis):
-        return None
-    width, is_flipped = whole_shape(copies)[axis], name_of(copies) == "aten::flip"
-    axes = [arguments_of(each)["dim"] for each in (node, joined)]
-    axes += arguments_of(copies)["dims"] if is_flipped else []
-    fits = bounds(node) == ((1, width + 1, 1) if is_flipped else (0, 1, 1))
-    is_along = {each % rank for each in axes} == {axis} and chunks[source].outer == 1
-    return [*steps, joined] if fits and is_along else None
-
-
-def _starts_with(node: Node, source: Node, axis: int) -> bool:
-    """Whether the node is `source`, perhaps without its last frames."""
-    if name_of(node) not in _CUTS or node.args[0] is not source:
-        return node is source
-    return _cuts_along(node, axis) and bounds(node)[::2] == (0, 1)
-
-
-def written_padding(editor: StreamEditor, steps: list[Node], chunks: Chunks) -> Chunk:
-    """Streams the calls that `written_out` found."""
-    copies, rest = nodes_in(steps[-1].args[0])
-    if editor.longer.growth(copies):
-        raise _padded_by_length(editor)
-    x = chunks[steps[0].all_input_nodes[0]]
-    mirror = Mirror(whole_shape(copies)[x.axis], name_of(copies) == "aten::flip")
-    return shifted(editor, mirrored(editor, x, mirror), 0, chunks[rest].surplus - x.surplus)
-
-
-def first_frames(node: Node, chunks: Chunks) -> list[Node] | None:
-    """The calls of `cat([x[:2], y])` or `cat([x[0][None], y])`, if this is their cut of `x`."""
-    if name_of(node) not in {*_CUTS, "aten::select"} or len(node.users) != 1:
-        return None
-    source, given, steps = node.all_input_nodes[0], arguments_of(node), [node, *node.users]
-    if source not in chunks or given["dim"] % len(whole_shape(source)) != chunks[source].axis:
-        return None
-    if name_of(node) in _CUTS:
-        fits = bounds(node)[::2] == (0, 1) and (given.get("end") or 0) >= 0
-    else:
-        fits = given["index"] == 0 and name_of(steps[-1]) == "aten::unsqueeze"
-        steps += steps[-1].users
-        fits = fits and len(steps) == 3
-    if not fits or name_of(steps[-1]) not in CONCATENATIONS:
-        return None
-    first, *rest = nodes_in(steps[-1].args[0])
-    axes = {arguments_of(each)["dim"] % len(whole_shape(source)) for each in steps}
-    has_time = len(rest) == 1 and any(each in chunks for each in ancestors(rest[0]))
-    is_first = first is steps[-2] and first not in rest
-    return steps if is_first and len(axes) == 1 and has_time else None
-
-
-def with_first_frames(editor: StreamEditor, steps: list[Node], chunks: Chunks) -> Chunk:
-    """Streams the calls that `first_frames` found, as a shift and a choice by position."""
-    first, rest = nodes_in(steps[-1].args[0])
-    x, y = chunks[steps[0].all_input_nodes[0]], chunks[rest]
-    keeps_pace = (y.axis, y.frames) == (x.axis, x.frames) and x.outer == y.outer == 1
-    if editor.longer.growth(first) or not keeps_pace:
-        raise _end_to_end(editor)
-    count = whole_shape(first)[x.axis]
-    y = editor.delayed(shifted(editor, y, count, 0), max(x.least_delay, 0))
-    is_first = editor.is_early(replace(y, delay=y.delay + count))
-    made = editor.call(aten.where.self, is_first, editor.delayed(x, y.delay).node, y.node)
-    return replace(y, node=made)
-
-
-_CUTS = names("slice narrow")
+CUTS = names("slice narrow")
 CONCATENATIONS = names("cat concat concatenate")
 RULES: dict[str, StreamRule] = dict.fromkeys(
     names("pad constant_pad_nd reflection_pad{}d replication_pad{}d"), _pad

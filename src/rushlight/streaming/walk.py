@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch.fx import Node
 
 from rushlight.graph.operators import is_pure, name_of
-from rushlight.streaming import attention, padding, recurrence, reshapes, windows
+from rushlight.streaming import attention, padding, padding_patterns, recurrence, reshapes, windows
 from rushlight.streaming.advice import merged_time, one_length, refusal_of
 from rushlight.streaming.chunks import Chunk, Chunks, part_of, results_of, whole_shape
 from rushlight.streaming.constants import ancestors
@@ -18,9 +18,9 @@ from rushlight.streaming.stream_editor import StreamEditor, Unstreamable, aten
 _RULES = {**padding.RULES, **windows.RULES, **recurrence.RULES, **reshapes.RULES}
 _GroupRule = Callable[[StreamEditor, list[Node], Chunks], Chunk]
 _GROUPS: list[tuple[Callable[[Node, Chunks], list[Node] | None], _GroupRule]] = [
-    (attention.written_out, attention.written_attention),
-    (padding.written_out, padding.written_padding),
-    (padding.first_frames, padding.with_first_frames),
+    (attention.find_attention, attention.stream_attention),
+    (padding_patterns.find_mirror, padding_patterns.stream_mirror),
+    (padding_patterns.find_first_frames, padding_patterns.stream_first_frames),
 ]
 """How to find calls that spell out one operator, from the first of them, and how to stream them."""
 

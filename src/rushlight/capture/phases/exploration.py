@@ -178,7 +178,11 @@ class Explorer:
             if varying := _varying_shape(trace):
                 raise CounterMisused((), origin_of(varying))
         except CounterMisused as misuse:
-            paths = [tracer.symbols[each] for each in misuse.symbols if each in tracer.symbols]
+            paths = [
+                tracer.counter_paths[each]
+                for each in misuse.symbols
+                if each in tracer.counter_paths
+            ]
             self._give_up_counters(phase, paths, describe(misuse.use, *refusals.VALUE_NEEDED))
             raise refusal(misuse.use, *refusals.VARYING_NUMBER) from None
         except ModelFailed as failure:
@@ -187,7 +191,9 @@ class Explorer:
                 raise error from None
             if not (is_deliberate := _is_raised_by_model(error)):
                 symbols = getattr(getattr(error, "cond", None), "free_symbols", ())
-                paths = [tracer.symbols[each] for each in symbols if each in tracer.symbols]
+                paths = [
+                    tracer.counter_paths[each] for each in symbols if each in tracer.counter_paths
+                ]
                 self._give_up_counters(phase, paths, describe(origin, *refusals.VALUE_NEEDED))
                 if not isinstance(error, _MODEL_ERRORS):
                     raise refusals.export_failure(error) from None

@@ -51,7 +51,7 @@ class CounterMisused(BaseException):
     """A counter is used in a way that a symbol cannot follow."""
 
     def __init__(self, symbols: Any, use: Origin) -> None:
-        self.symbols, self.use = symbols, use
+        self.counter_paths, self.use = symbols, use
 
 
 class CallTracer:
@@ -68,14 +68,14 @@ class CallTracer:
         self.model, self.mode, self.snapshot, self.slots = model, mode, snapshot, slots
         self.constant = constant
         self.folded: set[str] = set()
-        self.symbols: dict[Any, str] = {}
+        self.counter_paths: dict[Any, str] = {}
         """The path of each counter's symbol."""
         self.warnings: list[str] = []
         self.changed_argument = ""
         self._changes = HeapChanges(None, {}, [])
         self._is_reseeded = False
-        self._symbols: dict[tuple[int, int], Any] = {}
-        """Of each axis of the arguments that varies."""
+        self._axis_symbols: dict[tuple[int, int], Any] = {}
+        """The symbol of each axis of the arguments that varies."""
         self._guards: list[tuple[Any, Origin]] = []
 
     def trace(
@@ -96,7 +96,7 @@ class CallTracer:
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             leaves = pytree.tree_leaves((args, kwargs))
-            self._symbols = {
+            self._axis_symbols = {
                 (n, axis): first_symbol(leaves[n].shape[axis]) for n, axis in entry.axes
             }
             stored = {path: getattr(holder, name) for name, path in names.items()}
@@ -116,9 +116,9 @@ class CallTracer:
             exported = torch_internals.export_in(
                 self.mode, holder, entry.args, entry.kwargs, shapes
             )
-        check_guards(self._guards, self._symbols, entry.axes)
-        for axis, symbol in self._symbols.items():
-            torch_internals.identify(
+        check_guards(self._guards, self._axis_symbols, entry.axes)
+        for axis, symbol in self._axis_symbols.items():
+            torch_internals.unify_symbols(
                 self.mode, exported, symbol, entry.symbols.setdefault(axis, symbol)
             )
         former = former_names(exported, names, self.snapshot)
@@ -141,7 +141,7 @@ class CallTracer:
         }
         given = {path: leaders[slot.leader] for path, slot in self.slots.items()}
         numbers = {p: v.node.expr for p, v in leaders.items() if self.slots[p].is_number}
-        self.symbols = {symbol: path for path, symbol in numbers.items()}
+        self.counter_paths = {symbol: path for path, symbol in numbers.items()}
         arrays = [each for each in self.snapshot.values.values() if isinstance(each, np.ndarray)]
         interceptor = Interceptor(stored, self.constant, answers, arrays)
         self.folded = interceptor.folded
@@ -189,7 +189,7 @@ class CallTracer:
         if watcher.caught:
             raise ModelFailed(watcher.caught)
         for number, use in misuses:
-            if not self.symbols.keys().isdisjoint(number.node.expr.free_symbols):
+            if not self.counter_paths.keys().isdisjoint(number.node.expr.free_symbols):
                 raise CounterMisused(number.node.expr.free_symbols, use)
         if changed:
             raise refusals.memoised_state(changed)
