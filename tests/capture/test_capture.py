@@ -13,8 +13,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import rushlight
 from rushlight import RushlightError
-from rushlight.capture import capture
+from rushlight.capture import capture, capture_methods
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import register_quantized_operators
 from tests.corpus import awkward, cases
@@ -329,3 +330,21 @@ def test_pickles_run_only_with_trust(saved, tmp_path):
     torch.save(torch.ones(6), tmp_path / "pickle")
     rewrite(saved, "weight_0", lambda _: (tmp_path / "pickle").read_bytes())
     assert capture(saved, trust=True).state_dict["cache"].tolist() == [1] * 6
+
+
+def test_examples_that_do_not_fit_an_exported_program_get_a_warning(recwarn):
+    def forward(self, x, *, gain, shift):
+        return x * gain + shift
+
+    keywords = {"gain": torch.ones(1), "shift": torch.ones(())}
+    shapes = {"x": {0: torch.export.Dim("n", min=2, max=8)}, "gain": None, "shift": None}
+    program = torch.export.export(module_of(forward), (X,), keywords, dynamic_shapes=shapes)
+    capture_methods({"forward": program})
+    capture_methods({"forward": (program, (np.ones(7),), dict(reversed(keywords.items())))})
+    assert not [each for each in recwarn if "are ignored" in str(each.message)]
+    with pytest.warns(
+        UserWarning, match=r"shapes \[\[2, 4\], \[1\], \[\]\], and are ignored"
+    ) as seen:
+        model = rushlight.compile(program, (torch.ones(2, 4),), keywords)
+    assert [each.filename for each in seen if "are ignored" in str(each.message)] == [__file__]
+    assert model(X, **keywords).tolist() == [2] * 4
