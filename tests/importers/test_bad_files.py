@@ -59,6 +59,9 @@ def test_a_missing_shape_names_the_input_and_a_flag_that_works(tmp_path):
         ({"state": {"cache": "z"}}, "no such output"),
         ({"state": {"cache": "y"}}, "cannot be the next value of `cache`"),
         ({"constants": {"x": "text"}}, "must be numbers"),
+        ({"constants": {"x": None}}, "must be numbers"),
+        ({"constants": {"x": 1j}}, "must be numbers"),
+        ({"constants": {"x": 1e300}}, "does not fit its type"),
     ],
 )
 def test_bad_options(tmp_path, options, message):

@@ -261,3 +261,8 @@ def test_a_chunk_that_varies_is_a_bounded_size_of_the_program():
         starts_like(joined(step, x, [1, 16, 7, 16]), delay, network(x))
         with pytest.raises((AssertionError, RuntimeError), match="16"):
             step(x[..., :17])
+
+
+def test_an_example_with_no_frames_is_refused():
+    with pytest.raises(rushlight.RushlightError, match="has no frames"):
+        rushlight.stream(torch.nn.ReLU(), (torch.ones(1, 2, 0),))

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -82,10 +83,14 @@ def _check_names(option: str, kind: str, names: Collection[Any], known: Collecti
 def _constant(port: Input, value: Any) -> Any:
     try:
         given = np.asarray(value)
-        array = given.astype(port.dtype)
+        if given.dtype.kind in "Oc" and not all(isinstance(n, Real) for n in given.flat):
+            raise TypeError  # NumPy would make NaN of None, and drop an imaginary part
+        with np.errstate(over="ignore"):
+            array = given.astype(port.dtype)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         raise RushlightError(f"The constant for `{port.name}` must be numbers.") from None
-    if array.dtype.kind != "f" and not np.array_equal(array, given):
+    overflows = given.dtype.kind == "f" and (np.isinf(array) & np.isfinite(given)).any()
+    if overflows or (array.dtype.kind != "f" and not np.array_equal(array, given)):
         raise RushlightError(f"The constant for `{port.name}` does not fit its type, {port.dtype}.")
     if not array.ndim and port.shape and set(port.shape) == {1}:
         array = array.reshape([1] * len(port.shape))

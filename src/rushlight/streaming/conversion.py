@@ -226,6 +226,8 @@ def _axes_of_time(program: ExportedProgram, axis: Axes) -> dict[Node, int]:
             raise RushlightError(f"`{node.name}` is {list(shapes[node])}, with no axis {along!r}.")
     if len({length(node, along) for node, along in chosen.items()}) > 1:
         raise RushlightError("The inputs that have an axis of time must be equally long.")
+    if not all(length(node, along) for node, along in chosen.items()):
+        raise RushlightError("The example has no frames. Give a whole sequence.")
     return {node: along % len(shapes[node]) for node, along in chosen.items()}
 
 
