@@ -123,6 +123,11 @@ def test_integer_remainder_by_a_scalar():
     lowered(module_of(lambda self, x: (x % 3, x % -3)), calls)
 
 
+def test_integer_remainder_of_a_scalar():
+    calls = [(torch.tensor([3, -3, 7, -1, 9]),)]
+    lowered(module_of(lambda self, x: (7 % x, -7 % x)), calls)
+
+
 def test_callers_passes_run_on_the_edge_program():
     seen = []
 

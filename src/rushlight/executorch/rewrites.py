@@ -17,8 +17,10 @@ from rushlight.graph.values import fake_mode_of
 aten = torch.ops.aten
 
 
-def _remainder(dividend: Tensor, divisor: Any) -> Any:
+def _remainder(dividend: Any, divisor: Any) -> Any:
     """For integers, ExecuTorch's result has the dividend's sign. PyTorch's has the divisor's."""
+    if not isinstance(dividend, Tensor):
+        dividend = torch.full_like(divisor, dividend, dtype=torch.result_type(divisor, dividend))
     rest = torch.fmod(dividend, divisor)
     if isinstance(divisor, Tensor):
         wraps = torch.logical_and(rest != 0, (rest < 0) != (divisor < 0))
