@@ -43,13 +43,16 @@ def to_executorch(
     passes: Iterable[Callable[..., Any]] = (),
     config: Any = None,
 ) -> Any:
-    """ExecuTorch's `ExecutorchProgramManager` for an ATen or edge program, which stays unchanged.
+    """Lowers a program with its state, and returns ExecuTorch's `ExecutorchProgramManager`.
 
-    `program` may be a dict of methods, which share the buffers that have the same name.
-    `partitioner` is one ExecuTorch partitioner, a list, or a dict of those by method. `passes` run
-    on each edge program before it. Each is an ExecuTorch pass, or a function that edits or returns
-    an `ExportedProgram`. `config` is an `EdgeCompileConfig`, an `ExecutorchBackendConfig`, or a
-    tuple of both.
+    `program` is an ATen or edge `ExportedProgram`, which is not changed, or the path of a `.pt2`,
+    `.onnx` or `.tflite` file. For several methods it is a dict from the name of each to one of
+    those. Methods share the buffers that have the same name.
+    `partitioner` hands parts of the graph to a delegate. It is one ExecuTorch partitioner, a list
+    of them to apply in order, or a dict of those by the names of methods.
+    `passes` run on each edge program before it is partitioned. Each is an ExecuTorch pass, or a
+    function that takes an `ExportedProgram` and edits it or returns another.
+    `config` is an `EdgeCompileConfig`, an `ExecutorchBackendConfig`, or a tuple of one of each.
     """
     if importlib.util.find_spec("executorch") is None:
         raise missing_extra("to_executorch", "executorch")

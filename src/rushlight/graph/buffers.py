@@ -36,9 +36,10 @@ from rushlight.graph.values import (
 
 @public_pass
 def create_mutable_buffer(program: ExportedProgram, name: str, data: torch.Tensor) -> Node:
-    """Adds a buffer that starts as a copy of `data`, and returns its placeholder.
+    """Adds a buffer of state to `program`, in place, and returns its placeholder node.
 
-    The buffer is state at once, with itself as its next value until `write_buffer` gives another.
+    `name` is its key in the state dict, such as `layer.cache`, and must not be in use. It starts as
+    a copy of the tensor `data`, and keeps its value until `write_buffer` gives it a next one.
 
         def forward(x): return y    ->    def forward(b_name, x): return b_name, y
     """
@@ -50,7 +51,11 @@ def create_mutable_buffer(program: ExportedProgram, name: str, data: torch.Tenso
 
 @public_pass
 def create_buffer(program: ExportedProgram, name: str, data: torch.Tensor) -> Node:
-    """Adds a buffer that holds a copy of `data` and is only read, and returns its placeholder."""
+    """Adds a read-only buffer to `program`, in place, and returns its placeholder node.
+
+    `name` is its key in the state dict, such as `layer.table`, and must not be in use. It holds a
+    copy of the tensor `data`.
+    """
     if is_being_transformed(program):  # an `ExportPass` renames nodes whenever it traces
         rebuild_signature(program)
     check_names(program)
@@ -87,9 +92,10 @@ def create_buffer(program: ExportedProgram, name: str, data: torch.Tensor) -> No
 
 @public_pass
 def is_mutable_buffer(program: ExportedProgram, node: Node) -> bool:
-    """Whether `node` is the placeholder of state: a stored tensor that the program writes.
+    """Whether `node` is the placeholder of state: a stored tensor that `program` writes.
 
-    The write may be an output or in place, and may go through another name of a tied buffer.
+    The write may be an output or in place, and may go through another name of a tied buffer. For
+    any other node the answer is False.
     """
     check_counts(program)
     if not isinstance(node, Node):
@@ -104,9 +110,11 @@ def is_mutable_buffer(program: ExportedProgram, node: Node) -> bool:
 
 @public_pass
 def write_buffer(program: ExportedProgram, buffer: Node, value: Node) -> None:
-    """Makes `value` the next value of `buffer`, a placeholder.
+    """Edits `program` so that each call leaves `value` in `buffer`.
 
-    Writes happen together when the call ends, so every node still reads the old value.
+    `buffer` is the placeholder node of a buffer, and `value` is a node of the top-level graph with
+    the same shape and type. It replaces any next value that the buffer had. Writes happen together
+    when the call ends, so every node still reads the old value.
 
         return b_total, y    ->    return value, y
     """

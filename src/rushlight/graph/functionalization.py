@@ -54,13 +54,14 @@ _INPUT_ORDER = (
 
 @public_pass
 def functionalize(program: ExportedProgram) -> ExportedProgram:
-    """A new program in which nothing is written in place, and large operators are left whole.
+    """Returns a copy of `program` in which each write is an output, and none is in place.
 
         row = select(b_s, 0, 1);  add_(row, x)    ->    new = select_scatter(b_s, add(row, x), 0, 1)
         return y                                        return new, y
 
-    Whatever is written becomes a buffer, and tied buffers become one piece of state. The result
-    shares its weights with `program`, and has its own copy of the state.
+    Large operators are left whole. Every stored tensor that is written becomes a buffer, and tied
+    buffers become one piece of state. The result shares its weights with `program`, and has its own
+    copy of the state.
     """
     return functionalize_with_state(program, ())
 

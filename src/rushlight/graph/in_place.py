@@ -63,8 +63,10 @@ def reinplace(program: ExportedProgram, operators: Operators | None = None) -> E
     Only temporaries and state that is written back are overwritten. A mutation output stays in the
     signature, and then names a value that already lies in its buffer.
 
-    `operators` lists the operators to convert, or maps each to its in-place form. Without it, an
-    edge program gets only what ExecuTorch's runtime has kernels for.
+    `program` is edited in place and returned. `operators` is a list of the operators to convert,
+    such as `torch.ops.aten.add.Tensor`, or a dict from each to its in-place form. By default an
+    ATen program has its pointwise operators and its updates, such as `index_put`, converted, and an
+    edge program only the `index_put` calls that ExecuTorch's runtime can do in place.
     """
     check_counts(program)
     if operators is not None:

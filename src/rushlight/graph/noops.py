@@ -69,8 +69,8 @@ def fold_noops(program: ExportedProgram) -> ExportedProgram:
 
         y = clone(x);  z = slice(y, 0, 0, 4);  relu(z)    ->    relu(x)
 
-    A copy stays if it keeps apart two tensors that the caller, a branch or a loop sees, or if
-    either side of it is written in place.
+    `program` is edited in place and returned. A copy stays if it keeps apart two tensors that the
+    caller, a branch or a loop sees, or if either side of it is written in place.
     """
     check_counts(program)
     for module in modules_in(program.graph_module):

@@ -32,9 +32,11 @@ _MUTATED_INPUT = {
 
 @public_pass
 def rebuild_signature(program: ExportedProgram) -> ExportedProgram:
-    """Renames the specs after the nodes now in their positions, and keeps every write.
+    """Makes the signature of `program` match its graph again, after the graph has been edited.
 
-    torch keys its maps of mutations by node name, so two writes of one node would lose one.
+    `program` is edited in place and returned. Each input and output spec takes the name of the node
+    that is now in its position, so their numbers must not have changed. torch keys its maps of
+    mutations by node name, so a node that is written to two places gets a copy for the second:
 
         a, b = add, add    ->    add_copy = clone(add);  a, b = add, add_copy
     """

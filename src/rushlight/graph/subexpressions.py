@@ -41,7 +41,8 @@ def eliminate_common_subexpressions(program: ExportedProgram) -> ExportedProgram
 
         a = mul(x, 2);  b = mul(x, 2);  add(a, b)    ->    a = mul(x, 2);  add(a, a)
 
-    Random, effectful and custom operators stay, and so does whatever a write in place can reach.
+    `program` is edited in place and returned. Random, effectful and custom operators stay, and so
+    does whatever a write in place can reach.
     """
     check_counts(program)
     for module in modules_in(program.graph_module):

@@ -18,7 +18,10 @@ FORMER_NAMES = "rushlight_former_names"
 
 @public_pass
 def buffer_aliases(program: ExportedProgram) -> dict[str, tuple[str, ...]]:
-    """Maps each buffer's target to all the names of its tensor, its own among them."""
+    """Finds the tied buffers of `program`: those that are one tensor under several names.
+
+    Returns a dict from the name of each buffer to all the names of its tensor, its own among them.
+    """
     buffers = dict(program.named_buffers())
     names = defaultdict(list)
     for name, tensor in {**buffers, **program.state_dict}.items():

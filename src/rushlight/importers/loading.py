@@ -54,11 +54,16 @@ def import_model(
     state: Mapping[str, str] | None = None,
     constants: Mapping[str, Any] | None = None,
 ) -> ExportedProgram:
-    """The program in an .onnx or .tflite file, which needs the extra `onnx` or `tflite`.
+    """Reads an .onnx or .tflite file, and returns it as an `ExportedProgram`.
 
-    `shapes` maps an input to its shape, in which a `Dim` lets a length vary. `state` maps an input
-    to the output that feeds it on the next call, and it starts at zero. `constants` fixes inputs.
-    The other inputs and outputs keep their order.
+    `path` names the file. Reading it needs the extra `onnx` or `tflite`. The other arguments are
+    dicts whose keys are the file's own names for its inputs.
+    `shapes` gives an input's shape where the file leaves it open. Each length is an integer, or a
+    `torch.export.Dim` with a `max` if it is to vary.
+    `state` maps an input to the output that feeds it on the next call. The program then keeps that
+    value itself, in a buffer that starts at zero, and has neither the input nor the output.
+    `constants` fixes an input to a number or an array, so that the program no longer takes it.
+    The remaining inputs and outputs keep their order.
     """
     file = checked_path(path, "import_model")
     for name, option in {"shapes": shapes, "state": state, "constants": constants}.items():

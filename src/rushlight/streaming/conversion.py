@@ -48,13 +48,19 @@ _FEW_FRAMES = 64
 def stream(
     source: Source, args: Any = (), *, axis: Axes = -1, chunk: int | Dim = 1
 ) -> tuple[ExportedProgram, Any]:
-    """A stateful program that takes `chunk` frames a call, and the delay of each of its outputs.
+    """Turns a model of whole sequences into a program that takes a chunk a call and keeps state.
 
-    `args` are whole sequences. Feed the program successive chunks and drop the first `delay` frames
-    of an output: the rest is the start of what `source` gives for the whole sequence. `axis` is the
-    axis of time in each input that is as long there as the first. It may instead give an axis for
-    each input, with None for one that has no time. If `chunk` is a `torch.export.Dim`, or a
+    `source` is a module, a bound method or function, an exported program, or the path of a `.pt2`,
+    `.onnx` or `.tflite` file. It is not changed.
+    `args` are the arguments of one call on whole sequences. A program or a file needs none.
+    `axis` is the axis of time, in the first tensor input and in each other that is as long there.
+    It may instead be a tuple with an axis for each tensor input, and None for one that has no time.
+    `chunk` is the number of frames in each call. If it is a `torch.export.Dim` with a `max`, or a
     multiple of one, each call may take any number of frames that it allows.
+
+    Returns the program and the delay of each output in frames, nested as the outputs are. Feed the
+    program successive chunks and drop the first `delay` frames of an output: the rest is the start
+    of what `source` gives for the whole sequence.
     """
     sizes = chunk_range(chunk) if isinstance(chunk, Dim) else None
     unit = sizes.unit if sizes else chunk
