@@ -230,7 +230,7 @@ def _check_operators(description: Any) -> None:
 
 
 def _example_inputs(read: Callable[[str], bytes], layout: _Layout) -> Any:
-    """They are the one pickle in an ordinary file, and the program can do without them."""
+    """The saved example inputs, or None if they cannot be read safely. A program can do without."""
     try:
         examples = _unpickle(read(layout.examples), trust=False)
     except Exception:

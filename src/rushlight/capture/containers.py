@@ -84,7 +84,7 @@ def fingerprint(value: Any) -> Any:
 
 
 def outline_of(key: Any) -> Any:
-    """The fingerprint of a key or a set. Each trace has other tensors, so they are only counted."""
+    """The fingerprint of a key or a set, in which all tensors count as equal."""
     if isinstance(key, frozenset):
         return len(key), frozenset(map(outline_of, key))
     return torch.Tensor if isinstance(key, torch.Tensor) else fingerprint(key)
@@ -365,7 +365,7 @@ _COMPLETE = (torch.nn.Module, type, Global, types.MethodType)
 
 @functools.lru_cache(maxsize=1024)
 def accessors_of(kind: type) -> tuple[Accessor, ...]:
-    """None for a value that holds nothing, or nothing that Python can see."""
+    """The ways to read a class's instances. Empty if they hold nothing that Python can see."""
     is_machinery = str(kind.__module__).startswith(_TORCH_MACHINERY)
     if issubclass(kind, _NEVER_OPENED) or (is_machinery and not issubclass(kind, torch.nn.Module)):
         return ()

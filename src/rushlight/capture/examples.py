@@ -72,7 +72,7 @@ def _binding_problem(
 
 
 def own_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """Export would trace two arguments that are one tensor as a single input."""
+    """A dense copy of an argument. Export would trace one tensor given twice as a single input."""
     if tensor.layout is not torch.strided:
         raise RushlightError("an example argument is sparse. Convert it with to_dense().")
     return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -18,7 +18,7 @@ from rushlight.graph.torch_internals import export_mode
 def capture_entries(
     entries: Mapping[str, Entry], shared_state: Collection[str]
 ) -> tuple[dict[str, ExportedProgram], list[str]]:
-    """Also gives warnings. `shared_state` names the buffers that other methods write."""
+    """The programs and any warnings. `shared_state` names the buffers that other methods write."""
     mode = export_mode()
     model = PythonModel({method: entry.function for method, entry in entries.items()}, mode)
     explorer = Explorer(model, mode, entries, shared_state)

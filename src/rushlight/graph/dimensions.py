@@ -115,12 +115,12 @@ def _axis(label: str, axis: int, name: str | None, low: int, high: int | None, *
 
 
 def axes_of(program: ExportedProgram) -> Axes:
-    """As the program was traced."""
+    """The axes that vary, with the bounds for which the program was traced."""
     return program.graph_module.meta.get(AXES) or axes_exported(program)
 
 
 def general_axes(axes: Axes, holds: Ranges) -> Axes:
-    """With the bounds of the method's own trace. `holds` is where that was found to be right."""
+    """The axes with the bounds of the general trace: from 2 at least, and within `holds`."""
     lows = {each.name: 2 for each in axes.values()}
     for each in axes.values():
         lows[each.name] = max(lows[each.name], each.low, -((each.offset - 2) // each.factor))
@@ -133,7 +133,7 @@ def general_axes(axes: Axes, holds: Ranges) -> Axes:
 
 
 def axes_exported(program: ExportedProgram) -> Axes:
-    """With the program's own bounds. Export keeps no names, so a size is named after an input."""
+    """The axes that vary in an export. It keeps no names, so a size is named after an input."""
     axes, names = {}, dict[Any, str]()
     for number, node in enumerate(user_inputs(program)):
         value = node.meta.get("val")
@@ -151,7 +151,7 @@ def axes_exported(program: ExportedProgram) -> Axes:
 
 
 def variants_of(axes: Axes, general: Axes) -> list[Fixed]:
-    """For the sizes outside the general bounds. Those that fix the most come first."""
+    """The choices of sizes outside the general bounds. Those that fix the most come first."""
     ends = {
         own.name: [*range(own.low, inner.low), *range(inner.high + 1, own.high + 1)]
         for own, inner in zip(axes.values(), general.values(), strict=True)
@@ -183,7 +183,7 @@ def example_for(arguments: Any, axes: Axes, fixed: Fixed = ()) -> Any:
 
 
 def shapes_for_export(arguments: Any, axes: Axes) -> Any:
-    """Each axis gets a symbol of its own."""
+    """The `dynamic_shapes` for export, in which each axis has a symbol of its own."""
     leaves, shapes = pytree.tree_leaves(arguments), torch.export.ShapesCollection()
     for (number, axis), each in axes.items():
         low, high = each.length(min(each.low, each.high - 1)), each.length(each.high)

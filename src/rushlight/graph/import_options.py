@@ -13,7 +13,7 @@ _ROUNDS_TWICE = "rushlight.rounds_twice"
 
 
 def note_options(program: ExportedProgram, options: Mapping[str, Any], twice: bool) -> None:
-    """As JSON under `custom`, which a saved program keeps. `twice` is for `rounds_twice`."""
+    """Records the options, and whether it rounds twice, where `torch.export.save` keeps them."""
 
     def plain(value: Any) -> Any:
         return {"Dim": root_of(value)} if isinstance(value, Dim) else value.tolist()
@@ -34,7 +34,7 @@ def options_text(program: ExportedProgram) -> str | None:
 
 
 def options_from(text: str | None) -> dict[str, Any]:
-    """The keywords of `import_model`."""
+    """The keywords of `import_model`, from the JSON that `options_text` gives."""
 
     def revived(record: dict[str, Any]) -> Any:
         if record.keys() != {"Dim"}:

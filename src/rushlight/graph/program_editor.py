@@ -20,7 +20,7 @@ _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
 class ProgramEditor:
-    """The program is valid again once `finish` has run."""
+    """Adds weights and calls to a program, which is valid again once `finish` has run."""
 
     def __init__(self, program: ExportedProgram) -> None:
         self.program = program

@@ -56,7 +56,7 @@ class HoldsWithin(RushlightError):
 def check_guards(
     guards: Sequence[tuple[Any, Origin]], traced: Mapping[tuple[int, int], Any], axes: Axes
 ) -> None:
-    """`traced` has the symbol that export gave each axis."""
+    """Raises unless every guard holds for all sizes. `traced` has export's symbol for each axis."""
     symbols = {traced[at]: each for at, each in axes.items()}
     ranges = {each.name: range(each.low, each.high + 1) for each in axes.values()}
     narrowest = None
@@ -81,7 +81,7 @@ def check_guards(
 
 
 def _holds(condition: Any, symbols: Mapping[Any, Axis], ranges: Ranges) -> Any:
-    """With an axis for each size. A condition that cannot be tried does not hold."""
+    """Whether it holds, in an array with an axis for each size. False if it cannot be tried."""
     if condition.free_symbols <= symbols.keys() and prod(map(len, ranges.values())) <= _MOST_TRIED:
         grid = dict(zip(ranges, np.ix_(*map(np.asarray, ranges.values())), strict=True))
         with suppress(KeyError):
@@ -100,7 +100,7 @@ def _value(expression: Any, symbol: Callable[[Any], Any]) -> Any:
 
 
 def _fix(sizes: Any, names: Sequence[str]) -> str:
-    """`sizes` are those for which a condition on one name holds."""
+    """The advice for a failed guard. If it has one name, `sizes` are those for which it holds."""
     if len(steps := np.unique(np.diff(sizes))) == 1:
         return f"It holds for one size in {steps[0]}. Write the axis as {steps[0]} * a Dim."
     if len(sizes) == 1:

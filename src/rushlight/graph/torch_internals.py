@@ -127,7 +127,7 @@ def root_of(dim: Any) -> tuple[str | None, int, int | None, int, int]:
 
 
 def guard_count(mode: FakeTensorMode) -> int:
-    """It grows whenever a trace assumes something about a size."""
+    """How many assumptions about sizes the traces in this mode have made."""
     return len(mode.shape_env.guards) if mode.shape_env else 0
 
 
@@ -262,7 +262,7 @@ def export_in(
     kwargs: dict[str, Any],
     dynamic_shapes: Any,
 ) -> ExportedProgram:
-    """With dynamic shapes, the caller must check the guards."""
+    """Exports in a shared mode. With dynamic shapes, the caller must check the guards."""
     symbols: Any = mode.shape_env
     symbols.tracked_fakes, symbols.frozen = [], False
     symbols.pending_fresh_unbacked_symbols.clear()

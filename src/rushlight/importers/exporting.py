@@ -42,7 +42,7 @@ def identifiers(names: Sequence[str], taken: Callable[[str], bool]) -> list[str]
 
 
 def buffer_names(variables: Sequence[str]) -> list[str]:
-    """What the state dict calls each."""
+    """The name in the state dict of each of a file's variables."""
     return identifiers(variables, lambda name: hasattr(torch.nn.Module(), name))
 
 
@@ -85,7 +85,7 @@ def export(graph: Graph, arguments: Sequence[Argument], rules: Rules) -> Exporte
 
 
 def _without_constants_in_regions(program: ExportedProgram) -> ExportedProgram:
-    """Export leaves them there as attributes, which it then cannot save. They become operands."""
+    """Makes operands of the constants in regions, which export leaves there and cannot save."""
 
     def held(program: ExportedProgram) -> list[Node]:
         attributes = (n for n in nodes_in_order(program.graph_module) if n.op == "get_attr")
@@ -102,7 +102,7 @@ def _without_constants_in_regions(program: ExportedProgram) -> ExportedProgram:
 
 
 def _dims(examples: tuple[Tensor, ...], axes: Axes) -> Any:
-    """Axes with one name share a symbol."""
+    """The `dynamic_shapes` for export, in which axes with one name share a symbol."""
     if not axes:
         return None
     shapes, roots = torch.export.ShapesCollection(), dict[str, Any]()
@@ -165,7 +165,7 @@ def _call(interpreter: Interpreter, graph: Graph, module: Any, scope: dict[str, 
 
 
 def _name_layer(node: Node) -> None:
-    """Errors and reports then give the file's own name for the node, and no line of ours."""
+    """Gives a call the file's name for its node, in place of a line of the importer's code."""
     name = node.meta.pop("custom", {}).get(NODE_NAME, "")
     node.meta.pop("stack_trace", None)
     if node.op == "call_function":

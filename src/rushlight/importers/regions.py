@@ -14,7 +14,7 @@ Body = Callable[[list[Tensor], list[Tensor]], Sequence[Value]]
 
 
 def fresh(value: Value) -> Tensor:
-    """A region's operands and results must be traced, and none may be a view of another."""
+    """A contiguous copy. A region's operands and results must be traced, and must not be views."""
     tensor = value.as_tensor() if isinstance(value, Sizes) else value
     return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -47,9 +47,9 @@ def truncated(dividend: Any, divisor: Any) -> Any:
 
 
 def rearranging(function: Callable[..., Any], count: int | None) -> Callable[..., Any]:
-    """For a rule that only rearranges its first `count` inputs, or all of them.
+    """Makes a rule that rearranges its first `count` inputs, or all of them, work on `Sizes`.
 
-    The rule moves the numbers of their elements, which shows where each size goes.
+    The rule runs on the indices of the elements, which shows where each size goes.
     """
 
     def on_sizes(*inputs: Any, **attributes: Any) -> Any:

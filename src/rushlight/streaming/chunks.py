@@ -63,7 +63,7 @@ class Chunk:
         return self.arrival(0) if self.mirror else self.delay
 
     def without_mirror(self, count: int) -> "Chunk":
-        """Less the first `count` frames, which must all be the mirror's."""
+        """The chunk with its first `count` frames cropped, which must all be mirrored padding."""
         assert self.mirror and count <= self.mirror.width
         left = self.mirror.width - count
         mirror = replace(self.mirror, width=left) if left else None

@@ -161,7 +161,7 @@ def _is_along(node: Node, operands: dict[Node, int], shape: list[int]) -> bool:
 
 
 def _random(node: Node, axis: int | None, generator: torch.Generator) -> Any:
-    """Integers are 0 or 1, to serve as indices. Frames differ in scale, so that norms show."""
+    """A random operand. Integers are 0 or 1, to serve as indices, and frames differ in scale."""
     like, shape = node.meta.get("val"), whole_shape(node)
     if not isinstance(like, torch.Tensor):
         return 1

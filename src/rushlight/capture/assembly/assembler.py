@@ -63,7 +63,7 @@ class CapturedModel:
 
 
 class Assembler:
-    """Its results are keyed by position, and by each variable or user input that is written."""
+    """Builds one method's graph. Results are keyed by position, or by the input that is written."""
 
     def __init__(self, model: CapturedModel, method: str) -> None:
         self.scope = GraphScope(model.mode)
@@ -185,7 +185,7 @@ def _as_tensor(scope: GraphScope, number: Any, dtype: torch.dtype) -> Node:
 
 
 def _resized(scope: GraphScope, tensor: Node, shape: tuple[int, ...]) -> Node:
-    """Its first elements, or all of them and then zeros."""
+    """The tensor in another shape: cut to its first elements, or extended with zeros."""
     if tensor.meta["val"].shape == shape:
         return tensor
     flat = scope.call(aten.reshape.default, tensor, [-1])

@@ -118,7 +118,7 @@ class PythonModel:
 
 
 def _copy_private_attributes(tensor: torch.Tensor, stand_in: Any) -> None:
-    """These are taken to be constant, since they cannot be told from those that torch adds."""
+    """Attributes with a leading underscore count as constants, since torch adds such ones too."""
     if isinstance(stand_in, torch.Tensor):
         for name in (name for name in vars(tensor) if name.startswith("_")):
             vars(stand_in).setdefault(name, vars(tensor)[name])

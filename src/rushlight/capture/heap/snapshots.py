@@ -276,7 +276,7 @@ class Heap:
             snapshot.restore(self._spared)
 
     def keep_changes_since(self, snapshot: Snapshot) -> None:
-        """Never undoes these. An import may fill a registry, and will not run a second time."""
+        """Exempts what has changed from `restore`. An import may fill a registry, and runs once."""
         self._spared.update(id(record.holder) for record in snapshot.records if record.differs())
 
     def include_globals(self, code: CodeType, namespace: dict[str, Any]) -> None:

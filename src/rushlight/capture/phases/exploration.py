@@ -243,7 +243,7 @@ class Explorer:
                     raise refusals.never_settles(finder.origin, path, value, value)
 
     def _never_settles(self, step: Transition, phases: list[Phase]) -> RushlightError:
-        """Blames the path that has been the most things, of those that this step changes."""
+        """The error for too many phases. It names the changing path that took the most values."""
         counts = Counter(path for path, _ in set().union(*(p.differences for p in phases)))
         changed = [path for path, _ in step.target.differences ^ step.source.differences]
         path = max(sorted(changed), key=lambda path: (counts[path], -len(path)))
@@ -254,7 +254,7 @@ class Explorer:
         return refusals.never_settles(origin, path, before, after)
 
     def _check_strides(self, machine: Machine) -> None:
-        """A tensor that is reassigned is traced as a contiguous one."""
+        """Refuses a write that depends on strides, since reassigned tensors are traced as dense."""
         traces = [step.trace for step in machine.steps()]
         snapshots = [machine.start.snapshot, *(trace.after for trace in traces if trace.after)]
         for path, origin in (

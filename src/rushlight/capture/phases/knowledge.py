@@ -80,7 +80,7 @@ class Knowledge:
         return Phase(frozenset([*outline, *numbers.items(), *ties.items()]), snapshot, slots)
 
     def examples(self, phase: Phase) -> dict[str, torch.Tensor]:
-        """A tensor to trace with, for each slot that leads."""
+        """An example tensor for each group of paths that hold one value, by its first path."""
         found = {}
         for path, slot in phase.slots.items():
             if slot.leader == path:

@@ -102,9 +102,9 @@ class Machine:
         return (part for part in self.parts() if isinstance(part, Transition))
 
     def live_paths(self, kept: Iterable[str]) -> set[str]:
-        """Those that can affect a result, those that are written in place, and `kept`.
+        """The paths that are state or weights: they affect a result, are written, or are `kept`.
 
-        Any other path only records something, such as the last input, and is no state.
+        Any other path only records something, such as the last input.
         """
         live = {*kept, *(path for step in self.steps() for path in step.trace.written)}
         while True:

@@ -1,4 +1,4 @@
-"""Value numbering across traces: two nodes get the same term only if they have the same value."""
+"""Value numbering across traces: two nodes get the same number only if they have the same value."""
 
 import hashlib
 from collections.abc import Callable, Hashable, Mapping
@@ -47,7 +47,7 @@ class Numbering:
         return ValueNumber(self.symbol(_hashable(map_aggregate(value, _contents))).number, value)
 
     def run(self, trace: Trace, state: Callable[[str], ValueNumber]) -> dict[Node, ValueNumber]:
-        """The term of each node, given that of each path."""
+        """The value number of each node. `state` gives that of each path which the trace reads."""
         terms = {}
         for node, spec in inputs_of(trace.program).items():
             if node in trace.reads:
@@ -61,7 +61,7 @@ class Numbering:
         return self._run(trace.program.graph_module, terms)
 
     def of(self, terms: Mapping[Node, ValueNumber], item: Any) -> ValueNumber:
-        """The term of a node, or of a Python value in its place."""
+        """The value number of a node, or of a Python value in its place."""
         return terms[item] if isinstance(item, Node) else self.known(item)
 
     def _run(self, module: GraphModule, terms: dict[Node, ValueNumber]) -> dict[Node, ValueNumber]:

@@ -86,7 +86,7 @@ def _compute_in_float64(node: Node) -> None:
 
 
 def _may_overflow(node: Node) -> bool:
-    """Adding a constant would take centuries to."""
+    """Whether the result could pass 64 bits. Adding a constant would take centuries to do so."""
     adds_a_constant = node.target in _GROWING[:2] and not all(
         isinstance(a, Node) for a in node.args
     )

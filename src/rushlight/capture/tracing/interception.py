@@ -45,7 +45,7 @@ class Undecided(BaseException):
 
 
 class Interceptor(TorchFunctionMode):
-    """`stored` maps the traced tensor of each path that the model holds to that path."""
+    """Watches a trace's calls. `stored` has the traced tensor of each path that the model holds."""
 
     def __init__(
         self,

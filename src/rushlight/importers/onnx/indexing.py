@@ -13,7 +13,7 @@ _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 
 def _forwards(indices: Tensor, length: int) -> Tensor:
-    """A negative index counts from the end."""
+    """Turns negative indices, which count from the end, into positive ones."""
     return torch.where(indices < 0, indices + length, indices).long()
 
 

@@ -74,7 +74,7 @@ def _dequantize(
 
 
 def _reals(given: Sequence[Any], axis: int = -1) -> Tensor:
-    """From codes, a scale and a zero point."""
+    """Dequantises a triple of codes, a scale and a zero point."""
     reals: Tensor = _dequantize(*given, axis=axis)
     return reals.float()
 

@@ -47,7 +47,7 @@ def read(file: Path) -> Graph:
 
 
 def _converted(model: Any) -> Any:
-    """The library gives an old Resize or Upsample the new defaults, which sample elsewhere."""
+    """Upgrades an old opset. Resize keeps its old sampling, which ONNX's converter would change."""
     model = version_converter.convert_version(model, OLDEST_OPSET)
     for node in _nodes_in(model.graph):
         if node.op_type == "Resize":
@@ -56,7 +56,7 @@ def _converted(model: Any) -> Any:
 
 
 def _expanded(model: Any, functions: list[tuple[str, str]], opset: int) -> Any:
-    """The library needs each call's types, and applies no default of an attribute by itself."""
+    """Inlines standard functions, after adding the types and defaults that the inliner needs."""
     for node in _nodes_in(model.graph):
         if (node.domain, node.op_type) in functions:
             known = onnx.defs.get_schema(node.op_type, opset).attributes

@@ -71,7 +71,7 @@ _LSTM = _Cell(
 def _whole(
     cell: _Cell, layer: Callable[..., Any], x: Tensor, state: Tensors, weights: Tensors
 ) -> Tensors:
-    """One direction: the outputs, then the last state."""
+    """Runs one direction as PyTorch's own layer. Gives the outputs, and then the last state."""
     gates = (each.chunk(len(cell.order)) for each in weights)
     parameters = [torch.cat([parts[n] for n in cell.order]) for parts in gates]
     starts = [each[None] for each in state]
@@ -87,7 +87,7 @@ def _stepped(
     weights: Tensors,
     lengths: Tensor | None,
 ) -> Tensors:
-    """The same, a step at a time. A sequence that has ended keeps its state, and gives zeros."""
+    """Runs one direction as a scan. A sequence that has ended keeps its state, and gives zeros."""
     input_weight, weight, input_bias, *rest = weights
     fed, time = F.linear(x, input_weight, input_bias), torch.arange(x.shape[0])[:, None, None]
     running = [] if lengths is None else [time < lengths[:, None]]

@@ -61,7 +61,7 @@ def _strided_slice(
 
 
 def _as_indices(indices: Tensor) -> Tensor:
-    """PyTorch takes none of 16 bits."""
+    """Widens int16 indices, which PyTorch does not take."""
     return indices.int() if indices.dtype is torch.int16 else indices
 
 

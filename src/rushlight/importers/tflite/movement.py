@@ -134,7 +134,7 @@ def _pairs(given: Value, count: int) -> Pairs:
 
 
 def padded(x: Tensor, pairs: Pairs, value: float = 0) -> Tensor:
-    """The pairs are for the last axes."""
+    """Pads the last axes, with a pair of widths for each."""
     return F.pad(x, [width for pair in reversed(pairs) for width in pair], value=value)
 
 

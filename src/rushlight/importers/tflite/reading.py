@@ -56,7 +56,7 @@ def _input(tensor: TensorRecord) -> Input:
 
 
 def _zeros(tensor: TensorRecord) -> Array:
-    """The codes of zero, in no memory."""
+    """The code of zero for each element, as a broadcast view."""
     code = tensor.scale.zero_points[0] if tensor.scale else 0
     return np.broadcast_to(np.asarray(code, tensor.dtype), tensor.shape)
 
@@ -87,7 +87,7 @@ class _Body:
             _TRANSLATIONS.get(operator.kind, _Body.computation)(self, operator)
 
     def graph(self, taken: Iterable[str] = (), given: Iterable[str] = ()) -> Graph:
-        """Those variables follow its own inputs and outputs."""
+        """The graph, with the variables `taken` after its inputs and those `given` after outputs."""
         inputs = [_input(each) for each in self.subgraph.inputs if not each.is_resource]
         outputs = (*self.use_all(self.subgraph.outputs), *given)
         return Graph((*inputs, *map(Input, taken)), outputs, self.constants, tuple(self.nodes))
@@ -114,7 +114,7 @@ class _Body:
         return tensor.name
 
     def use_all(self, tensors: Iterable[TensorRecord | None]) -> list[str]:
-        """Without the resources."""
+        """The names of the tensors, leaving out the handles of variables."""
         return [self.use(each) for each in tensors if not (each and each.is_resource)]
 
     def define(self, tensors: Iterable[TensorRecord]) -> None:

@@ -136,7 +136,7 @@ def _whole(x: Tensor, state: Tensors, tensors: dict[str, Tensor]) -> Tensors:
 
 
 def _scanned(x: Tensor, state: Tensors, cell: _Cell, state_scales: Scales) -> Tensors:
-    """The same, a step at a time. In an integer LSTM, all that crosses the loop is codes."""
+    """Runs the layer as a scan. In an integer LSTM, all that crosses the loop is codes."""
     gates = [gate for gate in _GATES if gate != "input" or "input weight" in cell.tensors]
     fed_scales = [cell.memory_scale and _GATE_INPUT] * len(gates)
     result_scales = [*state_scales, state_scales[0]]
@@ -193,7 +193,7 @@ def _svdf(
 
 
 def _as_bytes(weights: Tensor, scale: Scale | None) -> Tensors:
-    """Weights of int8, which integer kernels take, that add up to these if these are of int16."""
+    """Splits int16 weights into a sum of int8 ones, which integer kernels take. Others stay."""
     if not scale or scale.dtype != INT16 or len(scale.steps) > 1 or not is_constant(weights):
         return [weights]
     codes = np.rint(array_of(weights, "its weights") / scale.steps)
