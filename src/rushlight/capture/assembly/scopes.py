@@ -53,7 +53,7 @@ class GraphScope:
         return self.graph.get_attr(name)
 
     def branch(self, condition: Node, arms: Sequence[tuple["GraphScope", Results]]) -> Results:
-        """Joins two arms in a `cond`. An input that only one arm changes passes through the other."""
+        """Joins two arms in a `cond`. An input that only one changes passes through the other."""
         (then, first), (otherwise, second) = arms
         fixed = {key: value for key, value in first.items() if not isinstance(value, Node)}
         keys = [key for key in first | second if key not in fixed]

@@ -87,7 +87,7 @@ class _Body:
             _TRANSLATIONS.get(operator.kind, _Body.computation)(self, operator)
 
     def graph(self, taken: Iterable[str] = (), given: Iterable[str] = ()) -> Graph:
-        """The graph, with the variables `taken` after its inputs and those `given` after outputs."""
+        """The graph, with the variables `taken` as further inputs and `given` as outputs."""
         inputs = [_input(each) for each in self.subgraph.inputs if not each.is_resource]
         outputs = (*self.use_all(self.subgraph.outputs), *given)
         return Graph((*inputs, *map(Input, taken)), outputs, self.constants, tuple(self.nodes))
