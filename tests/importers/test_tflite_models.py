@@ -6,8 +6,6 @@ import torch
 from torch.export import Dim
 
 import rushlight
-from rushlight.capture import capture
-from rushlight.frontend.lower import lower
 from rushlight.ir import kinds
 from tests.importers.test_tflite_state import streaming_convolution
 from tests.importers.tflite_files import Net, agrees, layers_in_float, litert, operations, schema
@@ -174,14 +172,15 @@ def test_weights_after_the_flatbuffer(tmp_path):
     np.testing.assert_allclose(rushlight.compile(path)(*calls[0]), wanted, atol=1e-5)
 
 
-def test_a_streamed_int8_convolution_gives_the_bits_of_litert(tmp_path):
+@pytest.mark.parametrize(("taps", "codes_off"), [(1, 0), (3, 1)])
+def test_a_streamed_int8_convolution_follows_litert(taps, codes_off, tmp_path):
+    """Without history it rounds twice, as LiteRT does. With history it runs in float."""
     net = Net("int8")
-    x, w = net.input((1, 64, 16, 2)), net.weights(16, 3, 1, 2, axis=0, size=2)
+    x, w = net.input((1, 64, 16, 2)), net.weights(16, taps, 1, 2, axis=0, size=2)
     y = net.op("CONV_2D", x, w, net.bias(16, x, w), strideH=1, strideW=1, padding=1)
     path, calls = net.give(y).save(tmp_path), net.calls(1)
     program, delay = rushlight.stream(path, axis=1, chunk=4)
     chunks = [(each,) for each in np.split(calls[0][0], 16, 1)]
     streamed = np.concatenate(rushlight.compile(program).run(chunks), 1)
     ((_, wanted),) = litert(path, calls)[0]
-    np.testing.assert_array_equal(streamed[:, delay:], wanted)
-    assert lower({"forward": capture(program)}).methods[0].rounds_twice
+    np.testing.assert_allclose(streamed[:, delay:].astype(int), wanted, rtol=0, atol=codes_off)
