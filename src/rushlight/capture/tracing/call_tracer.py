@@ -51,7 +51,7 @@ class CounterMisused(BaseException):
     """A counter is used in a way that a symbol cannot follow."""
 
     def __init__(self, symbols: Any, use: Origin) -> None:
-        self.counter_paths, self.use = symbols, use
+        self.symbols, self.use = symbols, use
 
 
 class CallTracer:
