@@ -12,13 +12,6 @@ import torch
 from torch.export import ExportedProgram
 
 from rushlight.capture.archive import load_program
-from rushlight.capture.examples import (
-    Keywords,
-    example_inputs,
-    own_copy,
-    unused_examples_warning,
-    zeros_for,
-)
 from rushlight.capture.heap.python_model import Entry, signature_of
 from rushlight.capture.modules import capture_entries
 from rushlight.capture.suitability import (
@@ -26,6 +19,13 @@ from rushlight.capture.suitability import (
     refuse_dropout,
     refuse_merged_inputs,
     refuse_running_statistics,
+)
+from rushlight.capture.tracing.examples import (
+    Keywords,
+    example_inputs,
+    own_copy,
+    unused_examples_warning,
+    zeros_for,
 )
 from rushlight.errors import RushlightError
 from rushlight.graph import eliminate_common_subexpressions, fold_noops, functionalize

@@ -15,8 +15,8 @@ from torch.export import ExportedProgram
 
 import rushlight
 from rushlight.api import default_name
-from rushlight.capture.examples import example_inputs
 from rushlight.capture.sources import Source, capture, is_python, open_program
+from rushlight.capture.tracing.examples import example_inputs
 from rushlight.cli.call_files import read_calls
 from rushlight.errors import RushlightError
 from rushlight.frontend.lower import lower
