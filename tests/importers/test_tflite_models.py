@@ -170,3 +170,17 @@ def test_weights_after_the_flatbuffer(tmp_path):
     data, buffer.data, buffer.offset, buffer.size = buffer.data.tobytes(), None, 1001, 160
     path.write_bytes(net.content().ljust(1001, b"\0") + data)
     np.testing.assert_allclose(rushlight.compile(path)(*calls[0]), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(("taps", "codes_off"), [(1, 0), (3, 1)])
+def test_a_streamed_int8_convolution_follows_litert(taps, codes_off, tmp_path):
+    """Without history it rounds twice, as LiteRT does. With history it runs in float."""
+    net = Net("int8")
+    x, w = net.input((1, 64, 16, 2)), net.weights(16, taps, 1, 2, axis=0, size=2)
+    y = net.op("CONV_2D", x, w, net.bias(16, x, w), strideH=1, strideW=1, padding=1)
+    path, calls = net.give(y).save(tmp_path), net.calls(1)
+    program, delay = rushlight.stream(path, axis=1, chunk=4)
+    chunks = [(each,) for each in np.split(calls[0][0], 16, 1)]
+    streamed = np.concatenate(rushlight.compile(program).run(chunks), 1)
+    ((_, wanted),) = litert(path, calls)[0]
+    np.testing.assert_allclose(streamed[:, delay:].astype(int), wanted, rtol=0, atol=codes_off)

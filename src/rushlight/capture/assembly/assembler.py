@@ -32,10 +32,9 @@ from rushlight.capture.phases.machine import (
     steps_in,
 )
 from rushlight.capture.tracing.counters import dtype_of
-from rushlight.capture.tracing.dependence import needed_nodes
 from rushlight.capture.tracing.traces import Trace
 from rushlight.errors import Origin
-from rushlight.graph.operators import attribute_of
+from rushlight.graph.operators import attribute_of, needed_nodes
 from rushlight.graph.origins import origin_of
 from rushlight.graph.torch_internals import FakeTensorMode
 from rushlight.graph.values import describe_value
@@ -64,7 +63,7 @@ class CapturedModel:
 
 
 class Assembler:
-    """Its results are keyed by position, and by each variable or user input that is written."""
+    """Builds one method's graph. Results are keyed by position, or by the input that is written."""
 
     def __init__(self, model: CapturedModel, method: str) -> None:
         self.scope = GraphScope(model.mode)
@@ -186,7 +185,7 @@ def _as_tensor(scope: GraphScope, number: Any, dtype: torch.dtype) -> Node:
 
 
 def _resized(scope: GraphScope, tensor: Node, shape: tuple[int, ...]) -> Node:
-    """Its first elements, or all of them and then zeros."""
+    """The tensor in another shape: cut to its first elements, or extended with zeros."""
     if tensor.meta["val"].shape == shape:
         return tensor
     flat = scope.call(aten.reshape.default, tensor, [-1])

@@ -178,7 +178,11 @@ class Explorer:
             if varying := _varying_shape(trace):
                 raise CounterMisused((), origin_of(varying))
         except CounterMisused as misuse:
-            paths = [tracer.symbols[each] for each in misuse.symbols if each in tracer.symbols]
+            paths = [
+                tracer.counter_paths[each]
+                for each in misuse.symbols
+                if each in tracer.counter_paths
+            ]
             self._give_up_counters(phase, paths, describe(misuse.use, *refusals.VALUE_NEEDED))
             raise refusal(misuse.use, *refusals.VARYING_NUMBER) from None
         except ModelFailed as failure:
@@ -187,7 +191,9 @@ class Explorer:
                 raise error from None
             if not (is_deliberate := _is_raised_by_model(error)):
                 symbols = getattr(getattr(error, "cond", None), "free_symbols", ())
-                paths = [tracer.symbols[each] for each in symbols if each in tracer.symbols]
+                paths = [
+                    tracer.counter_paths[each] for each in symbols if each in tracer.counter_paths
+                ]
                 self._give_up_counters(phase, paths, describe(origin, *refusals.VALUE_NEEDED))
                 if not isinstance(error, _MODEL_ERRORS):
                     raise refusals.export_failure(error) from None
@@ -237,7 +243,7 @@ class Explorer:
                     raise refusals.never_settles(finder.origin, path, value, value)
 
     def _never_settles(self, step: Transition, phases: list[Phase]) -> RushlightError:
-        """Blames the path that has been the most things, of those that this step changes."""
+        """The error for too many phases. It names the changing path that took the most values."""
         counts = Counter(path for path, _ in set().union(*(p.differences for p in phases)))
         changed = [path for path, _ in step.target.differences ^ step.source.differences]
         path = max(sorted(changed), key=lambda path: (counts[path], -len(path)))
@@ -248,7 +254,7 @@ class Explorer:
         return refusals.never_settles(origin, path, before, after)
 
     def _check_strides(self, machine: Machine) -> None:
-        """A tensor that is reassigned is traced as a contiguous one."""
+        """Refuses a write that depends on strides, since reassigned tensors are traced as dense."""
         traces = [step.trace for step in machine.steps()]
         snapshots = [machine.start.snapshot, *(trace.after for trace in traces if trace.after)]
         for path, origin in (

@@ -8,10 +8,9 @@ from torch.fx import Node
 
 from rushlight.capture.phases.knowledge import Phase
 from rushlight.capture.refusals import export_failure
-from rushlight.capture.tracing.dependence import needed_nodes
 from rushlight.capture.tracing.traces import Trace
 from rushlight.errors import Origin, RushlightError
-from rushlight.graph.operators import calls_custom_operator, is_pure
+from rushlight.graph.operators import calls_custom_operator, is_pure, needed_nodes
 from rushlight.graph.quiet import first_line
 
 
@@ -103,9 +102,9 @@ class Machine:
         return (part for part in self.parts() if isinstance(part, Transition))
 
     def live_paths(self, kept: Iterable[str]) -> set[str]:
-        """Those that can affect a result, those that are written in place, and `kept`.
+        """The paths that are state or weights: they affect a result, are written, or are `kept`.
 
-        Any other path only records something, such as the last input, and is no state.
+        Any other path only records something, such as the last input.
         """
         live = {*kept, *(path for step in self.steps() for path in step.trace.written)}
         while True:

@@ -13,11 +13,11 @@ _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 
 def _forwards(indices: Tensor, length: int) -> Tensor:
-    """A negative index counts from the end."""
+    """Turns negative indices, which count from the end, into positive ones."""
     return torch.where(indices < 0, indices + length, indices).long()
 
 
-@moving()("Gather")
+@moving("Gather")
 def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     if is_constant(indices) and not indices.ndim:
         return x.select(axis, number(indices, "its index"))

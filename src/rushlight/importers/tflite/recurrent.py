@@ -9,7 +9,15 @@ from torch.nn import functional as F
 
 from rushlight.importers import regions
 from rushlight.importers.tflite.scales import Scale
-from rushlight.importers.tflite.table import CLAMPS, NONE, TANH, activated, alike, rule
+from rushlight.importers.tflite.table import (
+    CLAMPS,
+    NONE,
+    TANH,
+    Scaling,
+    activated,
+    alike,
+    rule,
+)
 from rushlight.importers.values import Refused, Tensor, array_of, constant, is_constant
 from rushlight.ir.types import INT8, INT16
 
@@ -82,7 +90,11 @@ def _clipped(x: Tensor, limit: float) -> Tensor:
     return x.clamp(-limit, limit) if limit > 0 else x
 
 
-@rule("UNIDIRECTIONAL_SEQUENCE_LSTM", folds=False)
+@rule(
+    "UNIDIRECTIONAL_SEQUENCE_LSTM",
+    folds=False,
+    scaling=Scaling(biases={12 + gate: (0, 1 + gate) for gate in range(4)}),
+)
 def _lstm(
     x: Tensor,
     *inputs: Tensor | None,
@@ -124,7 +136,7 @@ def _whole(x: Tensor, state: Tensors, tensors: dict[str, Tensor]) -> Tensors:
 
 
 def _scanned(x: Tensor, state: Tensors, cell: _Cell, state_scales: Scales) -> Tensors:
-    """The same, a step at a time. In an integer LSTM, all that crosses the loop is codes."""
+    """Runs the layer as a scan. In an integer LSTM, all that crosses the loop is codes."""
     gates = [gate for gate in _GATES if gate != "input" or "input weight" in cell.tensors]
     fed_scales = [cell.memory_scale and _GATE_INPUT] * len(gates)
     result_scales = [*state_scales, state_scales[0]]
@@ -149,7 +161,7 @@ def _reals(codes: Tensors, scales: Scales) -> Tensors:
     return [scale.dequantize(x) if scale else x for x, scale in zip(codes, scales, strict=True)]
 
 
-@rule("SVDF", folds=False)
+@rule("SVDF", folds=False, scaling=Scaling(biases={3: (4, 2)}))
 def _svdf(
     x: Tensor,
     feature_weights: Tensor,
@@ -181,7 +193,7 @@ def _svdf(
 
 
 def _as_bytes(weights: Tensor, scale: Scale | None) -> Tensors:
-    """Weights of int8, which integer kernels take, that add up to these if these are of int16."""
+    """Splits int16 weights into a sum of int8 ones, which integer kernels take. Others stay."""
     if not scale or scale.dtype != INT16 or len(scale.steps) > 1 or not is_constant(weights):
         return [weights]
     codes = np.rint(array_of(weights, "its weights") / scale.steps)
