@@ -157,3 +157,10 @@ def test_names_from_a_model_stay_text(name, tmp_path):
     run(link(client, [tmp_path / "out"]))
     require(program="cmake", install="sudo apt-get install cmake")
     run("cmake", "-S", tmp_path / "out", "-B", tmp_path / "build")
+
+
+def test_the_macros_of_two_methods_never_clash(tmp_path):
+    methods = {"a": (lambda b_c: b_c + 1, torch.ones(2)), "a_b": (lambda c: c + 1, torch.ones(3))}
+    rushlight.compile(methods, name="net").save(tmp_path)
+    macros = re.findall(r"#define (NET_A\w+_SIZE)", (tmp_path / "net.h").read_text())
+    assert len(set(macros)) == len(macros) == 4

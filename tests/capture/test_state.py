@@ -118,3 +118,17 @@ def test_an_enum_is_a_fixed_argument(tmp_path):
     assert model(x, Mode.HIGH).tolist() == [2, 2]
     with pytest.raises(rushlight.RushlightError, match=r"fixed at 'Mode\.HIGH'"):
         model(x, Mode.LOW)
+
+
+@pytest.mark.parametrize("base", [2.0, 3.0, 5.0, 0.5])
+def test_a_whole_power_of_a_python_float_is_exact(base):
+    class Doubling(torch.nn.Module):
+        count = -4.0
+
+        def forward(self, x):
+            self.count += 1
+            return x + int(base**self.count)
+
+    module, x = Doubling(), torch.zeros(1, dtype=torch.int64)
+    model = rushlight.compile(module, x)
+    assert [int(model(x)) for _ in range(24)] == [int(module(x)) for _ in range(24)]

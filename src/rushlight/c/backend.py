@@ -224,7 +224,7 @@ def _emit(
 ) -> TargetCode:
     definitions, kernels = list(map(emitter.definition, functions, plans)), emitter.kernels
     code = "\n".join([*kernels.definitions(), *definitions])
-    return TargetCode(kernels.target, kernels.headers, emitter.externals.values(), code)
+    return TargetCode(kernels.target, kernels.headers, emitter.prototypes, code)
 
 
 def _plan(function: PublicFunction, pool: ConstantPool, dump: Dump) -> Plan:

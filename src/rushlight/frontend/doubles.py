@@ -16,6 +16,9 @@ from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
 from rushlight.ir.types import FLOAT32, FLOAT64, INT64
 
+_EXPONENT_BITS = 6
+"""A whole exponent of up to so many bits is taken by repeated squaring."""
+
 
 def _remainder(b: Builder, x: Value, y: Value) -> Value:
     """Python's `%`, whose result has the sign of the divisor."""
@@ -36,14 +39,27 @@ def _round(b: Builder, x: Value) -> Value:
 
 
 def _power(b: Builder, x: Value, y: Value) -> Value:
-    """Computes `x ** y` from `exp` and `log`, since a bare-metal toolchain may lack `pow`."""
+    """Computes `x ** y` without `pow`, which a bare-metal toolchain may lack."""
     if y.data is not None and y.data in (0.5, 2):
         return b.apply("sqrt", x) if y.data == 0.5 else b.apply("multiply", x, x)
     size = b.apply("exp", b.apply("multiply", y, b.apply("log", b.apply("abs", x))))
     is_even = b.apply("equal", b.apply("fmod", y, 2), 0)
     is_positive = b.apply("or", is_even, b.apply("less_equal", b.constant(0, FLOAT64), x))
     signed = b.apply("select", is_positive, size, b.apply("negate", size))
-    return b.apply("select", b.apply("equal", y, 0), b.constant(1, FLOAT64), signed)
+    left, square, product = b.apply("abs", y), x, b.constant(1, FLOAT64)
+    for _ in range(_EXPONENT_BITS):  # so that 2.0 ** 3 is exactly 8, and not just under it
+        is_odd = b.apply("equal", b.apply("fmod", left, 2), 1)
+        product = b.apply("select", is_odd, b.apply("multiply", product, square), product)
+        square, left = (
+            b.apply("multiply", square, square),
+            b.apply("floor", b.apply("multiply", left, 0.5)),
+        )
+    inverse = b.apply("divide", b.constant(1, FLOAT64), product)
+    whole = b.apply("select", b.apply("less", y, 0), inverse, product)
+    is_small_and_whole = b.apply(
+        "and", b.apply("equal", left, 0), b.apply("equal", b.apply("floor", y), y)
+    )
+    return b.apply("select", is_small_and_whole, whole, signed)
 
 
 def _apply(function: str, b: Builder, *operands: Value) -> Value:

@@ -49,7 +49,7 @@ def element_type(dtype: torch.dtype) -> DType:
         nearest = nearest if dtype.is_complex or dtype.is_floating_point else "int64"
         raise Unsupported(
             f"has type {dtype_name(dtype)}, which is not supported",
-            f"Use torch.{nearest} in place of torch.{dtype_name(dtype)}.",
+            f"Use {nearest} in place of {dtype_name(dtype)}.",
         )
     return _DTYPES[dtype]
 

@@ -12,3 +12,4 @@ for options in ({"onnx": True, "quantize": {}}, {"stream": 2, "varies": True}):
     check(Case(["dense(32, 'LayerNorm')", "causal(3, 1, False)"], 8, 6, "c", options))
 check(Case(["repeated(1)"], 3, 2, "tosa", {}))
 gc.freeze()
+gc.set_threshold(200_000)

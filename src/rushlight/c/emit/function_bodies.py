@@ -26,7 +26,7 @@ from rushlight.c.schedule.steps import (
     Step,
     leaves,
 )
-from rushlight.errors import Origin
+from rushlight.errors import Origin, refusal
 from rushlight.ir.program import Value
 from rushlight.ir.types import FLOAT64, INT64, Scalar
 
@@ -41,8 +41,27 @@ class Emitter:
         self.uses: list[KernelUse] = []
         self.numbers: dict[Kernel, int] = {}
         """The place of each method's kernels among the uses."""
-        self.externals: dict[str, str] = {}
-        """The prototype of each function of the user's."""
+        self._externals: dict[str, list[str]] = {}
+        """The types of the parameters of each function of the user's."""
+
+    @property
+    def prototypes(self) -> list[str]:
+        return [
+            f"int {name}({', '.join(each) or 'void'});" for name, each in self._externals.items()
+        ]
+
+    def declare(self, symbol: str, types: list[str], origin: Origin) -> None:
+        """Calls that differ in an optional tensor or an element type share one prototype."""
+        if (known := self._externals.setdefault(symbol, types)) == types:
+            return
+        old, new = (["const void *" if t.endswith("*") else t for t in ts] for ts in (known, types))
+        if old != new:
+            raise refusal(
+                origin,
+                f"this call gives the C function {symbol} other types than an earlier one does.",
+                "Pass each number as the same type in every call, and never as None.",
+            )
+        self._externals[symbol] = new
 
     def definition(self, function: PublicFunction, plan: Plan) -> str:
         body = _Body(self, function, plan)
@@ -162,7 +181,10 @@ class _Body:
         sources = [value if value.data is None else weight(value.data) for value in tensors]
         pointers = dict(zip(tensors, self.pointers(sources, kernel.origin), strict=True))
         if work.partition is None:
-            call, failure = self.user_call(work, pointers), f"the C function {work.symbol}"
+            call, failure = (
+                self.user_call(work, pointers, kernel.origin),
+                f"the C function {work.symbol}",
+            )
         else:
             call, failure = self.hook_call(work, pointers), f"TOSA partition {work.partition}"
         self.has_written |= self.writes_persistent([kernel])
@@ -180,7 +202,7 @@ class _Body:
         lists = f"(const void *const[]){{{inputs}}}, (void *const[]){{{outputs}}}"
         return f"context->delegate(context->user, {work.partition}, {lists})"
 
-    def user_call(self, work: ExternalCall, pointers: dict[Value, str]) -> str:
+    def user_call(self, work: ExternalCall, pointers: dict[Value, str], origin: Origin) -> str:
         types, texts = [], []
         for argument in work.arguments:
             if isinstance(argument, Value):
@@ -195,11 +217,7 @@ class _Body:
                 c_type, text = _scalar(argument)
                 types.append(c_type)
                 texts.append(text)
-        declaration = f"int {work.symbol}({', '.join(types) or 'void'});"
-        if self.emitter.externals.setdefault(work.symbol, declaration) != declaration:
-            # Calls that differ in an optional tensor or an element type share one prototype.
-            loose = ["const void *" if t.endswith("*") else t for t in types]
-            self.emitter.externals[work.symbol] = f"int {work.symbol}({', '.join(loose)});"
+        self.emitter.declare(work.symbol, types, origin)
         return f"{work.symbol}({', '.join(texts)})"
 
     def moves(self, step: Moves) -> None:

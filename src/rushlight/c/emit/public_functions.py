@@ -67,7 +67,12 @@ def public_functions(
             for n, m in named
             if m.variant and m.variant.method == method.name
         ]
-        function = _method(program, places, name, method)
+        # A macro joins the names of a method and an argument, and no two may come out alike.
+        macros = (f"{f.name}_{a.name}".lower() for f in functions for a in f.arguments)
+        used = [
+            m.removeprefix(f"{name.lower()}_") for m in macros if m.startswith(f"{name.lower()}_")
+        ]
+        function = _method(program, places, name, method, used)
         functions.append(replace(function, variants=own, is_variant=bool(method.variant)))
     initial = tuple(Builder().constant(state.initial) for state in program.states)
     functions.append(_storing("reset", "reset", "", (), Region((), (), initial), [], places))
@@ -86,9 +91,13 @@ def public_functions(
     return functions
 
 
-def _method(program: Program, states: Sequence[Place], name: str, method: Method) -> PublicFunction:
+def _method(
+    program: Program, states: Sequence[Place], name: str, method: Method, taken: Sequence[str]
+) -> PublicFunction:
     inputs, outputs = method.signature.inputs, method.signature.outputs
-    names = distinct((port.name for port in inputs + outputs), ["context", "state", "scratch"])
+    names = distinct(
+        (port.name for port in inputs + outputs), ["context", "state", "scratch", *taken]
+    )
     written = [port.mutated for port in inputs] + [True] * len(outputs)
     arguments = tuple(map(PublicArgument, names, inputs + outputs, written))
     results = [Value(port.type) for port in outputs]
