@@ -60,7 +60,7 @@ def public_functions(
     taken += [f"{verb}_{stem}" for stem in stems for verb in ("get", "set")]
     names = distinct((method.name for method in program.methods), taken)
     named = list(zip(names, program.methods, strict=True))
-    functions = []
+    functions: list[PublicFunction] = []
     for name, method in sorted(named, key=lambda pair: not pair[1].variant):
         own = [
             (dict(m.variant.fixed), n)
