@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,12 @@ import torch
 
 pytest.register_assert_rewrite("tests.harness")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each collection would walk all that the imports made."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,6 +17,7 @@ from rushlight.ir.types import FLOAT32, TensorType
 from rushlight.ir.verifier import verify_program
 from rushlight.runtime.loading import start
 from rushlight.runtime.selection import host_target
+from rushlight.runtime.wasm.linking import with_module
 from rushlight.targets import TARGETS
 
 
@@ -91,7 +92,8 @@ def single_method(types, body, states=()):
 
 def compile_program(program, target="host"):
     chosen = host_target() if target == "host" else TARGETS[target]
-    return start(compile_to_c(program, Options("model", chosen)))
+    bundle = compile_to_c(program, Options("model", chosen))
+    return start(with_module(bundle, chosen) if chosen.is_webassembly else bundle)
 
 
 def same_arrays(actual, expected, rtol=1e-4, atol=1e-5):

@@ -49,7 +49,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_links_lead_somewhere(page):
     targets = re.findall(
-        r"\]\((?!https?:|#)([^)#]+)", re.sub(r"(?ms)^```.*?^```", "", PAGES[page].read_text())
+        r"\]\((?!https?:|#)([^)#]+)",
+        re.sub(r"(?ms)^```.*?^```|`[^`\n]*`", "", PAGES[page].read_text()),
     )
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
 

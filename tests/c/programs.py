@@ -17,7 +17,8 @@ COMPILERS = {"gcc": ["gcc"], "clang": [sys.executable, "-m", "ziglang", "cc"]}
 
 def run(*command, **options):
     done = subprocess.run([*map(str, command)], capture_output=True, **options)
-    assert done.returncode == 0, (done.stdout + done.stderr).decode(errors="replace")[-4000:]
+    said = (done.stdout + done.stderr).decode(errors="replace")
+    assert done.returncode == 0, f"{said[:1000]}\n...\n{said[1000:][-3000:]}"
     return done.stdout
 
 

@@ -30,7 +30,7 @@ def test_unsupported_operators_are_listed_together_with_their_lines():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x.double().exp().float(), "float64.*\n.*\nUse torch.float32"),
+        (lambda x: x.double().exp().float(), "float64.*\n.*\nUse float32"),
         (lambda x: x > torch.full((3,), 0.1, dtype=torch.float64), "float64"),
         (lambda x: torch.fft.fft(x).tanh(), "`aten.tanh` is not supported on complex"),
         (lambda x: torch.ones(x[0].long().item()).sum(), "depends on data, and has no bound"),

@@ -94,7 +94,7 @@ class Library:
 
     path: str
     platform: str
-    """The operating system and the kind of processor, as in `linux-x86_64`."""
+    """`sys.platform` and `platform.machine()`, joined by a hyphen."""
     target: str
     flags: tuple[str, ...]
     """Those of the target, which say what the processor must have."""
