@@ -80,11 +80,14 @@ def test_a_callback_of_the_garbage_collector_is_no_part_of_the_model(capfd):
     def forward(self, x):
         return x * len([[] for _ in range(5 * gc.get_threshold()[0])])
 
+    thresholds = gc.get_threshold()
+    gc.set_threshold(700)  # Python's own, which conftest.py has raised
     gc.callbacks.append(account)
     try:
         rushlight.compile(holding(forward), (X,))
     finally:
         gc.callbacks.remove(account)
+        gc.set_threshold(*thresholds)
     kinds = capfd.readouterr().out.split()
     assert set(kinds) == {"float"} and len(kinds) / 2 == SECONDS
     assert gc.isenabled()
