@@ -200,3 +200,14 @@ def test_a_conversion_beside_a_power_of_two_is_right_on_helium(target, monkeypat
     runs_like(
         module_of(forward), [(whole, whole.short(), whole / 3)], use_target(target, monkeypatch)
     )
+
+
+@pytest.mark.parametrize("target", ["cortex-m55", "cortex-m55 gcc"])
+def test_words_that_lie_32_apart_are_read_rightly_on_helium(target, monkeypatch):
+    def forward(self, whole, x):
+        spread = torch.zeros(200, 32)
+        spread[:, 3] = x[:, 1]
+        return whole.T.contiguous(), x.T.contiguous(), x[:, 5] * 2, whole.flip(0)[:, 0] + 1, spread
+
+    whole = torch.arange(200 * 32, dtype=torch.int32).reshape(200, 32)
+    runs_like(module_of(forward), [(whole, whole / 8)], use_target(target, monkeypatch))

@@ -48,6 +48,7 @@ def calibrate(
     elements, runs, masked = Counter[Node](), Counter[Node](), set[Node]()
     scores = {node: _scores_of(node, flow, roles) for node in roles if roles[node] is Role.SOFTMAX}
     may_be_masked = set[Node]().union(*scores.values())
+    pooled = _moved_into_maximum_pools(flow, roles)
 
     def step(node: Node, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         value = function(*args, **kwargs)
@@ -58,6 +59,8 @@ def calibrate(
                 if least < _HIDDEN and node in may_be_masked:
                     masked.add(node)
                     least = float(leaf.where(leaf >= _HIDDEN, 0).min())
+                if least == -inf and node in pooled:
+                    least = float(leaf.where(leaf > -inf, 0).min())
                 low, high = min(low, least), max(high, most) if most == most else inf
                 elements[node] += leaf.numel()
         ranges[node] = low, high
@@ -94,6 +97,16 @@ def _share_between_phases(
     for node in flow.nodes:  # the parameters of a region that only a copy ran
         if node.graph in lent and node not in ranges and node.op != "output":
             ranges[node] = widest(flow.sources(node))
+
+
+def _moved_into_maximum_pools(flow: Dataflow, roles: Mapping[Node, Role]) -> set[Node]:
+    """A stream pads these with -inf, for which the lowest code serves as well."""
+
+    def sources(node: Node) -> Iterable[Node]:
+        return flow.sources(node) if roles[node] is Role.MOVE or node in flow.links else ()
+
+    pools = (node for node in flow.nodes if name_of(node).startswith("aten::max_pool"))
+    return reachable((x for pool in pools for x in (pool, *flow.sources(pool))), sources)
 
 
 def _scores_of(softmax: Node, flow: Dataflow, roles: Mapping[Node, Role]) -> set[Node]:

@@ -13,10 +13,12 @@ from math import inf
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from rushlight.graph.operators import arguments_of, name_of, nodes_in
+from rushlight.graph.signature import inputs_of, stored_tensor
 from rushlight.streaming.chunks import Chunk, Chunks, whole_shape
 from rushlight.streaming.frames import is_elementwise
 from rushlight.streaming.padding import shifted
@@ -66,6 +68,20 @@ def fused_attention(editor: StreamEditor, node: Node, chunks: Chunks) -> Chunk |
     rest = {key: value for key, value in node.kwargs.items() if key != "attn_mask"}
     made = editor.again(band.queries.node, band.keys, band.values, shown, *node.args[4:], **rest)
     return replace(band.queries, node=made, axis=len(whole_shape(node)) - 2)
+
+
+def join_nan_guards(program: ExportedProgram) -> None:
+    """Makes one call of the two with which exporters guard a softmax, so that it has one reader.
+
+    where(isnan(weights), 0, weights)    ->    nan_to_num(weights)
+    """
+    specs = inputs_of(program)
+    for node in program.graph.find_nodes(op="call_function", target=aten.where.self):
+        test, fill, weights = node.args
+        guards = name_of(weights) in _SOFTMAXES and name_of(test) == "aten::isnan"
+        data = stored_tensor(program, specs[fill]) if guards and fill in specs else None
+        if data is not None and test.args[0] is weights and data.numel() == 1 and data == 0:
+            node.target, node.args = aten.nan_to_num.default, (weights,)
 
 
 def find_attention(node: Node, chunks: Chunks) -> list[Node] | None:

@@ -25,6 +25,7 @@ from rushlight.graph.quiet import quiet
 from rushlight.graph.signature import destinations, inputs_of, set_outputs, user_inputs
 from rushlight.graph.torch_internals import pytree, update_program
 from rushlight.graph.values import set_value
+from rushlight.streaming.attention import join_nan_guards
 from rushlight.streaming.chunks import Chunk, whole_shape
 from rushlight.streaming.decompositions import drop_templates
 from rushlight.streaming.longer_trace import Longer, LongerTrace, Retraced
@@ -141,6 +142,7 @@ def _editable(whole: ExportedProgram) -> ExportedProgram:
     set_outputs(program.graph, [outputs[at] for at in kept])
     specs = signature.input_specs, [signature.output_specs[at] for at in kept]
     update_program(program, graph_signature=ExportGraphSignature(*specs))
+    join_nan_guards(program)
     remove_dead_code(program.graph_module)
     return program
 

@@ -66,6 +66,14 @@
 #define copy_bytes memcpy
 #endif
 
+/* Marks a loop that steps through words 32 apart. Clang would vectorise it for Helium into a gather
+ * or scatter that advances by 512 bytes, although that instruction can hold no more than 508. */
+#if defined(__clang__) && defined(__ARM_FEATURE_MVE)
+#define RL_STRIDE_OF_32 _Pragma("clang loop vectorize(disable)")
+#else
+#define RL_STRIDE_OF_32
+#endif
+
 /* The model's source defines this if its kernels go into a linker section of the user's choice. */
 #ifndef RL_SECTION
 #define RL_SECTION

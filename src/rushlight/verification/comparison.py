@@ -227,11 +227,14 @@ def _one_call(
         if isinstance(ours, torch.Tensor) and (port.mutated or differs):
             yield f"input {port.name}", (ours, theirs)
 
+    stored = {name: each.format for each in model.manifest.states for name in each.format.names}
     for label, ours in state.items():
         theirs = expected.state.get(label)
         # In some phases a tensor may not exist yet, or may not have reached its full size.
         is_settled = PHASE not in state or (theirs is not None and theirs.shape == ours.shape)
         if theirs is not None and is_settled:
+            if (codes := stored[label].quantization) and theirs.isinf().any():  # which saturates
+                theirs = torch.from_numpy(codes.dequantize(codes.quantize(as_array(theirs))))
             yield f"state {label}", (ours, theirs)
         elif is_settled and expected.has_all_state and "#" not in label and len(model.methods) == 1:
             raise RushlightError(f"the model has the state {label}, which the source lacks.")

@@ -34,6 +34,7 @@ from rushlight.c.kernels.loop_ir import (
     Statement,
     Store,
 )
+from rushlight.c.kernels.strides import word_strides
 from rushlight.c.kernels.vectorisation import INTEGER_TYPES
 from rushlight.ir.inference import InvalidProgram
 from rushlight.ir.program import Value
@@ -41,6 +42,8 @@ from rushlight.ir.types import BOOL, DType
 
 _INDEX_HINT = "k"
 """Not `i`, since `i8` is a type."""
+_MISCOMPILED_STRIDE = 32
+"""rushlight_base.h explains it."""
 _STRUCTURES = {Form.MASK_ROW: "mask_row", Form.RUNNING_TOTAL: "rl_scan"}
 
 
@@ -110,6 +113,8 @@ class Renderer:
                 i = self.declare(variable)
                 advance = f"{i}++" if step == 1 else f"{i} += {step}"
                 header = f"for (idx {i} = {text(start)}; {i} < {text(stop)}; {advance})"
+                if _MISCOMPILED_STRIDE in word_strides(statement):
+                    header = f"RL_STRIDE_OF_32 {header}"
                 with w.block(f"{header} /* parallel */" if parallel else header):
                     self.block(body)
                 self.counts[_INDEX_HINT] -= 1
