@@ -78,7 +78,9 @@ def test_a_quantised_file_runs_on_executorch(tmp_path):
 
 def test_a_float_file_that_is_quantised_here_rounds_once(tmp_path):
     net = classifier("float32")
-    program = rushlight.quantize(rushlight.import_model(net.save(tmp_path)), net.calls())
+    source, calls = rushlight.import_model(net.save(tmp_path)), net.calls()
+    program = rushlight.quantize(source, calls, integer_only=True)  # also its padded max-pool
+    assert rushlight.quantization_error(program, source, calls).overall < 0.05
     found = (each.kind for each in operations(program))
     assert {kind.function for kind in found if isinstance(kind, kinds.Requantize)} == {"rescale"}
 
