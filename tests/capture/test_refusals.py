@@ -203,6 +203,12 @@ def nothing_from_the_first_call(self, x, mended):
     return last - x  # here
 
 
+@refused("outgrows 64 bits.*float that each call updates", n=lambda: 0, scale=lambda: 1.0)
+def power_of_a_counter(self, x, mended):
+    self.n, self.scale = self.n + 1, self.scale * -5.0
+    return x * (self.scale if mended else int((-5.0) ** self.n))  # here
+
+
 def recipe(name, mended):
     forward, _, attributes = CASES[name]
     random.seed(0)
@@ -293,6 +299,23 @@ def test_an_integer_that_outgrows_int64_is_an_error():
     close(model.run([(X,)] * 85), [module(X) for _ in range(85)])
     with pytest.raises(RushlightError, match="outgrown its 64 bits"):
         model.run([(X,)] * 10)
+
+
+def test_a_branch_on_a_halved_length_is_refused_and_the_advice_works():
+    def plain(self, x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (self.halve(x),))
+
+    def mended(self, x):
+        arms = lambda y: y.sin().flatten(), lambda y: y.cos().flatten()
+        return torch.cond(x.sum() > 0, *arms, (y := self.halve(x),)).view(y.shape)
+
+    halve, x = nn.Conv1d(2, 2, 2, stride=2).requires_grad_(False), torch.randn(1, 2, 8)
+    shapes = ({2: torch.export.Dim("n", min=4, max=20)},)
+    with pytest.raises(RushlightError, match=r"(?s)in plain: .*strides.*\.flatten\(\)"):
+        rushlight.compile(holding(plain, halve=halve), (x,), dynamic_shapes=shapes)
+    module, calls = holding(mended, halve=halve), [(x,), (-x[..., :5].contiguous(),)]
+    model = rushlight.compile(module, (x,), dynamic_shapes=shapes)
+    close(replay(model, calls), replay(module, calls))
 
 
 def compiled(module, **options):

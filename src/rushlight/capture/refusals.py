@@ -25,8 +25,8 @@ VARYING_NUMBER = (
     "this shape or text depends on data, and is kept for the next call.",
     "Keep shapes fixed: choose with torch.where in place of a mask.",
 )
-# Dynamo has one class of exception for all of these, and only its words tell them apart.
-_DYNAMO_FAULTS = {
+# Torch has few classes of exception for all of these, and only their words tell them apart.
+_KNOWN_FAULTS = {
     "Input-to-input aliasing": (
         "the body of this loop reads two tensors that share memory, which torch does not allow.",
         "Take the views inside the body, or .clone() one of them before the loop.",
@@ -40,6 +40,14 @@ _DYNAMO_FAULTS = {
         "Carry the tensor through the loop and return its new value, or use torch.while_loop.",
     ),
     "Data-dependent branching": _DATA_DEPENDENT,
+    "cond's output stride": (
+        "torch cannot work out the strides of what this branch returns.",
+        "Return .flatten() of it from both arms, and .view() the result after torch.cond.",
+    ),
+    "int too big to convert": (
+        "a Python integer outgrows 64 bits here.",
+        "Keep a float that each call updates, as in self.scale *= 2.0.",
+    ),
 }
 _DRAW_WITH_TORCH = (
     "Draw with torch.rand or torch.randn and compile with seed=0, or take the numbers as an input."
@@ -70,7 +78,7 @@ def export_failure(error: Exception) -> RushlightError:
     text, origin = str(error), line_of(error)
     if isinstance(error, GuardOnDataDependentSymNode):
         return refusal(origin, *_DATA_DEPENDENT)
-    for sign, (problem, fix) in _DYNAMO_FAULTS.items():
+    for sign, (problem, fix) in _KNOWN_FAULTS.items():
         if sign in text:
             return refusal(origin, problem, fix)
     if returned := re.search(r"Found <class '(?:[\w.]+\.)?([^']+)'> in output", text):
@@ -119,6 +127,14 @@ def never_settles(origin: Origin, path: str, before: Any, after: Any) -> Rushlig
 def untraceable_counter(origin: Origin, path: str, reason: str) -> RushlightError:
     problem = f"`{path}` changes from call to call, so it is known only at run time."
     return RushlightError(f"{describe(origin, problem)}\n{reason}")
+
+
+def python_state_beside_a_program(method: str, keeper: str) -> RushlightError:
+    return RushlightError(
+        f"The program `{method}` has turned flags, numbers or None in `{keeper}` into state of its "
+        "own, which the other methods would not share.\nKeep that state in registered buffers, "
+        "or compile the program alone: `reset` returns it to its start."
+    )
 
 
 def packed_sequence(origin: Origin) -> RushlightError:

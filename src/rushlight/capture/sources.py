@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from rushlight.capture.archive import load_program
 from rushlight.capture.heap.python_model import Entry, signature_of
 from rushlight.capture.modules import capture_entries
+from rushlight.capture.sharing import check_sharing
 from rushlight.capture.suitability import (
     refuse_aliased_inputs,
     refuse_dropout,
@@ -160,10 +161,9 @@ def _capture_methods(
                     entries[own] = _entry(module, zeros_for(exported), True, general, fixed)
                 examples[own], facts[own] = examples[name], {AXES: general, VARIANT: (name, fixed)}
         if entries:
-            signatures = (program.graph_signature for program in programs.values())
-            written = {name for each in signatures for name in each.buffers_to_mutate.values()}
-            traced, notes = capture_entries(entries, written)
+            traced, notes = capture_entries(entries, programs)
             programs |= traced
+        notes += check_sharing({name: programs[name] for name in methods}, entries)
         for name, program in programs.items():
             if not allows_dropout:
                 refuse_dropout(program)

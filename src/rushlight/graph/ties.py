@@ -1,5 +1,6 @@
 """Tied tensors: one piece of memory that a program knows under several names."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
@@ -34,6 +35,15 @@ def identity(tensor: torch.Tensor) -> Hashable:
     if not _address(tensor):
         return id(tensor)
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def digest_of(program: ExportedProgram) -> str:
+    """Equal for programs of the same operators and weights, whatever the shapes of their inputs."""
+    calls = [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
+    digest = hashlib.sha256(repr(calls).encode())
+    for tensor in filter(_address, program.state_dict.values()):
+        digest.update(np.ascontiguousarray(_bytes(tensor.resolve_conj())).data)
+    return digest.hexdigest()
 
 
 def shared_inputs(program: ExportedProgram, nodes: Iterable[Node]) -> dict[Node, list[Node]]:

@@ -1,7 +1,7 @@
 """`rushlight.quantize`: calibrate, choose each tensor's precision, and insert PT2E's operators."""
 
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -54,6 +54,10 @@ def quantize(
     With `int8_io`, float inputs and outputs become int8 codes. With `integer_only` no float is left
     anywhere. The result's state is at its initial value. `dynamic_shapes` is as for `compile`.
     """
+    if isinstance(source, Mapping):
+        raise RushlightError(
+            "quantize takes one method. Quantise each, and give compile a dict of the results."
+        )
     if not isinstance(keep_float, Iterable):
         raise RushlightError(f"keep_float must be a list of layers' names, and is {keep_float!r}.")
     layers = [keep_float] if isinstance(keep_float, str) else list(keep_float)

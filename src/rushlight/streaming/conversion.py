@@ -21,8 +21,10 @@ from rushlight.graph import functionalize, rebuild_signature
 from rushlight.graph.dead_code import remove_dead_code
 from rushlight.graph.operators import outputs_of
 from rushlight.graph.origins import origin_of
+from rushlight.graph.private_state import note_stream
 from rushlight.graph.quiet import quiet
 from rushlight.graph.signature import destinations, inputs_of, set_outputs, user_inputs
+from rushlight.graph.ties import digest_of
 from rushlight.graph.torch_internals import pytree, update_program
 from rushlight.graph.values import set_value
 from rushlight.streaming.attention import join_nan_guards
@@ -194,6 +196,8 @@ def _stream(
         program.example_inputs = _examples(program, axes, sizes.example if sizes else unit)
     if sizes:
         make_symbolic(program, axes, sizes)
+    # A history holds the same frames for any chunk, but a counter counts chunks.
+    note_stream(program, digest_of(whole) + f" in units of {unit}" * editor.counts_calls)
     return rebuild_signature(program), pytree.tree_unflatten(delays, program.call_spec.out_spec)
 
 

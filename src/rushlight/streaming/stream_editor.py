@@ -186,6 +186,10 @@ class StreamEditor:
 
     # ---- Counting frames ----
 
+    @property
+    def counts_calls(self) -> bool:
+        return bool(self._calls or self._clock)
+
     def calls(self, most: int) -> Node:
         """A counter of earlier units. It saturates at `most` or above, so it never overflows."""
         self._calls = self._calls or self.state("calls", torch.zeros(1, dtype=torch.int32))

@@ -171,6 +171,16 @@ class Snapshot:
                 return
             path = record.path
 
+    def keeper(self, path: str) -> str:
+        """The name of the nearest class of the model's, or else the global, that holds a value."""
+        for record, key in self.ancestors(path):
+            if isinstance(record.holder, Global):
+                return str(key)
+            kind = record.holder if isinstance(record.holder, type) else type(record.holder)
+            if is_model_class(kind):
+                return kind.__qualname__
+        return ""
+
     def _add_root(self, path: str, root: Any) -> None:
         if isinstance(root, Global):
             self._waiting.append((path, root))
