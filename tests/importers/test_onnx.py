@@ -286,6 +286,12 @@ def test_sizes_that_vary_may_pass_through_int32(tmp_path):
     assert [np.asarray(y).dtype for y in model(*calls[0])] == ["float32", "int32", "int32"]
 
 
+def test_squeezing_an_empty_list_of_axes_squeezes_all(tmp_path):
+    text = "squeezed (float[1,3,1] x) => (float[n] y) { y = Squeeze(x, axes) }"
+    model, _ = agrees(write(tmp_path, text, axes=np.zeros(0, np.int64)), noise((1, 3, 1)))
+    assert model.default_method.signature.outputs[0].shape == (3,)
+
+
 def test_verify_takes_an_output_that_is_given_twice(tmp_path):
     text = "twice (float[3] x) => (float[3] y, float[3] x, float[3] y) { y = Relu(x) }"
     agrees(write(tmp_path, text), noise((3,)))

@@ -86,7 +86,7 @@ def axes_of(given: Value | None, attribute: Axes) -> Axes:
 @moving("Squeeze")
 def _squeeze(x: Tensor, given: Value | None = None, *, axes: Axes = None) -> Tensor:
     chosen = axes_of(given, axes)
-    if chosen is None:
+    if not chosen:  # ONNX Runtime, which files are tested against, reads an empty list as none
         chosen = [axis for axis, n in enumerate(x.shape) if statically_known_true(n == 1)]
     if not all(statically_known_true(x.shape[axis] == 1) for axis in chosen):
         raise Refused(f"squeezes an axis of {list(x.shape)} that is not of length one")
