@@ -15,12 +15,12 @@ from rushlight.bundle import tosa
 from rushlight.bundle.manifest import Bundle
 from rushlight.c.backend import Options, compile_around_npu, compile_to_c, early_passes
 from rushlight.c.emit.npu import with_npu_files
-from rushlight.c.passes.legalize_groups import ActivationType, has_narrow_products
+from rushlight.c.passes.legalize_groups import ActivationType
 from rushlight.capture import Methods, Source, capture_methods
 from rushlight.capture.heap.python_model import owner_of
 from rushlight.custom_kernels import CKernel, gather_user_code
 from rushlight.dump import Dump
-from rushlight.errors import RushlightError, checked_path, refusing_what_cannot_fit
+from rushlight.errors import RushlightError, refusing_what_cannot_fit
 from rushlight.frontend.lower import lower
 from rushlight.graph.import_options import options_text
 from rushlight.ir.passes.encode_weights import WeightType
@@ -28,20 +28,22 @@ from rushlight.ir.passes.lower_quantized import ARITHMETIC_VERSION
 from rushlight.ir.passes.narrow_carries import is_quantized
 from rushlight.ir.passes.pipeline import optimise
 from rushlight.ir.printer import format_program
-from rushlight.ir.program import Program
 from rushlight.ir.rewrite import run_passes
+from rushlight.option_checks import (
+    check_narrow_weights,
+    check_route,
+    check_threads,
+    check_tosa_options,
+    chosen_npu,
+    target_named,
+)
 from rushlight.progress import progress
 from rushlight.runtime.fitting import fit
 from rushlight.runtime.loading import start
 from rushlight.runtime.model import Model
-from rushlight.runtime.selection import host_target
 from rushlight.runtime.wasm.linking import with_module
-from rushlight.targets import TARGETS, Target
 from rushlight.tosa.compiler import compile_to_tosa, refuse_varying_sizes
-from rushlight.tosa.devices import Npu, npu_named
 from rushlight.tosa.partitioning import compile_with_delegate
-
-_MOST_THREADS = 1024
 
 
 def compile(
@@ -91,7 +93,7 @@ def compile(
     `dynamic_shapes` says which axes vary, as `torch.export` takes it, with a `max` in each `Dim`;
     for several methods, it is a dict by their names.
     """
-    instruction_set = None if target == tosa.TARGET else _target(target)
+    instruction_set = None if target == tosa.TARGET else target_named(target)
     if weights not in (None, "embedded", "external"):
         raise RushlightError(f"weights must be 'embedded' or 'external', and got {weights!r}.")
     if weight_dtype not in get_args(WeightType):
@@ -104,13 +106,13 @@ def compile(
         raise RushlightError(f"seed must be an integer, and got {seed!r}.")
     if isinstance(source, Model):
         raise RushlightError("This model is compiled already. Compile its PyTorch module.")
-    _check_threads(threads, instruction_set)
-    _check_route(target, delegate, vela)
-    npu, dumped = _npu(vela, vela_system, vela_memory_mode, vela_config), Dump(dump)
+    check_threads(threads, instruction_set)
+    check_route(target, delegate, vela)
+    npu, dumped = chosen_npu(vela, vela_system, vela_memory_mode, vela_config), Dump(dump)
     user_code = gather_user_code(kernels)
     if delegate or target == tosa.TARGET:
         dtypes = {"activation_dtype": activation_dtype, "weight_dtype": weight_dtype}
-        _check_tosa_options(delegate, npu, kernels, weights, dtypes, max_ram)
+        check_tosa_options(delegate, npu, kernels, weights, dtypes, max_ram)
     name = name or default_name(source)
     methods = source if isinstance(source, Mapping) else {"forward": (source, args, kwargs)}
     if not methods or not all(isinstance(key, str) and key for key in methods):
@@ -140,7 +142,7 @@ def compile(
         quantized, program = is_quantized(program), optimise(program, dumped)
         arithmetic = ARITHMETIC_VERSION if quantized and not kernels else 0
         if activation_dtype == "int8":
-            _check_narrow_weights(program, weight_dtype)
+            check_narrow_weights(program, weight_dtype)
             quantized, arithmetic = True, 0
 
         def generate(max_scratch: int | None) -> Bundle:
@@ -180,96 +182,6 @@ def compile(
 
 def _format_programs(programs: Mapping[str, object]) -> str:
     return "\n".join(f"{method}: {program}" for method, program in programs.items())
-
-
-def _target(name: str) -> Target:
-    if name == "host":
-        return host_target()
-    if not isinstance(name, str) or name not in TARGETS:
-        raise RushlightError(
-            f"There is no target {name!r}. Choose from: host, {', '.join(TARGETS)}, tosa."
-        )
-    return TARGETS[name]
-
-
-def _check_threads(threads: int, target: Target | None) -> None:
-    if type(threads) is not int or not 1 <= threads <= _MOST_THREADS:
-        raise RushlightError(
-            f"threads must be an integer from 1 to {_MOST_THREADS}, and got {threads!r}."
-        )
-    if threads > 1 and target is None:
-        raise RushlightError(
-            f"threads={threads} applies to C, and the device decides how TOSA runs. Leave it out."
-        )
-    if threads > 1 and target and target.is_webassembly:
-        raise RushlightError(
-            f"threads={threads} does not go with the target {target.name}, whose module has one "
-            "thread. Leave it out, and run several models in workers."
-        )
-    if threads > 1 and target and target.cross and target.cross.board:
-        raise RushlightError(
-            f"threads={threads} needs several cores, and the target {target.name} is one. "
-            "Leave it out, or choose the target c and give the context your own parallel_for."
-        )
-
-
-def _check_narrow_weights(program: Program, weight_dtype: str) -> None:
-    if weight_dtype not in ("int8", "int4") and not has_narrow_products(program):
-        raise RushlightError(
-            f"activation_dtype='int8' needs int8 or int4 weights, and these are {weight_dtype}. "
-            "Add weight_dtype='int8' or 'int4' (--weight-dtype), or leave it out."
-        )
-
-
-def _npu(name: str | None, system: str | None, memory_mode: str | None, config: Any) -> Npu | None:
-    if name is not None:
-        path = None if config is None else checked_path(config, "vela_config")
-        return npu_named(name, system, memory_mode, path)
-    if (system, memory_mode, config) != (None, None, None):
-        raise RushlightError("vela_system, vela_memory_mode and vela_config need an NPU in vela.")
-    return None
-
-
-def _check_route(target: str, delegate: str | None, vela: str | None) -> None:
-    if delegate not in (None, "tosa"):
-        raise RushlightError(f"There is no delegate {delegate!r}. The only one is 'tosa'.")
-    if delegate and target == tosa.TARGET:
-        raise RushlightError("A delegate needs a C target. The target tosa takes the whole model.")
-    if delegate and target in TARGETS and TARGETS[target].is_webassembly:
-        raise RushlightError(f"A delegate needs a hook, which the target {target} cannot import.")
-    if vela is not None and not delegate and target != tosa.TARGET:
-        raise RushlightError("Vela compiles TOSA, so choose the target tosa or the delegate tosa.")
-
-
-def _check_tosa_options(
-    delegate: str | None,
-    npu: Npu | None,
-    kernels: Sequence[CKernel],
-    weights: str | None,
-    dtypes: Mapping[str, str],
-    max_ram: int | None,
-) -> None:
-    """Refuses each option that would have no effect on the TOSA files."""
-    for option, dtype in dtypes.items():
-        if dtype != "float32":
-            raise RushlightError(
-                f"{option}={dtype!r} applies to C, and TOSA keeps each tensor in the "
-                "type of its layer. Leave it out, or get int8 layers from quantize (--int8)."
-            )
-    if max_ram is not None and npu is None:
-        raise RushlightError(
-            "max_ram cannot be checked, because the device decides how much memory TOSA needs. "
-            "Leave it out, or name an NPU with vela."
-        )
-    if not delegate and weights == "external":
-        raise RushlightError(
-            "weights='external' applies to C, and a TOSA file holds its own weights. Leave it out."
-        )
-    if not delegate and kernels:
-        raise RushlightError(
-            "The target tosa has no C, so it cannot call kernels. "
-            "Choose a C target with delegate='tosa'."
-        )
 
 
 def default_name(source: object) -> str:

@@ -138,11 +138,7 @@ class Report:
             with_ports = image.ram_bytes + self.input_bytes + self.output_bytes
             sizes += [
                 ("code", f"{image.code_bytes:,}", f"as linked by {image.compiler}"),
-                (
-                    "stack",
-                    f"{image.stack_bytes:,}",
-                    "at its deepest, with CMake's flags",
-                ),
+                ("stack", f"{image.stack_bytes:,}", "at its deepest, with CMake's flags"),
                 ("flash", f"{image.flash_bytes:,}", "code and embedded weights"),
                 ("RAM", f"{image.ram_bytes:,}", "state, scratch and stack"),
                 ("all RAM", f"{with_ports:,}", "with inputs and outputs"),

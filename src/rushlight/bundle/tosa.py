@@ -8,7 +8,7 @@ import numpy as np
 from rushlight.errors import Origin
 from rushlight.ir import kinds
 from rushlight.ir.kinds import Fault
-from rushlight.ir.types import Shape, TensorType
+from rushlight.ir.types import Shape, TensorType, round_up
 
 TARGET = "tosa"
 INITIAL_STATE = "initial_state.bin"
@@ -143,8 +143,7 @@ class CommandStream:
     @property
     def working_bytes(self) -> int:
         """Both kinds of scratch, each in whole cache lines, and room to align the first."""
-        lines = sum(-(-size // CACHE_LINE) for size in self.region_bytes[1:])
-        return (lines + 1) * CACHE_LINE
+        return sum(round_up(size, CACHE_LINE) for size in self.region_bytes[1:]) + CACHE_LINE
 
     @property
     def row(self) -> tuple[str, ...]:

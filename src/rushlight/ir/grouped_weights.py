@@ -8,7 +8,7 @@ import numpy as np
 from rushlight.ir import kinds
 from rushlight.ir.builder import Builder
 from rushlight.ir.program import Value
-from rushlight.ir.types import INT8, Array, Shape
+from rushlight.ir.types import INT8, Array, Shape, round_up
 
 PANEL, BLOCK = 16, 32
 """The grouped microkernel takes `PANEL` columns and at most `BLOCK` inputs at once."""
@@ -54,8 +54,7 @@ def narrowest_encoding(
 
 def padded_group(size: int) -> int:
     """The length of a group once it is filled up to whole blocks."""
-    step = SHORTEST_BLOCK if size < BLOCK else BLOCK
-    return -(-size // step) * step
+    return round_up(size, SHORTEST_BLOCK if size < BLOCK else BLOCK)
 
 
 def padding_factor(depth: int, columns: int, group: int) -> float:

@@ -87,6 +87,16 @@ class Signature:
     results: Structure
 
     @property
+    def ports(self) -> tuple[Port, ...]:
+        """In the order of a call's arguments in C."""
+        return (*self.inputs, *self.outputs)
+
+    @property
+    def written(self) -> tuple[bool, ...]:
+        """For each of `ports`, whether a call writes it."""
+        return (*(port.mutated for port in self.inputs), *(True for _ in self.outputs))
+
+    @property
     def sizes(self) -> tuple[Port, ...]:
         """The ports of the sizes that the caller passes."""
         return tuple(port for port in self.inputs if port.bounds)

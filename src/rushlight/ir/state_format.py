@@ -10,7 +10,8 @@ from rushlight.ir.types import Array, Shape, TensorType, inverse
 
 ROUNDING_ERROR = "_rounding_error"
 """In the name of a buffer that holds only what rounding took from a stream's running total."""
-_LARGEST_ALIGNMENT = 64
+ALIGNMENT = 64
+"""Memory that starts at a multiple of this suits any state, scratch or argument."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def lay_out_state(types: Sequence[TensorType]) -> tuple[list[int], int]:
 
     Sizes that are multiples of larger powers of two go first, which aligns all without padding.
     """
-    alignments = [min(t.nbytes & -t.nbytes, _LARGEST_ALIGNMENT) for t in types]
+    alignments = [min(t.nbytes & -t.nbytes, ALIGNMENT) for t in types]
     offsets, end = [0] * len(types), 0
     for number in sorted(range(len(types)), key=lambda n: -alignments[n]):
         offsets[number], end = end, end + types[number].nbytes

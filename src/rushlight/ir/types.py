@@ -64,6 +64,10 @@ def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
 def strides_of(shape: Shape) -> Shape:
     """Row-major strides, in elements."""
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))

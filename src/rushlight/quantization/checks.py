@@ -99,7 +99,7 @@ def refuse_floats(program: ExportedProgram, model: CalibratedModel) -> None:
         if node.meta["val"].is_floating_point():
             problems.append((origin_of(node), f"the input `{node.name}` is written in place."))
     (method,) = lowered.methods
-    ports = (*method.signature.inputs, *method.signature.outputs)
+    ports = method.signature.ports
     held = [port.name for port in ports if port.type.dtype.kind == "f"]
     held += [state.format.names[0] for state in lowered.states if state.initial.dtype.kind == "f"]
     problems = problems or [(Origin(), f"`{name}` stays float.") for name in held]

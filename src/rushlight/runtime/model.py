@@ -34,7 +34,7 @@ class ModelMethod:
         self._dtypes = [np.dtype(port.dtype) for port in signature.outputs]
         self._assemble = assembler(signature.results)
         tensors = all(child.kind == "tensor" for child in signature.arguments.children)
-        special = any(p.mutated or p.bounds for p in (*signature.inputs, *signature.outputs))
+        special = any(p.mutated or p.bounds for p in signature.ports)
         self._is_plain = tensors and self._inputs and not special
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,13 +9,11 @@ import numpy as np
 
 from rushlight.bundle.manifest import STATUS_MEANINGS, Bundle, Status
 from rushlight.errors import RushlightError, describe, reporting_os_errors
+from rushlight.ir.state_format import ALIGNMENT
 from rushlight.ir.types import Array
 
 Call = Sequence[Array]
 """A method's inputs, then room for its outputs. All are aligned and in row-major order."""
-
-
-ALIGNMENT = 64
 
 
 def aligned_bytes(size: int) -> Array:

@@ -182,7 +182,7 @@ def _at(number: int) -> str:
 
 def _ports(model: Model) -> Iterator[Port]:
     for signature in model.manifest.signatures:
-        yield from (*signature.inputs, *signature.outputs)
+        yield from signature.ports
 
 
 def _named_calls(calls: Iterable[Any], only: str | None, methods: set[str]) -> list[Call]:

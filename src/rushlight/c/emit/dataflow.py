@@ -16,8 +16,7 @@ def edges_of(
     """`numbers` has each kernel's place in the report, and `states` the name of each buffer."""
     ends: dict[Place, Node] = {place: ("state", name) for place, name in states.items()}
     for argument in method.arguments:
-        is_input = argument.port.mutated or not argument.written
-        ends[argument.place] = ("input" if is_input else "output", argument.port.name)
+        ends[argument.place] = ("input" if argument.is_input else "output", argument.port.name)
     named = {value: ends[place] for value, place in method.provided.items() if place in ends}
     sources = defaultdict[Value, list[Node]](list, {v: [end] for v, end in named.items()})
 

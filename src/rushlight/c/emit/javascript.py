@@ -8,14 +8,14 @@ from rushlight.bundle.manifest import STATUS_MEANINGS, Manifest, Status
 from rushlight.c.emit.build_files import filled_in
 from rushlight.c.emit.header import NOTICE
 from rushlight.c.emit.public_functions import PublicArgument, PublicFunction
-from rushlight.c.weights.prepacking import round_up
 from rushlight.errors import describe
 from rushlight.ir.interface import Formula
+from rushlight.ir.state_format import ALIGNMENT
+from rushlight.ir.types import round_up
 
 MEMBER_NAMES = ("getState", "setState", "constructor", "then")
 """What no method may be called in JavaScript. With `then`, a model would pass for a promise."""
 _ARRAYS = {"bool": "Uint8Array", "int64": "BigInt64Array"}
-_ALIGNMENT = 64
 
 
 def javascript_files(
@@ -29,9 +29,9 @@ def javascript_files(
     description = {
         "methods": [_method(name, each) for each in methods],
         "buffers": [_buffer(name, each) for each in getters],
-        "stateBytes": _padded(report.state_bytes),
-        "scratchBytes": _padded(report.scratch_bytes),
-        "portBytes": max(sum(_padded(a.port.type.nbytes) for a in f.arguments) for f in functions),
+        "stateBytes": padded(report.state_bytes),
+        "scratchBytes": padded(report.scratch_bytes),
+        "portBytes": max(sum(padded(a.port.type.nbytes) for a in f.arguments) for f in functions),
         "weights": manifest.weights_file,
         "statuses": [(each.name, text, each.has_site) for each, text in STATUS_MEANINGS.items()],
         "needsReset": Status.ERROR_NEEDS_RESET,
@@ -58,8 +58,9 @@ def javascript_files(
     }
 
 
-def _padded(size: int) -> int:
-    return round_up(max(size, 1), _ALIGNMENT)
+def padded(size: int) -> int:
+    """The room that something takes in the WebAssembly's memory, so that the next is aligned."""
+    return round_up(max(size, 1), ALIGNMENT)
 
 
 def _array(argument: PublicArgument) -> str:
@@ -67,7 +68,7 @@ def _array(argument: PublicArgument) -> str:
 
 
 def _sides(method: PublicFunction) -> tuple[list[PublicArgument], list[PublicArgument]]:
-    inputs = [each for each in method.arguments if each.port.mutated or not each.written]
+    inputs = [each for each in method.arguments if each.is_input]
     return inputs, list(method.arguments[len(inputs) :])
 
 
@@ -78,7 +79,7 @@ def _method(prefix: str, method: PublicFunction) -> dict[str, Any]:
     ports, offset = [], 0
     for argument in method.arguments:
         ports.append(_port(argument, offset))
-        offset += _padded(argument.port.type.nbytes)
+        offset += padded(argument.port.type.nbytes)
     count = len(_sides(method)[0])
     return {"symbol": f"{prefix}_{method.name}", "inputs": ports[:count], "outputs": ports[count:]}
 

@@ -24,6 +24,10 @@ class PublicArgument:
         return Place(f"arg_{self.name}")
 
     @property
+    def is_input(self) -> bool:
+        return self.port.mutated or not self.written
+
+    @property
     def is_size(self) -> bool:
         """Whether it is passed by value."""
         return bool(self.port.bounds) and not self.written
@@ -95,11 +99,9 @@ def _method(
     program: Program, states: Sequence[Place], name: str, method: Method, taken: Sequence[str]
 ) -> PublicFunction:
     inputs, outputs = method.signature.inputs, method.signature.outputs
-    names = distinct(
-        (port.name for port in inputs + outputs), ["context", "state", "scratch", *taken]
-    )
-    written = [port.mutated for port in inputs] + [True] * len(outputs)
-    arguments = tuple(map(PublicArgument, names, inputs + outputs, written))
+    ports = method.signature.ports
+    names = distinct((port.name for port in ports), ["context", "state", "scratch", *taken])
+    arguments = tuple(map(PublicArgument, names, ports, method.signature.written))
     results = [Value(port.type) for port in outputs]
     provided = {v: a.place for v, a in zip((*method.inputs, *results), arguments, strict=True)}
     provided |= zip(method.states, states, strict=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -98,8 +99,7 @@ class _Recording:
     def _written(self, method: int) -> Iterator[tuple[int, Port]]:
         """The ports that a method writes, by their place among its arguments. Sizes come first."""
         signature = self.manifest.signatures[method]
-        ports = enumerate((*signature.inputs, *signature.outputs))
-        written = ((n, port) for n, port in ports if port.mutated or n >= len(signature.inputs))
+        written = compress(enumerate(signature.ports), signature.written)
         return iter(sorted(written, key=lambda each: not each[1].bounds))
 
     def _rooms(self, methods: Sequence[int]) -> None:

@@ -9,7 +9,7 @@ from rushlight.c.emit.header import NOTICE, alignment_macro, section_macro
 from rushlight.c.emit.writer import Writer
 from rushlight.c.index.expression import Weight
 from rushlight.c.weights.blob import ALIGNMENT, Blob
-from rushlight.c.weights.prepacking import round_up
+from rushlight.ir.types import round_up
 
 LARGEST_LITERAL_BYTES = 8 << 20
 """Beyond this, weights are external by default, and embedding them takes the assembler."""

@@ -8,8 +8,7 @@ from rushlight.c.kernels.elements import address
 from rushlight.c.kernels.kernel_builder import KernelBuilder
 from rushlight.c.kernels.loop_ir import Address, Argument, Form, Local, call
 from rushlight.c.schedule.steps import Attend
-from rushlight.c.weights.prepacking import round_up
-from rushlight.ir.types import BOOL, FLOAT32, INT8
+from rushlight.ir.types import BOOL, FLOAT32, INT8, round_up
 
 _GROUP_SUMS, _GROUP_QUERIES = 12, 64
 """As in rushlight_attention_group.h."""

@@ -16,8 +16,8 @@ from rushlight.c.kernels.kernel_builder import KernelBuilder
 from rushlight.c.kernels.loop_ir import Address, Argument, Form, Local, Store, call, offset_of
 from rushlight.c.kernels.tiling import Tile, Tiling
 from rushlight.c.schedule.steps import Gemm
-from rushlight.c.weights.prepacking import Chunks, Panels, round_up
-from rushlight.ir.types import INT8, INT32, DType
+from rushlight.c.weights.prepacking import Chunks, Panels
+from rushlight.ir.types import INT8, INT32, DType, round_up
 
 _Finder = Callable[[Index, Index], Argument]
 

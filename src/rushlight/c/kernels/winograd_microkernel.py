@@ -12,8 +12,7 @@ from rushlight.c.kernels.register_tile import RegisterTile
 from rushlight.c.kernels.tiling import Tile, Tiling
 from rushlight.c.passes.winograd import CHANNEL_STEP
 from rushlight.c.schedule.steps import Gemm
-from rushlight.c.weights.prepacking import round_up
-from rushlight.ir.types import FLOAT32
+from rushlight.ir.types import FLOAT32, round_up
 
 _SIDE = 4
 """The side of a transformed square."""

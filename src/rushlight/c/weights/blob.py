@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator
 
 from rushlight.c.index.expression import Weight
-from rushlight.c.weights.prepacking import round_up
+from rushlight.ir.types import round_up
 
 MAGIC = b"RLWB"
 VERSION = 1

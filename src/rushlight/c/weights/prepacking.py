@@ -7,7 +7,7 @@ import numpy as np
 
 from rushlight.c.index.expression import Index, Weight
 from rushlight.c.index.operands import Geometry
-from rushlight.ir.types import Array
+from rushlight.ir.types import Array, round_up
 from rushlight.targets.microkernels import Microkernel
 
 _DEEPEST_PATCH = 256
@@ -51,10 +51,6 @@ class Panels:
     def start(self, matrix: Index, column: Index) -> Index:
         """The position of the panel that begins at this column."""
         return (matrix * self.columns + column) * self.depth
-
-
-def round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 def chunks_for(microkernel: Microkernel, geometry: Geometry, channels: int) -> Chunks | None:

@@ -5,7 +5,7 @@ and each buffer of the state lies on the left, beside every layer that reads or 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import groupby
@@ -31,11 +31,11 @@ class _Box:
 
 def draw_graph(report: Report, method: str, layers: Sequence[Layer]) -> str:
     edges = [(edge.source, edge.destination) for edge in report.edges if edge.method == method]
-    ends = list(dict.fromkeys(node for edge in edges for node in edge if node[0] != "step"))
+    linked = dict.fromkeys(node for edge in edges for node in edge)
     boxes = [
-        *(_Box((node,), f"in: {node[1]}") for node in ends if node[0] == "input"),
-        *_layer_boxes(report, method, layers),
-        *(_Box((node,), f"out: {node[1]}") for node in ends if node[0] == "output"),
+        *(_Box((node,), f"in: {node[1]}") for node in linked if node[0] == "input"),
+        *_layer_boxes(report, linked, layers),
+        *(_Box((node,), f"out: {node[1]}") for node in linked if node[0] == "output"),
     ]
     drawing = _Drawing(boxes, edges)
     shapes = [
@@ -49,10 +49,11 @@ def draw_graph(report: Report, method: str, layers: Sequence[Layer]) -> str:
     return f'<svg class="graph" width="{width}" height="{height}" {label}>{"".join(shapes)}</svg>'
 
 
-def _layer_boxes(report: Report, method: str, layers: Sequence[Layer]) -> Iterator[_Box]:
+def _layer_boxes(
+    report: Report, linked: Container[Node], layers: Sequence[Layer]
+) -> Iterator[_Box]:
     """One for each run of a layer's steps. Steps that no data flows through are left out."""
     rows = {step: row for row, each in enumerate(layers) for step in each.steps}
-    linked = {n for e in report.edges if e.method == method for n in (e.source, e.destination)}
     steps = (step for step in sorted(rows) if ("step", step) in linked)
     for row, run in groupby(steps, rows.get):
         assert row is not None

@@ -55,7 +55,7 @@ class _Interface:
         self.given = {each: _widened(each, ends) for each in names}
         lengths = (size for port in traced.outputs for size in port.shape)
         found = dict.fromkeys(size for size in lengths if set(names_in([size])) - names.keys())
-        taken = {port.name for port in (*traced.inputs, *traced.outputs)} | {n.name for n in names}
+        taken = {port.name for port in traced.ports} | {n.name for n in names}
         spare = (f"count{n or ''}" for n in range(len(found) + len(taken)))
         self.found = dict(zip(found, (name for name in spare if name not in taken), strict=False))
         """The name of each length of a result that depends on data."""
@@ -136,7 +136,7 @@ class _Interface:
             return lengths_found.setdefault(size, length) == length and is_within
 
         forms = (
-            [(p.dtype, len(p.shape), p.mutated) for p in (*each.inputs, *each.outputs)]
+            [(p.dtype, len(p.shape), p.mutated) for p in each.ports]
             for each in (self.traced, method.signature)
         )
         pairs = zip(self.traced.outputs, method.signature.outputs, strict=False)

@@ -12,12 +12,13 @@ import numpy as np
 
 from rushlight.bundle.contents import OpenFile
 from rushlight.bundle.manifest import Bundle, Status
+from rushlight.ir.state_format import ALIGNMENT
 from rushlight.ir.types import Array
 from rushlight.runtime.build.entry_points import PROFILING
 from rushlight.runtime.host import signals
 from rushlight.runtime.host.delegate import Delegate
 from rushlight.runtime.host.library import open_built, open_prebuilt
-from rushlight.runtime.runner import ALIGNMENT, Call, CallFailed, Runner, Timing, aligned_bytes
+from rushlight.runtime.runner import Call, CallFailed, Runner, Timing, aligned_bytes
 from rushlight.targets import Target
 
 _CONTEXT_BYTES = 256

@@ -17,7 +17,7 @@ import numpy as np
 from rushlight.bundle.contents import chunks_of
 from rushlight.bundle.manifest import Bundle
 from rushlight.errors import RushlightError
-from rushlight.ir.types import Array
+from rushlight.ir.types import Array, round_up
 from rushlight.runtime.build.entry_points import PROFILING
 from rushlight.runtime.qemu.linking import Exit, link
 from rushlight.runtime.runner import (
@@ -85,8 +85,7 @@ class QemuRunner(Runner):
                 self.run(method, state, [call])
             return
         response = self._exchange(method, state, calls)
-        signature = self.bundle.manifest.signatures[method]
-        written = [*(port.mutated for port in signature.inputs), *[True] * len(signature.outputs)]
+        written = self.bundle.manifest.signatures[method].written
         for call, results in zip(calls, response.arguments, strict=False):
             for array, data, is_written in zip(call, results, written, strict=True):
                 if is_written:
@@ -131,7 +130,7 @@ class QemuRunner(Runner):
     ) -> _Response:
         command = self._command(flags)
         signature = self.bundle.manifest.signatures[method]
-        ports = () if method == _RESET else (*signature.inputs, *signature.outputs)
+        ports = () if method == _RESET else signature.ports
         sizes = [port.type.nbytes for port in ports]
         with keeping_temporarily("the emulator's files"), TemporaryDirectory() as name:
             folder, answers = Path(name), list[bytes]()
@@ -257,7 +256,7 @@ class QemuRunner(Runner):
 
 def _size_in_c(state_bytes: int) -> int:
     """The size of the state's C type, which is padded to its alignment and never empty."""
-    return max(-(-state_bytes // 16) * 16, 16)
+    return round_up(max(state_bytes, 1), 16)
 
 
 def _stderr_on_exit(process: "subprocess.Popen[bytes]", timeout: float) -> str | None:

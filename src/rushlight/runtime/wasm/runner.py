@@ -5,15 +5,16 @@ import struct
 import threading
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, compress
 
 import numpy as np
 
 from rushlight.bundle.contents import bytes_of
 from rushlight.bundle.manifest import Bundle
+from rushlight.c.emit.javascript import padded
 from rushlight.errors import RushlightError, missing_extra
 from rushlight.ir.types import Array
-from rushlight.runtime.runner import ALIGNMENT, Call, CannotRun, Runner
+from rushlight.runtime.runner import Call, CannotRun, Runner
 from rushlight.runtime.settings import EMULATOR_TIMEOUT, emulator_seconds
 from rushlight.runtime.wasm.linking import module_file
 
@@ -57,9 +58,8 @@ class WasmRunner(Runner):
         fixed = instance.context, instance.state, instance.scratch
         passed = [*fixed, *map(int, call[:sizes]), *places[sizes:]]
         status = self._call(manifest.functions[method], passed)
-        for number, (array, place) in enumerate(zip(call, places, strict=True)):
-            if number >= inputs or signature.inputs[number].mutated:
-                array[...] = instance.view(place, array)
+        for array, place in compress(zip(call, places, strict=True), signature.written):
+            array[...] = instance.view(place, array)
         return status
 
     def _call(self, function: str, arguments: Sequence[int]) -> int:
@@ -102,20 +102,20 @@ class _Instance:
         self.call("_initialize", ())
 
         blob = bytes_of(bundle.files[manifest.weights_file]) if manifest.weights_file else b""
+        context = struct.Struct("<I4xQ48x")  # the weights and their size, then hooks that stay null
         self.context, self.state, self.scratch, weights = self._allocate(
-            [ALIGNMENT, report.state_bytes, report.scratch_bytes, len(blob)]
+            [context.size, report.state_bytes, report.scratch_bytes, len(blob)]
         )
         self.places = [
-            self._allocate([port.type.nbytes for port in (*each.inputs, *each.outputs)])
+            self._allocate([port.type.nbytes for port in each.ports])
             for each in manifest.signatures
         ]
-        context = struct.pack("<I4xQ", weights, len(blob))  # its first two fields
-        for address, data in ((weights, blob), (self.context, context)):
+        for address, data in ((weights, blob), (self.context, context.pack(weights, len(blob)))):
             array = np.frombuffer(data, np.uint8)
             self.view(address, array)[...] = array
 
     def _allocate(self, sizes: Sequence[int]) -> list[int]:
-        *offsets, total = accumulate((n + ALIGNMENT - n % ALIGNMENT for n in sizes), initial=0)
+        *offsets, total = accumulate(map(padded, sizes), initial=0)
         if self._memory.data_len(self._store) + total >= 1 << 32:
             raise RushlightError("The model needs more than the 4 GiB that WebAssembly has.")
         start = self._memory.grow(self._store, -(-total // _PAGE_BYTES)) * _PAGE_BYTES
