@@ -48,7 +48,8 @@ def test_its_weights_may_hold_other_objects_only_with_trust(path, tmp_path):
 def test_a_flipped_bit_in_a_weight_is_refused(path, tmp_path):
     layer = torch.nn.Linear(2, 2)
     layer.weight.data = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
-    torch.export.save(torch.export.export(layer, (torch.ones(2),)), tmp_path / "m.pt2")
+    if path is None:
+        torch.export.save(torch.export.export(layer, (torch.ones(2),)), tmp_path / "m.pt2")
     data = bytearray((path or tmp_path / "m.pt2").read_bytes())
     data[data.index(layer.weight.detach().numpy().tobytes()) + 3] ^= 0x40
     (tmp_path / "m.pt2").write_bytes(data)

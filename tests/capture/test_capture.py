@@ -1,6 +1,7 @@
 import copy
 import json
 import pathlib
+import shutil
 import subprocess
 import sys
 import threading
@@ -101,7 +102,10 @@ def test_attributes_that_are_only_written_are_not_state():
     module.lock = threading.Lock()
     program = capture(module, X)
     assert not hasattr(module, "last_input")
-    torch.testing.assert_close(program.module()(X), module(X))
+    assert not program.graph_signature.buffers_to_mutate
+    running = program.module()
+    for (x,) in noise(4):
+        torch.testing.assert_close(running(x), module(x))
 
 
 @pytest.mark.parametrize(
@@ -126,7 +130,9 @@ def test_training_mode_is_refused_where_it_matters(layer):
 
 def test_training_mode_is_fine_where_it_does_not():
     module = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.0), nn.LayerNorm(4), nn.GRU(4, 4))
-    assert operators(capture(module, torch.ones(2, 4)))[:2] == ["linear", "layer_norm"]
+    program = capture(module, torch.ones(2, 4))
+    assert operators(program)[:2] == ["linear", "layer_norm"]
+    assert_matches(program, module, noise(2, 4))
 
 
 def test_a_dimension_without_a_bound_is_refused():
@@ -210,11 +216,18 @@ def test_origin_is_the_users_line_with_its_layer():
     assert (origin.code, origin.label) == ("return self.conv(window)", "conv: aten.conv1d")
 
 
-@pytest.fixture
-def saved(tmp_path):
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
     module, calls = build(cases.slice_at_runtime_offset)
-    torch.export.save(export(module, calls[0]), tmp_path / "é model.pt2")
-    return tmp_path / "é model.pt2"
+    path = tmp_path_factory.mktemp("original") / "é model.pt2"
+    torch.export.save(export(module, calls[0]), path)
+    return path
+
+
+@pytest.fixture
+def saved(original, tmp_path):
+    """A copy that the test may damage."""
+    return pathlib.Path(shutil.copy(original, tmp_path))
 
 
 def rewrite(path, suffix, change):

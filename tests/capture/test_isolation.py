@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -40,8 +40,16 @@ def interrupt(x):
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("ending", [torch.relu, lambda x: x if x.sum() > 0 else -x, interrupt])
-def test_nothing_is_left_behind_however_a_compile_ends(ending):
+@pytest.mark.parametrize(
+    ("ending", "error"),
+    [
+        (torch.relu, None),
+        (lambda x: x if x.sum() > 0 else -x, rushlight.RushlightError),
+        (interrupt, KeyboardInterrupt),
+    ],
+    ids=["compiled", "refused", "interrupted"],
+)
+def test_nothing_is_left_behind_however_a_compile_ends(ending, error):
     def forward(self, x):
         self.count += 1
         self.kept["x"], self.layer.seen = x, x
@@ -50,7 +58,7 @@ def test_nothing_is_left_behind_however_a_compile_ends(ending):
 
     module = holding(forward, {"count": torch.tensor(0)}, kept={}, layer=nn.Linear(3, 3))
     before, weight = process_state(), module.layer.weight
-    with suppress(rushlight.RushlightError, KeyboardInterrupt):
+    with pytest.raises(error) if error else nullcontext():
         rushlight.compile(module, (X,))
     assert process_state() == before
     assert (module.count, module.kept, list(module._buffers)) == (0, {}, ["count"])

@@ -3,6 +3,7 @@
 import enum
 import pickle
 import subprocess
+import threading
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from tests.tools import require, use_target
 def test_state_has_its_path_as_its_name_and_resumes_from_any_call(name):
     model = compiles_like_eager(python_state.CASES[name])
     assert set(model.state_dict()) == python_state.NAMES[name]
+    assert python_state.NAMES[name] or model.report.state_bytes == 0
     _, calls = build(python_state.CASES[name])
     expected, other = replay(model.clone(), calls), model.clone()
     for done in range(4):
@@ -52,11 +54,6 @@ def test_a_float_keeps_pythons_precision_over_many_calls():
     assert model.run(calls)[-1] == np.float32(sum([0.1] * len(calls)))
 
 
-def test_a_table_that_the_first_call_makes_is_a_weight():
-    module, calls = build(python_state.table_made_by_the_first_call)
-    assert rushlight.compile(module, calls[0]).report.state_bytes == 0
-
-
 def test_the_names_of_the_first_release_still_load_and_compile(tmp_path):
     """Release 0.1.0 gave these names to this model's state."""
 
@@ -77,14 +74,22 @@ def test_the_names_of_the_first_release_still_load_and_compile(tmp_path):
         "return found[1] != 6; }\n"
     )
     subprocess.run("cc *.c -march=native -lm && ./a.out", shell=True, check=True, cwd=tmp_path)
-    rushlight.load(tmp_path).load_state_dict(
-        {"inner.lifted_tensor_0": [1.0, 2.0], "sums.0": [3.0, 4.0]}
-    )
+    loaded = rushlight.load(tmp_path)
+    loaded.load_state_dict({"inner.lifted_tensor_0": [5.0, 6.0], "sums.0": [7.0, 8.0]})
+    np.testing.assert_equal(loaded.state_dict(), {"inner.totals.x": [5, 6], "sums.0": [7, 8]})
 
 
 def test_a_model_with_a_lock_verifies_and_pickles_with_its_state():
-    model = compiles_like_eager(python_state.attributes_that_only_record)
-    close(pickle.loads(pickle.dumps(model))(torch.ones(3)), model(torch.ones(3)))
+    def forward(self, x):
+        self.total = self.total + x
+        return self.total
+
+    def case():
+        return holding(forward, total=torch.ones(3), lock=threading.Lock()), noise(3)
+
+    model, (module, calls) = compiles_like_eager(case), build(case)
+    model.run(calls[:2])
+    close(replay(pickle.loads(pickle.dumps(model)), calls[2:]), replay(module, calls)[2:])
 
 
 def test_quantize_finds_the_same_state():
@@ -120,15 +125,14 @@ def test_an_enum_is_a_fixed_argument(tmp_path):
         model(x, Mode.LOW)
 
 
-@pytest.mark.parametrize("base", [2.0, 3.0, 5.0, 0.5])
-def test_a_whole_power_of_a_python_float_is_exact(base):
-    class Doubling(torch.nn.Module):
+def test_a_whole_power_of_a_python_float_is_exact():
+    class Powers(torch.nn.Module):
         count = -4.0
 
         def forward(self, x):
             self.count += 1
-            return x + int(base**self.count)
+            return [x + int(base**self.count) for base in (2.0, 3.0, 5.0, 0.5)]
 
-    module, x = Doubling(), torch.zeros(1, dtype=torch.int64)
-    model = rushlight.compile(module, x)
-    assert [int(model(x)) for _ in range(24)] == [int(module(x)) for _ in range(24)]
+    module, calls = Powers(), [(torch.zeros(1, dtype=torch.int64),)] * 24
+    model = rushlight.compile(module, calls[0])
+    close(replay(model, calls), replay(module, calls), rtol=0, atol=0)

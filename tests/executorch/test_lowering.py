@@ -38,6 +38,7 @@ REFUSED = {
     "while_with_cond_inside": "while_loop",
     "while_fills_state": "while_loop",
 }
+WRITTEN_IN_PLACE = ("kv_cache_attention", "put_negative_indices", "ring_buffer")
 DROPS_NAN = "nan_and_inf_propagate"
 ONE = torch.ones(1)
 
@@ -72,14 +73,10 @@ def test_case_is_right_or_refused_by_name(name):
     else:
         manager = to_executorch(export_case(name, module, calls[0]))
         assert_runs_like(manager, module, calls[:1] if name == DROPS_NAN else calls)
-
-
-@pytest.mark.parametrize("name", ["kv_cache_attention", "put_negative_indices", "ring_buffer"])
-def test_cache_is_written_in_place(name):
-    module, calls = build(cases.CASES[name])
-    called = operators(to_executorch(export(module, calls[0])).exported_program())
-    assert "index_put_" in called
-    assert "index_put" not in called
+        if name in WRITTEN_IN_PLACE:
+            called = operators(manager.exported_program())
+            assert "index_put_" in called
+            assert "index_put" not in called
 
 
 def test_broadcast_chained_and_copied_writes_together():
@@ -118,14 +115,9 @@ def test_next_value_that_is_a_view_or_a_copy_of_another_buffer():
     lowered(module_of(forward, **buffers), noise(4))
 
 
-def test_integer_remainder_by_a_scalar():
-    calls = [(torch.tensor([7, -7, 6, -1, 0]),)]
-    lowered(module_of(lambda self, x: (x % 3, x % -3)), calls)
-
-
-def test_integer_remainder_of_a_scalar():
-    calls = [(torch.tensor([3, -3, 7, -1, 9]),)]
-    lowered(module_of(lambda self, x: (7 % x, -7 % x)), calls)
+def test_integer_remainder_by_a_scalar_and_of_one():
+    calls = [(torch.tensor([7, -7, 6, -1, 0]), torch.tensor([3, -3, 7, -1, 9]))]
+    lowered(module_of(lambda self, x, y: (x % 3, x % -3, 7 % y, -7 % y)), calls)
 
 
 def test_callers_passes_run_on_the_edge_program():

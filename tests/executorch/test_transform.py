@@ -171,6 +171,9 @@ def test_the_source_of_a_transform_stays_valid():
     edge = exir.to_edge(export(torch.nn.ReLU(), (torch.ones(4),)))
     edge.transform([HoldingTheProgram(accumulate("a"), edge.exported_program())])
     edge.exported_program().validate()
+    # The pass edits the graph that both programs share, so the source must have the state too.
+    expected = module_of(lambda self, x: self.a.add_(x.relu() + 2), a=torch.zeros(4))
+    assert_runs_like(edge.to_executorch(), expected, noise(4))
 
 
 def test_a_region_is_not_taken_for_the_program():

@@ -111,6 +111,7 @@ def test_work_is_linear_in_the_graph():
             reinplace(program)
         finally:
             sys.setprofile(None)
+        assert operators(program).count("index_put_") == length
         return len(events)
 
     assert calls_made(1000) < 4.4 * calls_made(250)

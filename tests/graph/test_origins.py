@@ -8,12 +8,14 @@ import rushlight
 @pytest.mark.parametrize("exported", [False, True])
 def test_a_model_without_source_code_is_located_by_its_layer(exported):
     module, x = nn.Sequential(nn.Linear(4, 3), nn.Sequential(nn.Dropout(0.5))), torch.ones(4)
-    with pytest.raises(rushlight.RushlightError, match=r"^layer 1\.0: "):
+    with pytest.raises(rushlight.RushlightError, match=r"^layer 1\.0: .*training mode"):
         rushlight.compile(torch.export.export(module, (x,)) if exported else module, (x,))
 
 
 def test_a_bare_layer_is_located_by_its_own_line():
-    with pytest.raises(rushlight.RushlightError, match=r"^dropout\.py:\d+ in forward: "):
+    with pytest.raises(
+        rushlight.RushlightError, match=r"^dropout\.py:\d+ in forward: .*training mode"
+    ):
         rushlight.compile(nn.Dropout(0.5), (torch.ones(4),))
 
 

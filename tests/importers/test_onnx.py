@@ -22,10 +22,16 @@ from tests.importers.onnx_files import noise, write
 
 
 def agrees(path, calls, **options):
+    """Gives the compiled model and the imported program."""
     program = rushlight.import_model(path, **options)
     model = rushlight.compile(reloaded(program))
     assert rushlight.verify(model, path, calls)
-    return model, list(optimise(lower({"forward": capture(program)})).walk())
+    return model, program
+
+
+def operations(program):
+    """Those of the optimised IR."""
+    return list(optimise(lower({"forward": capture(program)})).walk())
 
 
 def test_a_seeded_slice_of_onnxs_operator_tests():
@@ -105,8 +111,8 @@ def test_a_branch_stays_unless_its_condition_is_constant(tmp_path, constants, br
     calls = [
         (x, *[np.array(n % 2)] * (not constants)) for n, (x,) in enumerate(noise((2, 4), calls=12))
     ]
-    _, operations = agrees(write(tmp_path, BRANCH, weight=(4, 4)), calls, constants=constants)
-    assert sum(isinstance(each.kind, kinds.If) for each in operations) == branches
+    _, program = agrees(write(tmp_path, BRANCH, weight=(4, 4)), calls, constants=constants)
+    assert sum(isinstance(each.kind, kinds.If) for each in operations(program)) == branches
 
 
 LOOP = """
@@ -161,8 +167,8 @@ def test_recurrent_layers(tmp_path, name):
         y, last = {layer}<hidden_size=4, {settings}>(x, w, r, b{more}) }}"""
     weights = {"w": (2, 4 * gates, 3), "r": (2, 4 * gates, 4), "b": (2, 8 * gates), "p": (2, 12)}
     path = write(tmp_path, text, **weights, lengths=np.array([5, 3], np.int32))
-    _, operations = agrees(path, noise((5, 2, 3)))
-    assert sum(isinstance(each.kind, kinds.While) for each in operations) == 2
+    _, program = agrees(path, noise((5, 2, 3)))
+    assert sum(isinstance(each.kind, kinds.While) for each in operations(program)) == 2
 
 
 def test_functions_are_expanded(tmp_path):
@@ -215,10 +221,12 @@ def test_a_quantised_file_runs_as_integers(tmp_path, form, codes):
     options = {"quant_format": quantization.QuantFormat[form], "per_channel": True}
     options["activation_type"] = quantization.QuantType[codes]
     quantization.quantize_static(source, tmp_path / "int8.onnx", Calls(), **options)
-    _, operations = agrees(tmp_path / "int8.onnx", calls)
+    _, program = agrees(tmp_path / "int8.onnx", calls)
     sums = (kinds.Convolution, kinds.MatMul, kinds.Pool, kinds.Reduce)
     assert [
-        each.result.dtype.kind in "iu" for each in operations if isinstance(each.kind, sums)
+        each.result.dtype.kind in "iu"
+        for each in operations(program)
+        if isinstance(each.kind, sums)
     ] == [True] * 5
 
 

@@ -38,11 +38,10 @@ def test_no_transposes_remain_nor_float_between_codes(precision, tmp_path):
     net = classifier(precision)
     steps = {"scores": 16 if precision == "int16" else 2}  # an int16 softmax interpolates
     program = agrees(net.save(tmp_path), net.calls(), steps)
-    assert not any(isinstance(each.kind, kinds.Transpose) for each in operations(program))
+    found = operations(program)
+    assert not any(isinstance(each.kind, kinds.Transpose) for each in found)
     assert precision == "float32" or not layers_in_float(program)
-    convolutions = (
-        each for each in operations(program) if isinstance(each.kind, kinds.Convolution)
-    )
+    convolutions = (each for each in found if isinstance(each.kind, kinds.Convolution))
     assert next(convolutions).origin.layer == "stem/Relu"
 
 

@@ -158,7 +158,7 @@ def rows_in_a_loop(limit=4):
 
 def test_a_loop_whose_shapes_follow_its_counter_is_unrolled(tmp_path):
     net = rows_in_a_loop()
-    agrees(net.save(tmp_path), net.calls())
+    assert count(agrees(net.save(tmp_path), net.calls()), kinds.While) == 0
     with pytest.raises(rushlight.RushlightError, match=r"\(SLICE\) needs its size at compile time"):
         rushlight.import_model(rows_in_a_loop(None).save(tmp_path))
 

@@ -327,6 +327,7 @@ def test_a_table_may_be_hardly_longer_than_the_example():
     network = Apply(lambda x: x + TABLE[:, :20][:, : x.shape[-1]] * frames_of(x))
     x = torch.randn(4, 20)
     program, delay = rushlight.stream(network, (x[:, :18],))
+    assert delay == 0
     starts_like(joined(program.module(), x, 1), delay, network(x))
 
 

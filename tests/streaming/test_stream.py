@@ -108,6 +108,7 @@ def test_inputs_and_outputs_keep_their_structure():
     for key in ("late", "prompt"):
         streamed = torch.cat([result[key] for result in results], 1)
         starts_like(streamed, delay[key], module(x, gain, side)[key], axis=1)
+    close([result["timeless"] for result in results], [gain * 2] * 3)
     close(tree_leaves(module.state_dict()), tree_leaves(before))
 
 
@@ -242,8 +243,11 @@ def test_readers_of_one_tensor_share_its_history():
     def taps(x):
         return sum(F.pad(x, (3, 0))[..., n : n + x.shape[-1]] * n for n in range(4))
 
-    program, _ = rushlight.stream(Apply(taps), (torch.ones(2, 16),))
+    x = torch.randn(2, 16)
+    program, delay = rushlight.stream(Apply(taps), (x,))
     assert [each.shape for each in program.state_dict.values()] == [(2, 3)]
+    assert delay == 0
+    close(joined(program.module(), x, 1), taps(x))
 
 
 def test_a_multiple_of_a_dim_may_be_one_unit():
@@ -251,12 +255,15 @@ def test_a_multiple_of_a_dim_may_be_one_unit():
     program, _ = rushlight.stream(network, (torch.ones(1, 1, 16),), chunk=4 * Dim("n", max=8))
     ranges = {(each.lower, each.upper) for each in program.range_constraints.values()}
     assert ranges == {(1, 8), (4, 32)}
+    x = torch.randn(1, 1, 40)
+    close(joined(program.module(), x, [4, 32, 4]), network(x))
 
 
 def test_a_chunk_that_varies_is_a_bounded_size_of_the_program():
     network, x = causal().eval(), torch.randn(1, 3, 40)
     program, delay = rushlight.stream(network, (x,), chunk=Dim("n", max=16))
     assert [(each.lower, each.upper) for each in program.range_constraints.values()] == [(1, 16)]
+    assert delay == 0
     for step in (reloaded(program).module(), program.module()):
         starts_like(joined(step, x, [1, 16, 7, 16]), delay, network(x))
         with pytest.raises((AssertionError, RuntimeError), match="16"):
