@@ -129,14 +129,6 @@ def untraceable_counter(origin: Origin, path: str, reason: str) -> RushlightErro
     return RushlightError(f"{describe(origin, problem)}\n{reason}")
 
 
-def python_state_beside_a_program(method: str, keeper: str) -> RushlightError:
-    return RushlightError(
-        f"The program `{method}` has turned flags, numbers or None in `{keeper}` into state of its "
-        "own, which the other methods would not share.\nKeep that state in registered buffers, "
-        "or compile the program alone: `reset` returns it to its start."
-    )
-
-
 def packed_sequence(origin: Origin) -> RushlightError:
     return refusal(
         origin,

@@ -161,7 +161,9 @@ def _capture_methods(
                     entries[own] = _entry(module, zeros_for(exported), True, general, fixed)
                 examples[own], facts[own] = examples[name], {AXES: general, VARIANT: (name, fixed)}
         if entries:
-            traced, notes = capture_entries(entries, programs)
+            signatures = (program.graph_signature for program in programs.values())
+            written = {name for each in signatures for name in each.buffers_to_mutate.values()}
+            traced, notes = capture_entries(entries, written)
             programs |= traced
         notes += check_sharing({name: programs[name] for name in methods}, entries)
         for name, program in programs.items():

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from importlib import import_module
@@ -12,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase
 
 from rushlight.capture import open_program
+from rushlight.capture.sharing import check_sharing
 from rushlight.capture.suitability import (
     refuse_dropout,
     refuse_merged_inputs,
@@ -64,11 +66,11 @@ def to_executorch(
         partitioners = _partitioners(partitioner, sources)
         edge_config, backend_config = split_config(config)
         programs = {name: _prepared(source) for name, source in sources.items()}
-        state = shared_state(programs)
+        state, notes = shared_state(programs), check_sharing(programs, ())
         steps = _transform_passes(passes, state)
         try:
             edge = _to_edge(programs, steps, partitioners, edge_config)
-            return _emit(edge, backend_config)
+            lowered = _emit(edge, backend_config)
         except RushlightError:
             raise
         except Exception as error:
@@ -76,6 +78,9 @@ def to_executorch(
             raise RushlightError(
                 f"ExecuTorch cannot lower this program: {first_line(cause)[:400]}"
             ) from error
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return lowered
 
 
 def _partitioners(given: Any, methods: Collection[str]) -> dict[str, list[Any]]:

@@ -3,34 +3,50 @@
 Methods share buffers by name, which is unsafe where rushlight made the buffer and chose its name.
 """
 
-from collections.abc import Iterable
+from typing import Any, TypedDict
 
 from torch.export import ExportedProgram
 
-_STREAM = "rushlight.stream"
-_KEEPERS = "rushlight.python_state"
+_STREAM, _PYTHON = "rushlight.stream", "rushlight.python"
 
 
-def note_stream(program: ExportedProgram, network: str) -> None:
-    """`network` is equal for streams whose states mean the same."""
-    _note(program, _STREAM, network)
+class Stream(TypedDict):
+    network: str
+    """A digest of what was streamed."""
+    counted_frames: int
+    """The frames in each step of its counters, or 0 if it has none."""
 
 
-def stream_of(program: ExportedProgram) -> str | None:
-    network: str | None = program.graph_module.meta.get("custom", {}).get(_STREAM)
-    return network
+class PythonState(TypedDict):
+    """What lay outside registered buffers. A keeper is the class or global that holds a value."""
+
+    reached: list[str]
+    """The keepers that the code can reach."""
+    changed: dict[str, str]
+    """The keeper of each value that a call changes, by the value's name."""
+    buffers: list[str]
+    """What the program has made of those values."""
 
 
-def note_keepers(program: ExportedProgram, keepers: Iterable[str]) -> None:
-    """Records the classes and globals whose flags, numbers or `None`s have become its buffers."""
-    if names := sorted(keepers):
-        _note(program, _KEEPERS, names)
+def note_stream(program: ExportedProgram, stream: Stream) -> None:
+    _note(program, _STREAM, stream)
 
 
-def keepers_of(program: ExportedProgram) -> set[str]:
-    return set(program.graph_module.meta.get("custom", {}).get(_KEEPERS, ()))
+def stream_of(program: ExportedProgram) -> Stream | None:
+    stream: Stream | None = program.graph_module.meta.get("custom", {}).get(_STREAM)
+    return stream
 
 
-def _note(program: ExportedProgram, key: str, value: str | list[str]) -> None:
+def note_python_state(program: ExportedProgram, state: PythonState) -> None:
+    _note(program, _PYTHON, state)
+
+
+def python_state_of(program: ExportedProgram) -> PythonState:
+    nothing = PythonState(reached=[], changed={}, buffers=[])
+    state: PythonState = program.graph_module.meta.get("custom", {}).get(_PYTHON, nothing)
+    return state
+
+
+def _note(program: ExportedProgram, key: str, value: Any) -> None:
     meta = program.graph_module.meta
     meta["custom"] = {**meta.get("custom", {}), key: value}

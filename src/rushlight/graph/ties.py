@@ -38,8 +38,8 @@ def identity(tensor: torch.Tensor) -> Hashable:
 
 
 def digest_of(program: ExportedProgram) -> str:
-    """Equal for programs of the same operators and weights, whatever the shapes of their inputs."""
-    calls = [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
+    """Equal for programs of the same calls and weights."""
+    calls = [node.format_node() for node in program.graph.nodes]
     digest = hashlib.sha256(repr(calls).encode())
     for tensor in filter(_address, program.state_dict.values()):
         digest.update(np.ascontiguousarray(_bytes(tensor.resolve_conj())).data)

@@ -56,7 +56,8 @@ def quantize(
     """
     if isinstance(source, Mapping):
         raise RushlightError(
-            "quantize takes one method. Quantise each, and give compile a dict of the results."
+            "quantize takes one method. Quantise each, and give compile a dict of the results. "
+            "They then share the state that is in registered buffers."
         )
     if not isinstance(keep_float, Iterable):
         raise RushlightError(f"keep_float must be a list of layers' names, and is {keep_float!r}.")

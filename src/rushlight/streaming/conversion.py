@@ -197,7 +197,9 @@ def _stream(
     if sizes:
         make_symbolic(program, axes, sizes)
     # A history holds the same frames for any chunk, but a counter counts chunks.
-    note_stream(program, digest_of(whole) + f" in units of {unit}" * editor.counts_calls)
+    note_stream(
+        program, {"network": digest_of(whole), "counted_frames": unit * editor.counts_calls}
+    )
     return rebuild_signature(program), pytree.tree_unflatten(delays, program.call_spec.out_spec)
 
 

@@ -72,6 +72,15 @@ class Record:
     accessor: Accessor
     contents: Contents
 
+    @property
+    def keeper(self) -> str:
+        """The holder's name if it is a global, or that of its class if the model defines it."""
+        if isinstance(self.holder, Global):
+            return self.holder.name
+        kind = type(self.holder)
+        kind = self.holder if issubclass(kind, type) else kind
+        return kind.__qualname__ if is_model_class(kind) else ""
+
     def differs(self, keys: Iterable[Any] | None = None) -> bool:
         """Whether it now holds something else, under `keys` if they are given."""
         old, new = self.contents, self.accessor.read(self.holder)
@@ -173,13 +182,7 @@ class Snapshot:
 
     def keeper(self, path: str) -> str:
         """The name of the nearest class of the model's, or else the global, that holds a value."""
-        for record, key in self.ancestors(path):
-            if isinstance(record.holder, Global):
-                return str(key)
-            kind = record.holder if isinstance(record.holder, type) else type(record.holder)
-            if is_model_class(kind):
-                return kind.__qualname__
-        return ""
+        return next(filter(None, (record.keeper for record, _ in self.ancestors(path))), "")
 
     def _add_root(self, path: str, root: Any) -> None:
         if isinstance(root, Global):
