@@ -18,6 +18,12 @@ Each name is in the package `rushlight`. [The usage page](usage.md) shows them a
 FUNCTIONS = "compile load verify import_model stream quantize quantization_error to_executorch"
 MODEL = "__call__ run reset state_dict load_state_dict clone benchmark save report default_method"
 METHOD = "__call__ run benchmark profile"
+ATTRIBUTES = """\
+**`model.manifest`**
+
+What `save` records: its `name` and `target`, its `states`, and each method's ports in `signatures`.
+A method's own are also `model.methods[name].signature`.
+"""
 
 
 def entry(name, thing):
@@ -41,6 +47,7 @@ def page():
         INTRODUCTION,
         *section("Functions", "", rushlight, FUNCTIONS.split()),
         *section("A compiled model", "model.", rushlight.Model, MODEL.split()),
+        ATTRIBUTES,
         *section("One of its methods", "model.methods[name].", ModelMethod, METHOD.split()),
         *section("Other classes", "", rushlight, others),
         *section("Graph passes", "graph.", rushlight.graph, rushlight.graph.__all__),
