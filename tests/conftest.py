@@ -4,6 +4,8 @@ import os
 import pytest
 import torch
 
+from tests.precompiled import use_precompiled_intrinsics
+
 pytest.register_assert_rewrite("tests.harness")
 torch.set_num_threads(1)
 
@@ -18,6 +20,13 @@ def pytest_collection_finish():
 def _build_cache(tmp_path_factory):
     """Tests start with an empty cache, and leave nothing in the user's."""
     os.environ["RUSHLIGHT_CACHE"] = str(tmp_path_factory.mktemp("builds"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _precompiled_intrinsics(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        use_precompiled_intrinsics(tmp_path_factory.mktemp("headers"), patch)
+        yield
 
 
 @pytest.hookimpl(wrapper=True)
