@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import rushlight
 from rushlight.capture import capture
 from rushlight.errors import RushlightError
 from rushlight.frontend.lower import lower
@@ -27,6 +28,12 @@ def accumulate(x: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
     return total.add_(x) * 2
 
 
+@torch.library.custom_op("lowering::clipped", mutates_args=())
+def clipped(x: torch.Tensor, limit: float | None) -> torch.Tensor:
+    return x.clamp(max=limit or 1.0)
+
+
+clipped.register_fake(lambda x, limit: torch.empty_like(x))
 blend.register_fake(lambda x, *_: torch.empty_like(x))
 accumulate.register_fake(lambda x, total: torch.empty_like(x))
 KERNELS = {
@@ -79,3 +86,10 @@ def test_a_write_through_a_view_reaches_its_base():
 def test_without_a_kernel_the_error_says_how_to_give_one(module):
     with pytest.raises(RushlightError, match=r"(?s)`lowering\.\w+`.*kernels=\[rushlight.CKernel"):
         lower({"forward": capture(module, (torch.ones(3),))})
+
+
+def test_one_c_function_cannot_take_a_number_in_one_call_and_none_in_another(tmp_path):
+    (tmp_path / "clipped.c").write_text("")
+    kernels = [rushlight.CKernel(clipped, "clipped", [tmp_path / "clipped.c"])]
+    with pytest.raises(RushlightError, match=r"(?s)test_custom_operators.*other types.*never as"):
+        rushlight.compile(lambda x: clipped(clipped(x, 2.0), None), torch.ones(3), kernels=kernels)

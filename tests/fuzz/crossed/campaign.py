@@ -18,7 +18,7 @@ from tests.fuzz.crossed.cases import draw
 from tests.fuzz.crossed.route import check
 
 SECONDS = 300
-CASES_PER_PROCESS = 20
+CASES_PER_PROCESS = 50
 FORKS = multiprocessing.get_context("forkserver")
 
 

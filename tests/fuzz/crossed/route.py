@@ -21,7 +21,6 @@ from tests.tools import use_target
 CALLS = 5
 STREAMED_FRAMES = 96
 PASSED_ON = ("delegate", "weights", "weight_dtype", "activation_dtype", "threads")
-DOCUMENTED_REFUSALS = ("has no integer form", "needs float64", "no float32 layer with weights")
 
 
 def check(case):
@@ -37,9 +36,18 @@ def check(case):
         try:
             return _Route(case, Path(folder), use_target(case.target, patch)).follow()
         except rushlight.RushlightError as error:
-            if signs := [sign for sign in DOCUMENTED_REFUSALS if sign in str(error)]:
+            if signs := [sign for sign in _documented_refusals(case) if sign in str(error)]:
                 return [f"refused: {signs[0]}"]
             raise
+
+
+def _documented_refusals(case):
+    if case.options.get("quantize", {}).get("integer_only"):
+        yield from ("has no integer form", "no float32 layer with weights")
+    if case.target == "tosa":
+        yield "needs float64"
+    if "varies" in case.options and any("down_and_up" in each for each in case.layers):
+        yield "cannot work out the strides"
 
 
 class _Route:
@@ -152,12 +160,20 @@ class _Route:
         actual = torch.cat(results, 2)[..., self.delay :]
         actual = torch.from_numpy(given.dequantize(actual.numpy())) if given else actual
         expected = self.expected[..., : actual.shape[2]]
+        assert actual.numel(), "no frame came after the delay"
         if "quantize" in options or "activation_dtype" in options:
-            limit = 0.3 if "quantize" in options else 0.05
-            assert not actual.numel() or relative_error(actual, expected) < limit
+            assert relative_error(actual, expected) < self.error_limit()
         else:
             share = 4e-3 if "weight_dtype" in options else 2e-5
             close(actual, expected, atol=share * float(self.expected.abs().max()))
+
+    def error_limit(self):
+        """`max_error` is met on all frames, and a stream is compared only after its delay."""
+        dynamic = 0.05 * ("activation_dtype" in self.options)
+        if "quantize" not in self.options:
+            return dynamic
+        promised = self.options["quantize"].get("max_error")
+        return dynamic + 3 * promised if promised else 0.3
 
 
 def _make_exact_when_narrow(module):
