@@ -38,7 +38,7 @@ never runs after a check has failed, though a later check may stop it from runni
 | `float32`, `bool`, `uint8`, `int8`, `int16`, `int32`, `int64` | The same |
 | `float16`, `bfloat16` | Computed in `float32` |
 | `complex64` | Pairs of `float32`, in C too. Store state through `torch.view_as_real` |
-| `float64` and the rest | Refused by name, unless the value is constant |
+| `float64` and the rest | Refused by name, unless constant or a Python float in the state |
 | The result of `item()` | `int64`, `bool` or `float32` |
 
 ## Accuracy
