@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import rushlight
-from rushlight import api
+from rushlight import option_checks
 from rushlight.ir.types import FLOAT32, INT8, INT32
 from rushlight.runtime.selection import target_of
 from rushlight.targets import AVX2, AVX512, NEON, NEON_DOTPROD, TARGETS
@@ -86,7 +86,7 @@ def subject(request):
 
 
 def compiled_on(machine, program, monkeypatch, **options):
-    monkeypatch.setattr(api, "host_target", lambda: TARGETS[machine])
+    monkeypatch.setattr(option_checks, "host_target", lambda: TARGETS[machine])
     return rushlight.compile(program, name="net", **options)
 
 
