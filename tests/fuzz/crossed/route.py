@@ -162,7 +162,8 @@ class _Route:
         expected = self.expected[..., : actual.shape[2]]
         assert actual.numel(), "no frame came after the delay"
         if "quantize" in options or "activation_dtype" in options:
-            assert relative_error(actual, expected) < self.error_limit()
+            is_exact = torch.equal(actual, expected)  # all zeros have no relative error
+            assert is_exact or relative_error(actual, expected) < self.error_limit()
         else:
             share = 4e-3 if "weight_dtype" in options else 2e-5
             close(actual, expected, atol=share * float(self.expected.abs().max()))
